@@ -1,4 +1,4 @@
-"""Configuration for lit. Run `lit test`, or `lit -v test/dialect/invalid.mlir` for one test."""
+"""Configuration for lit. Run `lit test`, or `lit -v test/dialects/invalid.mlir` for one test."""
 
 # ruff: noqa: F821 (lit provides `config`)
 

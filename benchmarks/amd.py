@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from nibble import stages
-from nibble.compilation import compile_module
+from nibble.compilation import stages
+from nibble.compilation.compiler import compile_module
+from nibble.frontends.onnx.model import ImportOptions, load
 from nibble.graph import ElementType, Module, Shape, Value, mx, ops
 from nibble.graph.module import in_order
 from nibble.graph.value import literal, parameter
-from nibble.onnx.model import ImportOptions, load
 from nibble.targets import get_target
 from nibble_runtime.emulator import CHIPS, Gpu
 

@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import nibble
 from models import model_path
-from nibble.compilation import compile_module
+from nibble.compilation.compiler import compile_module
 from nibble.graph import ElementType, Module, Shape, mx, ops, reference
 from nibble.graph.value import literal, parameter
 from nibble_runtime.session import Session

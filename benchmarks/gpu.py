@@ -12,7 +12,7 @@ from statistics import median
 import numpy as np
 
 from gpu_workloads import BF16, F16, Workload, bert_large, dense, mxfp4_weights, resnet50
-from nibble.compilation import compile_module
+from nibble.compilation.compiler import compile_module
 from nibble.targets import get_target
 from nibble_runtime.session import Session
 

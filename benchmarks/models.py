@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 import nibble
-from nibble.verification.oracles import onnxruntime_outputs
+from nibble.devtools.verification.oracles import onnxruntime_outputs
 from recipes import RECIPES, SEED, Inputs
 from roundings import cut_at_roundings
 from skeletons import draw_weights, strip_weights

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 import nibble
 from models import model_path
-from nibble.quantization.recipe import Activations, Method
+from nibble.devtools.quantization.recipe import Activations, Method
 from recipes import SEQUENCE, Inputs
 
 TEXTS = Path(__file__).parent / "texts"

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 from onnx import TensorProto, helper
 
-from nibble.verification.oracles import onnxruntime_outputs
+from nibble.devtools.verification.oracles import onnxruntime_outputs
 from recipes import Inputs
 
 

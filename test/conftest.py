@@ -34,3 +34,19 @@ def model(in_empty_folder):
 
     (path := Path("m.onnx")).write_bytes(dense_model().SerializeToString())
     return path
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("NIBBLE_CACHE_DIR", str(folder := tmp_path / "cache"))
+    return folder
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """The kernels that are compiled from now on, rather than found in the cache."""
+    from nibble.compilation import compiler
+
+    compiled, original = [], compiler.compile_kernel
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *job: compiled.append(job) or original(*job))
+    return compiled

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nibble.lowering.jobs import NAMED_PASSES
+from nibble.compilation.jobs import NAMED_PASSES
 from nibble.passes.migraphx_names import MIGRAPHX_PASSES, already_done
 from nibble.passes.pipeline import PASSES, graph_passes
 from nibble.targets.chips import CPUS, GPUS

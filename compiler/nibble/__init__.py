@@ -4,15 +4,15 @@ import importlib
 from types import ModuleType
 
 from nibble.api.arguments import argument, argument_from_pointer, create_argument, fill_argument, generate_argument
-from nibble.api.building import instruction_ref, module
+from nibble.api.files import load, load_buffer, save, save_buffer
 from nibble.api.gpu import allocate_gpu, from_gpu, gpu_sync, to_gpu
-from nibble.api.importing import get_onnx_operators, parse_onnx, parse_onnx_buffer, parse_tf
-from nibble.api.narrowing import autocast_fp8, quantize_bf16, quantize_fp8, quantize_fp16, quantize_int8
+from nibble.api.module import instruction_ref, module
 from nibble.api.operators import macro, op
+from nibble.api.parse import get_onnx_operators, parse_onnx, parse_onnx_buffer, parse_tf
 from nibble.api.programs import get_target, program
-from nibble.api.saving import load, load_buffer, save, save_buffer
+from nibble.api.quantize import autocast_fp8, quantize_bf16, quantize_fp8, quantize_fp16, quantize_int8
 from nibble.api.shapes import shape
-from nibble.quantization import quantize_mxfp4
+from nibble.devtools.quantization import quantize_mxfp4
 from nibble.targets import Target as target
 from nibble_runtime import __version__
 from nibble_runtime.errors import Error, InternalError

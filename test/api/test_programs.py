@@ -8,7 +8,7 @@ import pytest
 
 import nibble
 from nibble import op
-from nibble.api import runners
+from nibble.programs import runners
 from support.samples import dense, dense_model, onnx_model, reshaping_model
 
 REF = nibble.get_target("ref")

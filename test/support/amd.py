@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nibble.compilation import assemble, compile_kernel
+from nibble.compilation.compiler import assemble, compile_kernel
 from nibble.graph import ElementType, mx, ops
 from nibble.graph.value import literal
-from nibble.kernels import KernelSource, launched
 from nibble.passes.pipeline import fuse_for
+from nibble.plan.kernels import KernelSource, launched
 from nibble.targets import get_target
 from nibble_runtime import buffers
 from nibble_runtime.devices.emulated import Emulated

@@ -6,7 +6,7 @@ from mlir import ir
 from mlir.passmanager import PassManager
 
 from nibble import embedding
-from nibble.translate.element_types import HOLDERS
+from nibble.lowering.translate.element_types import HOLDERS
 from nibble_dialects import parse
 from nibble_runtime.emulator import Gpu
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nibble.compilation import compile_module
+from nibble.compilation.compiler import compile_module
 from nibble.graph import ElementType, Module, Shape, ops, reference
 from nibble.graph.module import in_order
 from nibble.graph.value import parameter

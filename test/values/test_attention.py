@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from nibble.api.runners import compile_graph
 from nibble.graph import ElementType, ops
 from nibble.graph.value import broadcast, literal
-from nibble.kernels import launched
 from nibble.passes.pipeline import fuse_for
 from nibble.passes.precision import quantize_fp16
+from nibble.plan.kernels import launched
+from nibble.programs.runners import compile_graph
 from nibble.targets import get_target
 from support.running import assert_close, assert_matches_reference, module_of, on_every_target, run, tensor
 

@@ -5,8 +5,8 @@ import pytest
 
 from nibble.graph import ElementType, ops, reference
 from nibble.graph.value import literal
-from nibble.kernels import launched
 from nibble.passes.pipeline import fuse_for
+from nibble.plan.kernels import launched
 from nibble.targets import get_target
 from support.running import assert_close, assert_matches_reference, module_of, on_every_target, random_inputs, tensor
 

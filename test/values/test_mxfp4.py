@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import nibble
-from nibble.compilation import compile_module
+from nibble.compilation.compiler import compile_module
 from nibble.graph import ElementType, mx, ops
 from nibble.graph.value import literal
 from nibble.targets import get_target

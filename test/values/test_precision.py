@@ -6,9 +6,9 @@ import pytest
 import nibble
 from nibble.graph import ElementType, ops, reference
 from nibble.graph.value import literal
-from nibble.kernels import launched
 from nibble.passes.pipeline import fuse_for
 from nibble.passes.precision import narrow_floats
+from nibble.plan.kernels import launched
 from nibble.targets import get_target
 from support.running import TOLERANCE, assert_close, module_of, random_inputs, run, tensor
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from nibble.compilation import compile_module
+from nibble.compilation.compiler import compile_module
+from nibble.devtools.quantization.report import native_nodes
 from nibble.graph import ElementType, mx, ops, originating, reference
 from nibble.graph.value import literal
-from nibble.passes.joining import joined
+from nibble.passes.concat_constants import joined
 from nibble.passes.pipeline import fuse_for
-from nibble.quantization.report import native_nodes
 from nibble.targets import get_target
 from support.running import assert_matches_reference, module_of, on_every_target, tensor
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from nibble import roofline
+from nibble.plan import roofline
 from nibble.targets.description import AmdGpu
 from nibble_runtime.devices.device import Usage
 from nibble_runtime.executable import Launch

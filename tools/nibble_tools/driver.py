@@ -22,10 +22,10 @@ from nibble_tools.commands import (
     verify,
 )
 from nibble_tools.failures import guarded
-from nibble_tools.foreign import add_foreign_flags, refuse_if_foreign
-from nibble_tools.loading import naming_the_file
-from nibble_tools.logs import add_log_options, logging
-from nibble_tools.word_lists import one_item_an_option
+from nibble_tools.options.logs import add_log_options, logging
+from nibble_tools.options.program import naming_the_file
+from nibble_tools.options.unsupported import add_foreign_flags, refuse_if_foreign
+from nibble_tools.options.word_lists import one_item_an_option
 
 
 class Parser(argparse.ArgumentParser):

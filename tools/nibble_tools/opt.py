@@ -13,15 +13,15 @@ from pathlib import Path
 from mlir import ir
 
 from nibble import Error, InternalError, __version__, text
-from nibble.lowering.running import PassFailure, run_pass
-from nibble.reproducers import COMPILE, Reproducer
+from nibble.compilation.reproducers import COMPILE, Reproducer
+from nibble.lowering.pass_runner import PassFailure, run_pass
 from nibble.targets import get_target
 from nibble_dialects import Diagnostic, create_context, irdl_text, parse, to_text
 from nibble_dialects.diagnostics import Message, Place, collecting
 from nibble_dialects.expectations import mismatches
 from nibble_dialects.pipelines import Pass, Step, is_pass, parse_pipeline
-from nibble_tools import watching
 from nibble_tools.failures import Status, guarded
+from nibble_tools.options import print_ir
 from nibble_tools.output import write
 
 _SEPARATOR = "// -----"
@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--pass-pipeline", action="append", default=[], metavar="PIPELINE", help=summary)
     for name, summary in _SWITCHES.items():
         parser.add_argument(f"--{name}", action="store_true", help=summary)
-    watching.add_watching_options(parser)
+    print_ir.add_watching_options(parser)
     return parser
 
 
@@ -68,13 +68,13 @@ def _canonical(word: str) -> str:
     """A long option with two dashes, and a pass's flag as a pipeline, so that all passes keep their order."""
     if not (flag := re.fullmatch(r"--?([a-z][\w-]+)(?:=(.*))?", word, re.DOTALL)):
         return word
-    if flag[1] in ("help", "target", "pass-pipeline", *_SWITCHES, *watching.FLAGS):
+    if flag[1] in ("help", "target", "pass-pipeline", *_SWITCHES, *print_ir.FLAGS):
         return f"--{word.lstrip('-')}"
     return f"--pass-pipeline={flag[1]}{{{flag[2]}}}" if flag[2] else f"--pass-pipeline={flag[1]}"
 
 
 def _python_passes() -> Mapping[str, Pass]:
-    from nibble.lowering.jobs import NAMED_PASSES  # Reading and printing need none of the lowering.
+    from nibble.compilation.jobs import NAMED_PASSES
 
     return NAMED_PASSES
 
@@ -116,11 +116,11 @@ class _Job:
             self.pipeline, self.target = recorded.pipeline, self.target or recorded.target
             self.steps = [] if self.pipeline in COMPILE.values() else _steps(self.pipeline)
         self.show = partial(to_text, generic=options.mlir_print_op_generic, debug=options.mlir_print_debuginfo)
-        self.watch = watching.watch_of(options, options.mlir_print_op_generic, options.mlir_print_debuginfo)
-        watching.check_names(self.watch, lambda names: [x for x in names if not is_pass(x, _python_passes())])
+        self.watch = print_ir.watch_of(options, options.mlir_print_op_generic, options.mlir_print_debuginfo)
+        print_ir.check_names(self.watch, lambda names: [x for x in names if not is_pass(x, _python_passes())])
 
     def run(self) -> int:
-        with watching.watched(self.watch, self.options):
+        with print_ir.watched(self.watch, self.options):
             if self.pipeline in COMPILE.values():
                 return self.compile()
             outputs, statuses = zip(*map(self.process, self.parts()), strict=True)
@@ -130,7 +130,7 @@ class _Job:
 
     def compile(self) -> int:
         """Replays a fault that was in no pass on MLIR."""
-        from nibble.lowering.replaying import compile_here
+        from nibble.compilation.in_process import compile_here
 
         with self.reporting_faults(self.text):
             compile_here(self.text, self.filename, self.target, fast_math=self.pipeline == COMPILE[True])

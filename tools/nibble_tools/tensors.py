@@ -10,8 +10,8 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 
 from nibble import Error
-from nibble.api.documents import fetch
 from nibble.graph import Array, ElementType, Shape
+from nibble.programs.documents import fetch
 
 _LAYOUT = re.compile(r"(?P<path>.+):(?P<type>\w+):(?P<lens>(?:[0-9]{1,20}(?:[x,][0-9]{1,20})*)?)", re.DOTALL)
 _NPY_MAGIC = b"\x93NUMPY"

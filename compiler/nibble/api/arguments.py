@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 
 from nibble.api.shapes import shape as shape_class
 from nibble.api.shapes import unwrap_shape
+from nibble.frontends.migraphx import tensors
 from nibble.graph import Array, ElementType, Shape
-from nibble.interchange import tensors
+from nibble.graph.shape import laid_out, strided_view
 from nibble_runtime.errors import Error
 
 
@@ -112,7 +113,7 @@ def argument_from_pointer(shape: shape_class, address: int) -> argument:
     if not isinstance(address, int | np.integer) or not 0 < address < 1 << 64:
         raise Error(f"an address must be a positive whole number, not {address!r}")
     memory = (ctypes.c_uint8 * (layout.span * layout.type.size)).from_address(int(address))
-    made = argument._of(_viewed(memory, layout), layout.type)
+    made = argument._of(strided_view(memory, layout), layout.type)
     made._is_pointer = True
     return made
 
@@ -163,14 +164,3 @@ def _elements(values: Sequence[float], type: ElementType) -> Array:
 
 def _argument(contents: Array, layout: Shape) -> argument:
     return argument._of(laid_out(contents, layout), layout.type)
-
-
-def laid_out(contents: Array, layout: Shape) -> Array:
-    """A copy of `contents` with the strides of `layout`. Of the elements that those put in one place, one is kept."""
-    array = _viewed(np.zeros(layout.span, layout.type.dtype), layout)
-    array[...] = contents
-    return array
-
-
-def _viewed(storage: Any, layout: Shape) -> Array:
-    return np.ndarray(layout.lens, layout.type.dtype, storage, strides=[n * layout.type.size for n in layout.strides])

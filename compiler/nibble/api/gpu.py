@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from nibble.api.arguments import argument, fill_argument
 from nibble.api.shapes import shape, unwrap_shape
-from nibble.api.sources import shape_of
 from nibble.graph import Array, Shape
+from nibble.programs.sources import shape_of
 from nibble.targets import GPU_CHIPS
 from nibble_runtime import buffers
 from nibble_runtime.arguments import check_arguments

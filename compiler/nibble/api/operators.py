@@ -5,9 +5,9 @@ from enum import IntEnum
 from typing import Any, Self
 
 from nibble.api.shapes import shape, unwrap_shape
+from nibble.frontends.migraphx.operators import Operator, RnnDirection, create_macro, create_operator, plain_attributes
+from nibble.frontends.migraphx.tensors import shape_tree
 from nibble.graph import ops
-from nibble.interchange.operators import Operator, RnnDirection, create_macro, create_operator, plain_attributes
-from nibble.interchange.tensors import shape_tree
 
 
 class op:

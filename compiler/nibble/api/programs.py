@@ -10,16 +10,16 @@ from numpy.typing import ArrayLike
 from nibble import targets, text
 from nibble.api import gpu
 from nibble.api.arguments import argument
-from nibble.api.building import module
-from nibble.api.replaying import source_of
-from nibble.api.runners import Native, Runner, compile_source, load_executables
+from nibble.api.module import module
 from nibble.api.shapes import shape
-from nibble.api.sources import Dependent, Precompiled, Source, shape_of
-from nibble.deploy.dynamic import Dynamic
+from nibble.frontends.migraphx import scripts
+from nibble.frontends.migraphx.blocks import Block
+from nibble.frontends.migraphx.export import portable
 from nibble.graph import Module, Op, ops
-from nibble.interchange import scripts
-from nibble.interchange.blocks import Block
-from nibble.interchange.export import portable
+from nibble.programs.block_source import source_of
+from nibble.programs.dynamic import Dynamic
+from nibble.programs.runners import Native, Runner, compile_source, load_executables
+from nibble.programs.sources import Dependent, Precompiled, Source, shape_of
 from nibble_runtime import selection
 from nibble_runtime.devices import installed_gpu
 from nibble_runtime.dlpack import is_on_gpu
@@ -188,10 +188,11 @@ def _run_on_host(runner: Runner, inputs: Mapping[str, object]) -> list[argument]
 
 
 def _tune(source: Source, target: targets.Target, fast_math: bool, executor: Executor | None) -> None:
-    from nibble.compilation import Options
-    from nibble.tuning import file, search
+    from nibble.compilation import tuning_file
+    from nibble.compilation.compiler import Options
+    from nibble.devtools import tuning
 
-    list(search.tune(source.graph(), target, file.default_path(), Options(fast_math, executor=executor)))
+    list(tuning.tune(source.graph(), target, tuning_file.default_path(), Options(fast_math, executor=executor)))
 
 
 def parameter_shapes(source: Source) -> dict[str, shape]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum
 from typing import Self
 
+from nibble.frontends.onnx.options import Range
 from nibble.graph import ElementType, Shape, ops
-from nibble.onnx.options import Range
 from nibble_runtime.errors import Error
 
 type_t = IntEnum("type_t", {type.spelling: type.value for type in ElementType})  # type: ignore[misc]

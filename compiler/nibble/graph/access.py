@@ -1,6 +1,6 @@
 """Which elements of its inputs a value reads, in symbolic indices. Fusion and lowering both go by this."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -131,3 +131,19 @@ class Rows:
         point = self.result_point(row, Index.below("result_column", self.columns))
         pairs = zip(variables("i", self.result_lens), point, strict=True)
         return position.substitute({name: index for old, index in pairs for name in old.variables}) == row
+
+
+def under_views(value: Value, change: Callable[[Value], Value]) -> Value:
+    """The views of `value`, taken of `change(x)` instead of the value `x` beneath them."""
+    views = []
+    while isinstance(value.op, ops.View):
+        views.append(value.op)
+        [value] = value.inputs
+    return viewed(change(value), views)
+
+
+def viewed(value: Value, views: Sequence[ops.View]) -> Value:
+    """`value` through `views`, which are listed outermost first."""
+    for view in reversed(views):
+        value = view(value)
+    return value

@@ -1,7 +1,7 @@
 """Builds MX quantisation out of the graph's operators, and recognises the products that MX hardware can take."""
 
 from nibble.graph import ops
-from nibble.graph.access import beneath_views, through_views
+from nibble.graph.access import beneath_views, splat, through_views, under_views
 from nibble.graph.index import Index, variables
 from nibble.graph.value import Value, broadcast
 from nibble_runtime.element_type import ElementType
@@ -94,3 +94,18 @@ def is_block_scale(scale: Value, axis: int) -> bool:
     point[axis] = Index.below("block", -(-length // ops.MX_BLOCK)) * ops.MX_BLOCK + within
     _, source = through_views(scale, tuple(point))
     return scale.type is ElementType.E8M0 and not any(within.variables & index.variables for index in source)
+
+
+def data_and_scale(operand: Value) -> tuple[Value, Value] | None:
+    """The 8-bit floats and the scales that `operand` is dequantised from, each viewed as `operand` is."""
+    match beneath_views(operand):
+        case Value(ops.Convert(), [x]) if x.type is ElementType.F32 and x.type.size > operand.type.size > 1:
+            found = data_and_scale(x) if operand.type.is_float else None
+        case Value(ops.DequantizeLinear(), [data, scale]) if data.type.is_float and data.type.size == 1:
+            found = (data, scale) if splat(scale) is None and operand.type is not ElementType.F64 else None
+        case _:
+            found = None
+    if found is None:
+        return None
+    data, scale = found
+    return under_views(operand, lambda _: data), under_views(operand, lambda _: scale)

@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Any
+
+import numpy as np
 
 from nibble_runtime.element_type import ElementType
 from nibble_runtime.errors import Error
@@ -84,3 +87,15 @@ class Shape:
         if len(set(found)) != len(found):
             raise ShapeError(f"axes {braces(axes)} name an axis twice")
         return found
+
+
+def laid_out(contents: np.ndarray, layout: Shape) -> np.ndarray:
+    """A copy of `contents` with the strides of `layout`. Of the elements that those put in one place, one is kept."""
+    array = strided_view(np.zeros(layout.span, layout.type.dtype), layout)
+    array[...] = contents
+    return array
+
+
+def strided_view(storage: Any, layout: Shape) -> np.ndarray:
+    """The bytes of `storage` as an array with the type, lengths and strides of `layout`."""
+    return np.ndarray(layout.lens, layout.type.dtype, storage, strides=[n * layout.type.size for n in layout.strides])

@@ -1,1 +1,1 @@
-"""From the `migraphx` dialect down to machine code. Only worker processes and `nibble-opt` import this."""
+"""From the `migraphx` dialect to machine code. This imports MLIR, so only workers and `nibble.embedding` load it."""

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from mlir import ir
 
-from nibble.lowering.foreign import migraphx_to_launches
+from nibble.lowering.external_functions import migraphx_to_launches
 from nibble.lowering.kernel.conversion import migraphx_to_kernel
+from nibble.lowering.llvm.to_llvm import tiled_to_llvm
 from nibble.lowering.module_attributes import STAGE, attribute
-from nibble.lowering.running import run_pass
+from nibble.lowering.pass_runner import run_pass
 from nibble.lowering.tiled.conversion import kernel_to_tiled
-from nibble.lowering.to_llvm import tiled_to_llvm
-from nibble.translate.realize_fp4 import realize_fp4
+from nibble.lowering.translate.realize_fp4 import realize_fp4
 from nibble_dialects import Diagnostic
 
 PASSES: dict[str, Callable[[ir.Module], None]] = {

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from mlir import ir
 
 from nibble.graph import Module, Value
-from nibble.kernels import KernelSource, launched
-from nibble.lowering import forms
+from nibble.lowering.emit.frame import Launch
+from nibble.lowering.kernel import forms
 from nibble.lowering.tiled.conversion import LAUNCH
-from nibble.lowering.tiled.frame import Launch
-from nibble.memory import plan_arena, size_of
+from nibble.plan.kernels import KernelSource, launched
+from nibble.plan.memory import plan_arena, size_of
 from nibble_dialects.migraphx import Shaped
 from nibble_dialects.traversal import walk
 

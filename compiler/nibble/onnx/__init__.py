@@ -1,4 +1,4 @@
-"""Reads ONNX models into the graph. Start at `model.load`; each family of operators is a file in `parsers`."""
+"""Public entry points for ONNX: the standard backend, the model checker and custom operators."""
 
 import importlib
 from types import ModuleType

@@ -9,14 +9,14 @@ import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from nibble.api.runners import Runner, compile_source
-from nibble.api.sources import from_model
+from nibble.frontends.onnx.model import ImportOptions, load
+from nibble.frontends.onnx.report import Refusal, Report
+from nibble.frontends.onnx.source import true_inputs
+from nibble.frontends.onnx.types import CARRIERS, numpy_type
 from nibble.graph import Array
 from nibble.onnx.check import check
-from nibble.onnx.model import ImportOptions, load
-from nibble.onnx.report import Refusal, Report
-from nibble.onnx.source import true_inputs
-from nibble.onnx.types import CARRIERS, numpy_type
+from nibble.programs.runners import Runner, compile_source
+from nibble.programs.sources import from_model
 from nibble.targets import Target, default_target, get_target
 from nibble_runtime.errors import Error
 

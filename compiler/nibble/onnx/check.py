@@ -1,8 +1,8 @@
 """Can this model run, and if not, why not."""
 
-from nibble.onnx.model import ImportOptions, Model
-from nibble.onnx.report import Problem, Refusal, Report
-from nibble.onnx.source import Origin, read
+from nibble.frontends.onnx.model import ImportOptions, Model
+from nibble.frontends.onnx.report import Problem, Refusal, Report
+from nibble.frontends.onnx.source import Origin, read
 
 __all__ = ["Problem", "Report", "check"]
 

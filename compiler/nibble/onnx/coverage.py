@@ -6,9 +6,9 @@ from textwrap import fill
 
 from onnx import defs
 
-from nibble.onnx.binding import attribute_names
-from nibble.onnx.functions import has_body
-from nibble.onnx.parser import registered
+from nibble.frontends.onnx.binding import attribute_names
+from nibble.frontends.onnx.coverage import built_from_definitions, supported_operators
+from nibble.frontends.onnx.parser import registered
 
 __all__ = ["operators_page", "supported_operators"]
 
@@ -20,11 +20,6 @@ every opset from 7 to {newest}. A node with an attribute that is not listed here
 types and limits."""
 
 
-def supported_operators() -> list[str]:
-    """The names that have a parser, or a definition in the standard."""
-    return sorted({parser.op_type for parser in registered()} | {schema.name for schema in _by_definition()})
-
-
 def operators_page() -> str:
     attributes: defaultdict[str, dict[str, set[str]]] = defaultdict(dict)
     for parser in registered():
@@ -34,15 +29,10 @@ def operators_page() -> str:
     sections = [
         INTRODUCTION.format(newest=defs.onnx_opset_version()),
         *(_table(domain, attributes[domain]) for domain in sorted(attributes)),
-        _list("Built from their definitions in the standard", _by_definition()),
+        _list("Built from their definitions in the standard", built_from_definitions()),
         _list("Standard operators that are not supported", missing),
     ]
     return "\n\n".join(sections)
-
-
-def _by_definition() -> list[defs.OpSchema]:
-    parsed = {(parser.domain, parser.op_type) for parser in registered()}
-    return [s for s in defs.get_all_schemas() if has_body(s) and (s.domain, s.name) not in parsed]
 
 
 def _table(domain: str, attributes: dict[str, set[str]]) -> str:

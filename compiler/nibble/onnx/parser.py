@@ -1,133 +1,16 @@
-"""A parser is a function whose signature is the operator.
+"""Registers parsers for custom ONNX operators."""
 
-Positional parameters are the node's inputs, and keyword-only ones its attributes, with the standard's defaults:
-
-    @parses("Unsqueeze")
-    def unsqueeze(x: Value, axes: Ints) -> Value: ...
-
-An input annotated `Value` stays in the graph. One annotated `int`, `float`, `bool`, `Ints`, `Floats` or `Array` is
-worked out at import, and may also arrive as the attribute of that name, as it does in older opsets. A `Literal[...]`
-annotation lists the accepted values. A keyword named `node` receives the `Node`, and `**ignored` takes attributes that
-have no bearing on the result. The function returns its output, or a tuple of all that the operator can have.
-"""
-
-import importlib
-import pkgutil
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cache, cached_property
-from inspect import Parameter, signature
-from typing import Any, Protocol, TypeVar
-
-from onnx import ModelProto, defs
-
-from nibble.graph import Array, Value
-from nibble.onnx import parsers
-from nibble.onnx.folding import Folder
-from nibble.onnx.limits import Budget
-from nibble.onnx.options import ImportOptions
-from nibble.onnx.types import Item
-from nibble_runtime.errors import Error
+from nibble.frontends.onnx.parser import (
+    Floats,
+    Graph,
+    Ints,
+    Node,
+    Parser,
+    Strings,
+    find_parser,
+    parses,
+    registered,
+    require,
+)
 
 __all__ = ["Floats", "Graph", "Ints", "Node", "Parser", "Strings", "find_parser", "parses", "registered", "require"]
-
-Ints = tuple[int, ...]
-Floats = tuple[float, ...]
-Strings = tuple[str, ...]
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-class Graph(Protocol):
-    """A subgraph attribute. Each call adds a copy of it to the graph."""
-
-    def __call__(self, *inputs: Item) -> list[Item]: ...
-
-
-@dataclass(frozen=True)
-class Node:
-    """What a parser may need to know beyond its inputs and attributes."""
-
-    opset: int
-    outputs: Sequence[str]
-    """The names of the outputs. One that the model does not want is empty, or left off the end."""
-    options: ImportOptions
-    folder: Folder
-    budget: Budget
-    model: ModelProto = field(default_factory=ModelProto)
-    """The whole file, for what only its metadata or its other nodes can tell. Its tensors may hold no data."""
-
-    def wants(self, output: int) -> bool:
-        return output < len(self.outputs) and bool(self.outputs[output])
-
-    def is_constant(self, x: Value) -> bool:
-        return self.folder.is_constant(x)
-
-    def contents(self, x: Value, *progress: Value) -> Array:
-        """What `x` holds. If that depends on the model's inputs, the program is specialised to their values.
-
-        A parser that will ask again further on names the values it goes on from as `progress`, to compute them once.
-        """
-        return self.folder.contents(x, progress)
-
-
-@dataclass(frozen=True)
-class Parser:
-    domain: str
-    op_type: str
-    since: int
-    function: Callable[..., Any]
-
-    @cached_property
-    def parameters(self) -> dict[str, Parameter]:
-        return dict(signature(self.function, eval_str=True).parameters)
-
-
-_PARSERS: defaultdict[str, list[Parser]] = defaultdict(list)
-
-
-def parses(*op_types: str, domain: str = "", since: int = 1) -> Callable[[Function], Function]:
-    """Registers a parser for the opsets of `domain` from `since` on. A later registration replaces an earlier one."""
-
-    def register(function: Function) -> Function:
-        if not function.__module__.startswith(parsers.__name__):
-            _discover()
-        for op_type in op_types:
-            _PARSERS[op_type].insert(0, Parser(domain, op_type, since, function))
-        return function
-
-    return register
-
-
-def require(condition: object, rule: str) -> None:
-    """Refuses the node unless `condition` holds. The importer adds the file and the node to the message."""
-    if not condition:
-        raise Error(rule)
-
-
-def registered() -> list[Parser]:
-    _discover()
-    return [parser for versions in _PARSERS.values() for parser in versions]
-
-
-def find_parser(domain: str, op_type: str, opset: int) -> Parser | None:
-    """The newest parser that `opset` allows.
-
-    Exporters often leave the domain empty, so a name that the standard does not have at `opset` is looked for in the
-    other domains too. An operator newer than the model's opset is read as its first version.
-    """
-    _discover()
-    named = _PARSERS.get(op_type, [])
-    own = [parser for parser in named if parser.domain == domain]
-    if allowed := [parser for parser in own if parser.since <= opset]:
-        return max(allowed, key=lambda parser: parser.since)
-    if named and not domain and not defs.has(op_type, opset, domain):
-        own = [parser for parser in named if parser.domain] or own
-    return min(own, key=lambda parser: parser.since, default=None)
-
-
-@cache
-def _discover() -> None:
-    for family in pkgutil.iter_modules(parsers.__path__):
-        importlib.import_module(f"{parsers.__name__}.{family.name}")

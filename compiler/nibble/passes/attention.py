@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nibble.graph import ElementType, Module, Value, ops
-from nibble.graph.access import beneath_views, splat
+from nibble.graph.access import beneath_views, splat, under_views
 from nibble.graph.value import broadcast, literal
-from nibble.passes.qdq import under_views
 from nibble.passes.rewriting import rewrite
 from nibble.passes.scores import LONGEST_CHAIN, in_f32
 

@@ -10,7 +10,7 @@ from nibble.graph import Array, Module, Value, ops, originating
 from nibble.graph.module import with_inputs
 from nibble.graph.value import Origins, literal
 from nibble.passes.batch_norm import per_channel
-from nibble.passes.joining import joined
+from nibble.passes.concat_constants import joined
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,9 @@ from functools import cache
 import numpy as np
 
 from nibble.graph import ElementType, Module, Value, ops
-from nibble.graph.access import beneath_views
+from nibble.graph.access import beneath_views, under_views
 from nibble.graph.value import broadcast, literal
 from nibble.passes.constants import propagate_constant
-from nibble.passes.qdq import under_views
 from nibble.passes.rewriting import rewrite
 
 _LARGEST_CODE = 15

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from nibble import tracing
 from nibble.graph import Module
+from nibble.passes import tracing
 from nibble.passes.attention import fuse_attention
 from nibble.passes.batch_norm import fold_batch_norm
 from nibble.passes.constants import propagate_constant
@@ -19,7 +19,7 @@ from nibble.passes.rewriting import Pass
 from nibble.passes.scores import widen_scores
 from nibble.passes.simplify import simplify_algebra, simplify_reshapes
 from nibble.passes.split_k import split_k
-from nibble.passes.widening import widen_weights
+from nibble.passes.widen_weights import widen_weights
 from nibble.targets import Cpu, Target
 from nibble.targets.description import AmdGpu
 

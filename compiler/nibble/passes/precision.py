@@ -10,11 +10,10 @@ from functools import cache
 import numpy as np
 
 from nibble.graph import ElementType, Module, Value, ops, originating
-from nibble.graph.access import beneath_views
+from nibble.graph.access import beneath_views, under_views
 from nibble.graph.module import with_inputs
 from nibble.graph.operator import OPERATORS
 from nibble.graph.value import literal
-from nibble.passes.qdq import under_views
 from nibble.passes.scores import attention_scores, in_f32
 from nibble_runtime.errors import Error
 

@@ -1,13 +1,13 @@
 """`simplify_qdq`: turns quantise-dequantise pairs around a product into a product of quantised values."""
 
-from collections.abc import Callable, Sequence
 from math import frexp
 
 import numpy as np
 
 from nibble.graph import ElementType, Module, Value, ops
-from nibble.graph.access import beneath_views, splat
+from nibble.graph.access import beneath_views, splat, under_views, viewed
 from nibble.graph.module import with_inputs
+from nibble.graph.mx import data_and_scale
 from nibble.passes.integer_qdq import multiply_integers
 from nibble.passes.rewriting import Rule, rewrite
 
@@ -21,22 +21,6 @@ def simplify_qdq(module: Module, remove_qdq_only: bool = False, use_mx_quant: bo
         return rewrite(module, remove_pair)
     rules: list[Rule] = [narrow_scales, multiply_mx] if use_mx_quant else [narrow_scales]
     return rewrite(module, *rules, multiply_integers)
-
-
-def under_views(value: Value, change: Callable[[Value], Value]) -> Value:
-    """The views of `value`, taken of `change(x)` instead of the value `x` beneath them."""
-    views = []
-    while isinstance(value.op, ops.View):
-        views.append(value.op)
-        [value] = value.inputs
-    return _viewed(change(value), views)
-
-
-def _viewed(value: Value, views: Sequence[ops.View]) -> Value:
-    """`value` through `views`, which are listed outermost first."""
-    for view in reversed(views):
-        value = view(value)
-    return value
 
 
 def remove_pair(value: Value) -> Value | None:
@@ -108,7 +92,7 @@ def computed_before_repeating(scale: Value, reach: int = MOST_SCALE_STEPS) -> Va
         return scale
     views, base = next(iter(varying.values()))
     blocks = [varying[x][1] if x in varying else beneath_views(x).reshape(()).broadcast_to(base.lens) for x in operands]
-    repeated = _viewed(with_inputs(source, blocks), views)
+    repeated = viewed(with_inputs(source, blocks), views)
     return under_views(scale, lambda _: repeated) if views else scale
 
 
@@ -126,17 +110,3 @@ def multiply_mx(value: Value) -> Value | None:
         case Value(ops.Dot(), [x, y]) if (a := data_and_scale(x)) and (b := data_and_scale(y)):
             return ops.QuantDot()(a[0], b[0], a[1], b[1]).convert(value.type)
     return None
-
-
-def data_and_scale(operand: Value) -> tuple[Value, Value] | None:
-    match beneath_views(operand):
-        case Value(ops.Convert(), [x]) if x.type is ElementType.F32 and x.type.size > operand.type.size > 1:
-            found = data_and_scale(x) if operand.type.is_float else None
-        case Value(ops.DequantizeLinear(), [data, scale]) if data.type.is_float and data.type.size == 1:
-            found = (data, scale) if splat(scale) is None and operand.type is not ElementType.F64 else None
-        case _:
-            found = None
-    if found is None:
-        return None
-    data, scale = found
-    return under_views(operand, lambda _: data), under_views(operand, lambda _: scale)

@@ -7,8 +7,8 @@ neither f16 nor bf16 may carry a score from the first product to the softmax.
 from functools import cache
 
 from nibble.graph import ElementType, Module, Value, ops, originating
+from nibble.graph.access import under_views
 from nibble.graph.module import with_inputs
-from nibble.passes.qdq import under_views
 
 LONGEST_CHAIN = 12
 """The most operators that are looked through between the first product and the softmax."""

@@ -4,7 +4,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Lock
 
-from nibble.deploy.context import PROVIDER
+from nibble.programs.context import PROVIDER
 from nibble.provider import plugin, shim
 from nibble_runtime.errors import Error
 

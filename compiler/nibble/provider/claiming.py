@@ -6,10 +6,10 @@ from collections.abc import Container
 
 from onnx import TensorProto
 
-from nibble.deploy.context import OPERATOR, PROVIDER, is_context, maker
-from nibble.onnx.model import load_unfitted
-from nibble.onnx.options import ImportOptions
-from nibble.onnx.types import element_type
+from nibble.frontends.onnx.model import load_unfitted
+from nibble.frontends.onnx.options import ImportOptions
+from nibble.frontends.onnx.types import element_type
+from nibble.programs.context import OPERATOR, PROVIDER, is_context, maker
 from nibble.provider.graphs import Graph, Node
 from nibble_runtime.errors import Error
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from onnx import NodeProto, ValueInfoProto
 
-from nibble import cache
-from nibble.api.documents import to_saved
-from nibble.api.runners import Runner, compile_source, load_executables
-from nibble.deploy import context
-from nibble.deploy.opening import open_model, require_fixed_shapes
+from nibble.compilation import cache
+from nibble.frontends.onnx.options import ImportOptions, Range
+from nibble.frontends.onnx.source import Source as ModelFile
+from nibble.frontends.onnx.source import read
 from nibble.graph import Array
-from nibble.onnx.options import ImportOptions, Range
-from nibble.onnx.source import Source as ModelFile
-from nibble.onnx.source import read
+from nibble.programs import context
+from nibble.programs.documents import to_saved
+from nibble.programs.opening import open_model, require_fixed_shapes
+from nibble.programs.runners import Runner, compile_source, load_executables
 from nibble.provider.graphs import Graph, Node
 from nibble.provider.settings import BATCHES_VARIABLE, MAX_BATCH_VARIABLE, Settings, read_settings
 from nibble.targets import REFERENCE, default_target

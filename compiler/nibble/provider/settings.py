@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from nibble import cache
-from nibble.deploy import dimensions
-from nibble.deploy.context import PROVIDER
+from nibble.compilation import cache
+from nibble.programs import dimensions
+from nibble.programs.context import PROVIDER
 from nibble.targets import Target, get_target
 from nibble_runtime.devices.choice import parse_device
 from nibble_runtime.errors import Error

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from nibble import cache
-from nibble.deploy.context import PROVIDER
+from nibble.compilation import cache
+from nibble.programs.context import PROVIDER
 from nibble_runtime import __version__
 from nibble_runtime.errors import Error, InternalError
 

@@ -7,8 +7,8 @@ from enum import IntEnum
 import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from nibble.frontends.onnx.types import CARRIERS, numpy_type
 from nibble.graph import Array
-from nibble.onnx.types import CARRIERS, numpy_type
 from nibble.provider import abi
 from nibble.provider.abi import Handle
 from nibble.provider.element_types import onnx_data_type

@@ -14,11 +14,11 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from nibble.onnx.parser import require
+from nibble.frontends.aten.tensors import tensors_in
+from nibble.frontends.aten.translation import check, is_view
+from nibble.frontends.onnx.parser import require
 from nibble.pytorch.programs import Part
 from nibble.pytorch.settings import Settings
-from nibble.pytorch.tensors import tensors_in
-from nibble.pytorch.translation import check, is_view
 from nibble_runtime.errors import Error
 
 aten = torch.ops.aten

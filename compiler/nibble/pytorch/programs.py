@@ -9,10 +9,10 @@ from threading import Lock
 import torch
 from torch import Tensor, fx
 
-from nibble.api.runners import Native, Reference, compile_graph
+from nibble.frontends.aten.tensors import dense_strides, from_array, memory_order, to_array
+from nibble.frontends.aten.translation import translate
+from nibble.programs.runners import Native, Reference, compile_graph
 from nibble.pytorch.settings import Settings, gpu_behind
-from nibble.pytorch.tensors import dense_strides, from_array, memory_order, to_array
-from nibble.pytorch.translation import translate
 from nibble.pytorch.weights import Fingerprint, fingerprint
 from nibble_runtime.devices.gpu import GpuDevice
 from nibble_runtime.errors import Error

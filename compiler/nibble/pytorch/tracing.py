@@ -14,11 +14,11 @@ from torch._guards import TracingContext
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from nibble.pytorch.attention import keep_attention_whole
-from nibble.pytorch.converters import CONVERTERS
+from nibble.frontends.aten.attention import keep_attention_whole
+from nibble.frontends.aten.converters import CONVERTERS
+from nibble.frontends.aten.tensors import tensors_in
 from nibble.pytorch.partition import with_programs
 from nibble.pytorch.settings import Settings
-from nibble.pytorch.tensors import tensors_in
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ import numpy as np
 from nibble.graph import Array
 from nibble.text.listing import GRAPH_STAGES, Listing
 from nibble.text.literals import DataBlock
-from nibble.text.parser import parse_modules
+from nibble.text.parser import Composites, parse_modules
 from nibble.text.printer import render
 from nibble.text.scanner import Scanner, abridged, string
 from nibble_runtime.atomic import atomic_file, is_replaceable
@@ -60,7 +60,13 @@ def _data_line(data: DataBlock, where: str) -> bytes:
     return f"\ndata: {where}, crc32={data.checksum()}\n".encode()
 
 
-def parse(text: str, filename: str = "<text>", folder: Path = Path(), data: Array | None = None) -> Listing:
+def parse(
+    text: str,
+    filename: str = "<text>",
+    folder: Path = Path(),
+    data: Array | None = None,
+    composites: Composites | None = None,
+) -> Listing:
     """`folder` is where a side file is looked for, and `data` holds the bytes for a text with no `data:` line."""
     lines = text.split("\n")
     end = next((place for place, line in enumerate(lines) if _DATA_LINE.match(line)), len(lines))
@@ -68,7 +74,7 @@ def parse(text: str, filename: str = "<text>", folder: Path = Path(), data: Arra
         data = _read_data(Scanner(lines[end], f"{filename}:{end + 1}"), lines[end + 1 :], folder)
     scanners = [Scanner(line, f"{filename}:{number}") for number, line in enumerate(lines[:end], 1)]
     stage, target = next(filter(None, map(_header, scanners)), ("program", None))
-    module = parse_modules((line for line in scanners if not _is_comment(line.text)), data)
+    module = parse_modules((line for line in scanners if not _is_comment(line.text)), data, composites)
     if module is None:
         raise Error(f"{filename}:1:1: there are no instructions")
     return Listing(module, stage, target)

@@ -1,10 +1,8 @@
 """Reads instructions, and builds the modules that they describe."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from nibble.graph import OPERATORS, Array, ElementType, Module, Op, Shape, Value, ops, originating
 from nibble.graph.shape import braces
@@ -13,8 +11,11 @@ from nibble.text.printer import REPEAT_SUFFIX
 from nibble.text.scanner import Scanner, abridged, quote
 from nibble_runtime.errors import Error
 
-if TYPE_CHECKING:
-    from nibble.interchange.operators import Context, Result
+Result = Value | tuple[Value, ...] | None
+"""A tensor, a tuple, or nothing, which stands for an optional input that is left out."""
+
+Composites = Callable[[str, Mapping[str, object]], Callable[[list[Result]], Result]]
+"""Finds an operator that the graph lacks, by its name and attributes, and gives the function that builds it."""
 
 
 @dataclass
@@ -35,12 +36,12 @@ class _Tail:
     origin: str
 
 
-def parse_modules(lines: Iterable[Scanner], data: Array | None) -> Module | None:
+def parse_modules(lines: Iterable[Scanner], data: Array | None, composites: Composites | None) -> Module | None:
     """The first module, if there is one. The others are the kernels that it calls."""
     if not (sections := list(_sections(lines).items())):
         return None
-    kernels = {label: _ModuleReader(data, None).read(label, section) for label, section in sections[1:]}
-    return _ModuleReader(data, kernels).read(*sections[0])
+    kernels = {label: _ModuleReader(data, composites, None).read(label, section) for label, section in sections[1:]}
+    return _ModuleReader(data, composites, kernels).read(*sections[0])
 
 
 def _sections(lines: Iterable[Scanner]) -> dict[str, _Section]:
@@ -58,8 +59,8 @@ def _sections(lines: Iterable[Scanner]) -> dict[str, _Section]:
 
 
 class _ModuleReader:
-    def __init__(self, data: Array | None, kernels: Mapping[str, Module] | None) -> None:
-        self.data, self.kernels = data, kernels
+    def __init__(self, data: Array | None, composites: Composites | None, kernels: Mapping[str, Module] | None) -> None:
+        self.data, self.composites, self.kernels = data, composites, kernels
         self.values: dict[str, Result] = {}
         self.parameters: dict[str, Value] = {}
         self.outputs: list[Value] | None = None
@@ -88,7 +89,7 @@ class _ModuleReader:
             else:
                 self.values[name] = self.definition(line)
 
-    def definition(self, line: Scanner) -> "Result":
+    def definition(self, line: Scanner) -> Result:
         inputs: list[Value] = []
         op: Op
         if line.accept("@param:"):
@@ -96,8 +97,8 @@ class _ModuleReader:
             op = ops.Parameter(name, _required(tail, "a parameter"))
         elif line.accept("@literal"):
             op, tail = self.literal(line)
-        elif (name := _operator_name(line)) not in OPERATORS:
-            return self.expanded(name, line)
+        elif (name := _operator_name(line)) not in OPERATORS and self.composites:
+            return self.expanded(name, self.composites(name, _attributes(line)), line)
         else:
             op, inputs = self.operation(name, line)
             tail = _tail(line)
@@ -127,25 +128,14 @@ class _ModuleReader:
             return ops.Kernel(self.called_module(line)), inputs
         return Op.create(name, _attributes(line)), _tensors(self.inputs(line))
 
-    def expanded(self, name: str, line: Scanner) -> "Result":
+    def expanded(self, name: str, build: Callable[[list[Result]], Result], line: Scanner) -> Result:
         """An operator of MIGraphX's that the graph lacks. Its strides are not checked, nor is a tuple's shape."""
-        from nibble.interchange.operators import create_composite
-
-        operator = create_composite(name, _attributes(line))
-        if operator.takes_modules:
-            raise Error(f"{name} takes modules, which graph text cannot give it; use the program's JSON or .mxr form")
         inputs, tail = self.inputs(line) if line.sees("(") else [], _tail(line, may_be_tuple=True)
         with originating(tail.origin):
-            result = operator(inputs, self.context)
+            result = build(inputs)
         if isinstance(result, Value) and tail.shape and not _agree(result.shape, tail.shape, False):
             raise line.error(f"{name} gives {result.shape}, not {tail.shape}", tail.column)
         return result
-
-    @cached_property
-    def context(self) -> "Context":
-        from nibble.interchange.operators import Context
-
-        return Context()
 
     def called_module(self, line: Scanner) -> Module:
         if self.kernels is None:
@@ -158,8 +148,8 @@ class _ModuleReader:
         line.expect("]")
         return self.kernels[label]
 
-    def inputs(self, line: Scanner) -> "list[Result]":
-        def defined() -> "Result":
+    def inputs(self, line: Scanner) -> list[Result]:
+        def defined() -> Result:
             start, name = line.column, _reference(line)
             if name not in self.values:
                 raise line.error(f"{name} is not defined above in this module", start)
@@ -187,7 +177,7 @@ def _operator_name(line: Scanner) -> str:
     return name
 
 
-def _tensors(results: "list[Result]") -> list[Value]:
+def _tensors(results: list[Result]) -> list[Value]:
     tensors = [result for result in results if isinstance(result, Value)]
     if len(tensors) < len(results):
         raise Error("only tensors may be used here; take a tuple's with get_tuple_elem")

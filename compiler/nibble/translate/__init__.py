@@ -1,1 +1,1 @@
-"""Between the graph and the `migraphx` dialect, in both directions."""
+"""Public names for translating between the graph and the `migraphx` dialect."""

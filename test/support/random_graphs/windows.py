@@ -45,7 +45,7 @@ def convolution(g, x=None):
 
 def transposed_convolution(g):
     """The graph has no such operator, so this is what the ONNX importer makes of one."""
-    from nibble.onnx.parsers.convolution import conv_transpose  # No other recipe needs the `onnx` package.
+    from nibble.frontends.onnx.parsers.convolution import conv_transpose
 
     x = float_image(g)
     op, (count, _, *lengths) = convolution_for(g, x)

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-import nibble.cache
+from nibble.compilation import cache
 from nibble_tools import output
 from nibble_tools.commands import AddCommand
 from nibble_tools.failures import Status
@@ -11,19 +11,19 @@ from nibble_tools.failures import Status
 def register(add_command: AddCommand) -> None:
     parser = add_command("cache", "show the kernel cache's folder and size, or clear it")
     parser.add_argument("action", nargs="?", choices=["show", "clear"], help="default: show")
-    parser.set_defaults(command=cache)
+    parser.set_defaults(command=manage)
 
 
-def cache(arguments: Namespace) -> Status:
+def manage(arguments: Namespace) -> Status:
     if arguments.action == "clear":
-        nibble.cache.clear()
-    entries = nibble.cache.entries()
+        cache.clear()
+    entries = cache.entries()
     output.table(
         [
-            ("folder", str(nibble.cache.folder())),
+            ("folder", str(cache.folder())),
             ("entries", str(len(entries))),
             ("size", _mebibytes(sum(entry.size for entry in entries))),
-            ("limit", _mebibytes(nibble.cache.size_limit())),
+            ("limit", _mebibytes(cache.size_limit())),
         ]
     )
     return Status.SUCCESS

@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 
 import nibble
-from nibble.interchange import operator_names
+from nibble.frontends.migraphx import operator_names
 from nibble_tools import output
 from nibble_tools.commands import AddCommand
 from nibble_tools.failures import Status

@@ -3,12 +3,13 @@
 from argparse import Namespace
 from dataclasses import replace
 
-from nibble.api import documents
-from nibble.onnx.report import Report
+from nibble.api.scripts import run_script
+from nibble.frontends.onnx.report import Report
+from nibble.programs import documents
 from nibble_tools import output
 from nibble_tools.commands import AddCommand
 from nibble_tools.failures import Status
-from nibble_tools.loading import add_reading_options, file_name, import_options
+from nibble_tools.options.program import add_reading_options, file_name, import_options
 
 
 def register(add_command: AddCommand) -> None:
@@ -27,8 +28,10 @@ def check(arguments: Namespace) -> Status:
 def _survey(arguments: Namespace) -> Report:
     content, name, options = documents.fetch(arguments.file), file_name(arguments), import_options(arguments)
     if documents.is_onnx(content, name):
-        from nibble.deploy.opening import survey
+        from nibble.programs.opening import survey
 
         return replace(survey(content, options), file=name)
-    _ = documents.read(content, name, options).source.inputs  # Any other kind of file can run if it can be read.
+    _ = documents.read(
+        content, name, options, run_script=run_script
+    ).source.inputs  # Any other kind of file can run if it can be read.
     return Report(name)

@@ -3,15 +3,18 @@
 from argparse import Namespace
 from pathlib import Path
 
-from nibble import Error, stages, text, tracing
-from nibble.api.documents import Document
-from nibble.api.sources import Mlir
-from nibble.compilation import Options
+from nibble import Error, text
+from nibble.compilation import stages
+from nibble.compilation.compiler import Options
+from nibble.passes import tracing
+from nibble.programs.documents import Document
+from nibble.programs.sources import Mlir
 from nibble.targets import Machine, Target, get_target
-from nibble_tools import deploying, feeding, output, rocmlir, watching, writing
+from nibble_tools import output
 from nibble_tools.commands import AddCommand
 from nibble_tools.failures import Status
-from nibble_tools.loading import add_file_options, add_target_options, choose_target, choose_targets, load
+from nibble_tools.options import deploy, formats, inputs, print_ir, rocmlir
+from nibble_tools.options.program import add_file_options, add_target_options, choose_target, choose_targets, load
 
 
 def register(add_command: AddCommand) -> None:
@@ -29,10 +32,10 @@ def register(add_command: AddCommand) -> None:
     parser.add_argument(
         "-o", "--output", metavar="OUT", help="default: standard output with --emit, else FILE's stem.nib"
     )
-    deploying.add_deploying_options(parser)
-    feeding.add_input_options(parser)
-    writing.add_format_options(parser)
-    watching.add_watching_options(parser)
+    deploy.add_deploying_options(parser)
+    inputs.add_input_options(parser)
+    formats.add_format_options(parser)
+    print_ir.add_watching_options(parser)
     rocmlir.add_rocmlir_options(parser)
     parser.set_defaults(command=compile)
 
@@ -41,11 +44,11 @@ def compile(arguments: Namespace) -> Status:
     rocmlir.translate(arguments)
     if arguments.file is None:
         raise Error("the argument FILE is required; see `nibble compile --help`")
-    deploying.check_deploying_options(arguments)
-    watch = watching.watch_of(arguments, arguments.generic, arguments.debug)
-    watching.check_names(watch, stages.unknown_passes)
-    document = load(arguments, deploying.batch_sizes(arguments))
-    with watching.watched(watch, arguments):
+    deploy.check_deploying_options(arguments)
+    watch = print_ir.watch_of(arguments, arguments.generic, arguments.debug)
+    print_ir.check_names(watch, stages.unknown_passes)
+    document = load(arguments, deploy.batch_sizes(arguments))
+    with print_ir.watched(watch, arguments):
         if arguments.emit:
             _print(document, arguments)
         elif arguments.dump_stages:
@@ -59,9 +62,9 @@ def compile(arguments: Namespace) -> Status:
 
 def _write(document: Document, arguments: Namespace) -> None:
     if arguments.ep_context:
-        deploying.write_context(document, arguments)
+        deploy.write_context(document, arguments)
     elif arguments.format:
-        writing.write_compiled(document, arguments, arguments.output)
+        formats.write_compiled(document, arguments, arguments.output)
     else:
         _save(document, arguments)
 
@@ -69,7 +72,7 @@ def _write(document: Document, arguments: Namespace) -> None:
 def _save(document: Document, arguments: Namespace) -> None:
     destination = _default_destination(arguments.file) if arguments.output is None else arguments.output
     targets = choose_targets(arguments, document)
-    output.write_saved(deploying.saved_program(document.source, targets, arguments), destination)
+    output.write_saved(deploy.saved_program(document.source, targets, arguments), destination)
     if arguments.output is None:
         output.note(f"compiled for {', '.join(target.name for target in targets)} and saved as {destination}")
 
@@ -97,7 +100,7 @@ def _print(document: Document, arguments: Namespace) -> None:
 
 
 def _dump(document: Document, arguments: Namespace) -> None:
-    if deploying.batch_sizes(arguments):
+    if deploy.batch_sizes(arguments):
         raise Error("--dump-stages shows one batch size; choose it with --batch")
     targets = choose_targets(arguments, document)
     for target in targets:

@@ -4,11 +4,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from nibble import Error
-from nibble.compilation import Options
+from nibble.compilation.compiler import Options
 from nibble_tools import output
 from nibble_tools.commands import AddCommand
 from nibble_tools.failures import Status
-from nibble_tools.loading import add_file_options, add_target_options, choose_target, file_name, load
+from nibble_tools.options.program import add_file_options, add_target_options, choose_target, file_name, load
 
 
 def register(add_command: AddCommand) -> None:
@@ -20,8 +20,8 @@ def register(add_command: AddCommand) -> None:
 
 
 def explain(arguments: Namespace) -> Status:
-    from nibble.explanation.page import render
-    from nibble.explanation.report import report_on
+    from nibble.devtools.explanation.page import render
+    from nibble.devtools.explanation.report import report_on
 
     document, file = load(arguments), Path(file_name(arguments))
     destination = f"{file.stem.strip('<>')}.html" if arguments.output is None else arguments.output

@@ -6,20 +6,21 @@ from timeit import timeit
 import numpy as np
 
 from nibble import Error
-from nibble.api.runners import Batched, Native, Runner, Specializing, compile_source
 from nibble.graph import Array
+from nibble.programs.runners import Batched, Native, Runner, Specializing, compile_source
 from nibble.targets import Target
 from nibble.targets.description import AmdGpu
 from nibble.text import quote
 from nibble_runtime import batching, selection
 from nibble_runtime.executable import Launch
-from nibble_tools import output, writing
+from nibble_tools import output
 from nibble_tools.commands import AddCommand
 from nibble_tools.counters import print_counters, print_estimate
 from nibble_tools.failures import Status
-from nibble_tools.feeding import add_input_options, load_with_inputs
-from nibble_tools.loading import add_file_options, add_target_options, choose_target
-from nibble_tools.word_lists import at_least
+from nibble_tools.options import formats
+from nibble_tools.options.inputs import add_input_options, load_with_inputs
+from nibble_tools.options.program import add_file_options, add_target_options, choose_target
+from nibble_tools.options.word_lists import at_least
 
 _ITERATIONS = 100
 
@@ -39,7 +40,7 @@ def _add_options(parser: ArgumentParser) -> None:
     add_file_options(parser)
     add_target_options(parser)
     add_input_options(parser)
-    writing.add_copy_options(parser, "-o", "--output")
+    formats.add_copy_options(parser, "-o", "--output")
     summary = f"runs to time ({_ITERATIONS})"
     parser.add_argument("-n", "--iterations", type=at_least(1), metavar="N", help=summary)
 
@@ -48,7 +49,7 @@ def _subject(arguments: Namespace) -> tuple[Target, Runner, dict[str, Array]]:
     """What really runs, and its inputs."""
     document, inputs = load_with_inputs(arguments)
     target = choose_target(arguments, document)
-    writing.write_copy(document, arguments)
+    formats.write_copy(document, arguments)
     runner = compile_source(document.source, target, arguments.fast_math)
     if isinstance(runner, Specializing):
         runner = runner.specialization(inputs)

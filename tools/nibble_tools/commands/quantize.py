@@ -5,13 +5,13 @@ from functools import partial
 from pathlib import Path
 
 from nibble import Error
-from nibble.api import documents
-from nibble.quantization.recipe import Activations, Method, Recipe
+from nibble.devtools.quantization.recipe import Activations, Method, Recipe
+from nibble.programs import documents
 from nibble.targets import default_target, get_target
 from nibble_tools import output, tensors
 from nibble_tools.commands import AddCommand
 from nibble_tools.failures import Status
-from nibble_tools.loading import add_reading_options, file_name, import_options
+from nibble_tools.options.program import add_reading_options, file_name, import_options
 
 
 def register(add_command: AddCommand) -> None:
@@ -34,9 +34,9 @@ def quantize(arguments: Namespace) -> Status:
     from rich.console import Console
     from rich.progress import track
 
-    from nibble.onnx.model import Model
-    from nibble.onnx.source import read
-    from nibble.quantization import workflow
+    from nibble.devtools.quantization import workflow
+    from nibble.frontends.onnx.model import Model
+    from nibble.frontends.onnx.source import read
 
     calibrated = bool(arguments.calibration)
     recipe = Recipe.of(arguments.method, arguments.activations, arguments.include, arguments.exclude, calibrated)

@@ -4,16 +4,17 @@ from argparse import Namespace
 
 from nibble import text
 from nibble.api.programs import parameter_shapes
-from nibble_tools import output, writing
+from nibble_tools import output
 from nibble_tools.commands import AddCommand
 from nibble_tools.failures import Status
-from nibble_tools.loading import add_file_options, load
+from nibble_tools.options import formats
+from nibble_tools.options.program import add_file_options, load
 
 
 def register(add_command: AddCommand) -> None:
     parser = add_command("read", "print or save a program, after any passes")
     add_file_options(parser)
-    writing.add_format_options(parser, compiled=False)
+    formats.add_format_options(parser, compiled=False)
     summary = "where to write: text, unless it ends in .nib, .mxr, .json or .py"
     parser.add_argument("-o", "--output", metavar="OUT", help=summary)
     parser.set_defaults(command=read)
@@ -24,7 +25,7 @@ def register(add_command: AddCommand) -> None:
 
 
 def read(arguments: Namespace) -> Status:
-    writing.write_uncompiled(load(arguments), arguments, arguments.output)
+    formats.write_uncompiled(load(arguments), arguments, arguments.output)
     return Status.SUCCESS
 
 

@@ -8,18 +8,18 @@ from pathlib import Path
 from zipfile import ZipFile
 
 from nibble import Error, text
+from nibble.devtools.reducer.case import Case
+from nibble.devtools.reducer.search import Reducer
+from nibble.devtools.reducer.symptoms import Check, Examiner, succeeds
+from nibble.devtools.verification.comparison import Tolerance
 from nibble.graph import Module
-from nibble.reduction.case import Case
-from nibble.reduction.search import Reducer
-from nibble.reduction.symptoms import Check, Examiner, succeeds
 from nibble.targets import Target
-from nibble.verification.comparison import Tolerance
 from nibble_runtime.atomic import atomic_file
 from nibble_tools import output, tensors
 from nibble_tools.commands import AddCommand
 from nibble_tools.failures import Status
-from nibble_tools.feeding import add_input_options, load_with_inputs
-from nibble_tools.loading import add_file_options, add_target_choice, choose_target
+from nibble_tools.options.inputs import add_input_options, load_with_inputs
+from nibble_tools.options.program import add_file_options, add_target_choice, choose_target
 
 
 def register(add_command: AddCommand) -> None:

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from nibble import Error
-from nibble.api.runners import Output, compile_source
+from nibble.programs.runners import Output, compile_source
 from nibble.text import quote
-from nibble_tools import output, tensors, writing
+from nibble_tools import output, tensors
 from nibble_tools.commands import AddCommand
 from nibble_tools.failures import Status
-from nibble_tools.feeding import add_input_options, load_with_inputs
-from nibble_tools.loading import add_file_options, add_target_options, choose_target
+from nibble_tools.options import formats
+from nibble_tools.options.inputs import add_input_options, load_with_inputs
+from nibble_tools.options.program import add_file_options, add_target_options, choose_target
 
 _MOST_SHOWN = 16
 
@@ -27,7 +28,7 @@ def register(add_command: AddCommand) -> None:
     summary = "NumPy's format if FILE ends in .npy, and otherwise raw bytes"
     group.add_argument("--output", action="append", default=[], metavar="NAME=FILE...", help=summary)
     group.add_argument("--dump-all", type=Path, metavar="DIR", help="write every output to DIR as .npy")
-    writing.add_copy_options(parser, "-o")
+    formats.add_copy_options(parser, "-o")
     parser.set_defaults(command=run)
 
 
@@ -38,7 +39,7 @@ def run(arguments: Namespace) -> Status:
     if arguments.dump_all:
         _make_folder(arguments.dump_all)
         files += zip(names, (str(arguments.dump_all / file) for file in tensors.safe_file_names(names)), strict=True)
-    writing.write_copy(document, arguments)
+    formats.write_copy(document, arguments)
     results = compile_source(document.source, choose_target(arguments, document), arguments.fast_math).run(inputs)
     if not arguments.input and inputs.keys() - {*arguments.fill0, *arguments.fill1, *dict(arguments.load_arg)}:
         output.note("no --input was given, so the inputs are made up")

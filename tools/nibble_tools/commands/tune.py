@@ -4,12 +4,13 @@ from argparse import Namespace
 from math import inf
 from pathlib import Path
 
-from nibble.compilation import Options
-from nibble.tuning import file, search
+from nibble.compilation import tuning_file
+from nibble.compilation.compiler import Options
+from nibble.devtools import tuning
 from nibble_tools import output
 from nibble_tools.commands import AddCommand
 from nibble_tools.failures import Status
-from nibble_tools.loading import add_file_options, add_target_choice, choose_target, load
+from nibble_tools.options.program import add_file_options, add_target_choice, choose_target, load
 
 
 def register(add_command: AddCommand) -> None:
@@ -26,18 +27,18 @@ def tune(arguments: Namespace) -> Status:
     module, target = document.source.graph(), choose_target(arguments, document)
     options = Options(fast_math=arguments.fast_math)
     if arguments.compile_only:
-        kernels = search.compile_candidates(module, target, options)
+        kernels = tuning.compile_candidates(module, target, options)
         output.say(f"compiled {sum(len(kernel.compiled) for kernel in kernels)} candidates for {target}")
         return Status.SUCCESS
-    path, outcomes = arguments.output or file.default_path(), []
-    for outcome in search.tune(module, target, path, options):
+    path, outcomes = arguments.output or tuning_file.default_path(), []
+    for outcome in tuning.tune(module, target, path, options):
         _report(outcome)
         outcomes.append(outcome)
     output.say(f"the winners for {target} are in {path}" if outcomes else "the program has no product to tune")
     return Status.SUCCESS
 
 
-def _report(outcome: search.Outcome) -> None:
+def _report(outcome: tuning.Outcome) -> None:
     output.say(outcome.problem)
     for name, seconds in outcome.seconds.items():
         marks = "  default" * (name == outcome.default) + "  winner" * (name == outcome.winner)

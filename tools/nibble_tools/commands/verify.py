@@ -8,21 +8,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from nibble import Error
-from nibble.api import documents
-from nibble.api.documents import Document, OnnxDocument
-from nibble.api.runners import Runner, compile_source
+from nibble.devtools.verification import oracles
+from nibble.devtools.verification.comparison import Tolerance
+from nibble.devtools.verification.verifier import Finding, Verifier, label, nodes_of
 from nibble.graph import Array
+from nibble.programs import documents
+from nibble.programs.documents import Document, OnnxDocument
+from nibble.programs.runners import Runner, compile_source
 from nibble.targets import Target
 from nibble.text import quote
-from nibble.verification import oracles
-from nibble.verification.comparison import Tolerance
-from nibble.verification.verifier import Finding, Verifier, label, nodes_of
 from nibble_runtime import saved
-from nibble_tools import output, writing
+from nibble_tools import output
 from nibble_tools.commands import AddCommand
 from nibble_tools.failures import Status
-from nibble_tools.feeding import add_input_options, load_with_inputs
-from nibble_tools.loading import add_file_options, add_target_options, choose_target
+from nibble_tools.options import formats
+from nibble_tools.options.inputs import add_input_options, load_with_inputs
+from nibble_tools.options.program import add_file_options, add_target_options, choose_target
 
 
 def register(add_command: AddCommand) -> None:
@@ -42,7 +43,7 @@ def register(add_command: AddCommand) -> None:
     search.add_argument("-i", "--per-instruction", action="store_true", help="also check each instruction alone")
     search.add_argument("-r", "--reduce", action="store_true", help="also check ever shorter prefixes of the program")
     search.add_argument("-b", "--bisect", action="store_true", help="also search for the first prefix that fails")
-    writing.add_copy_options(parser, "-o", "--output", compiled=False)
+    formats.add_copy_options(parser, "-o", "--output", compiled=False)
     parser.set_defaults(command=verify)
 
 
@@ -55,7 +56,7 @@ def _tolerance(word: str) -> float:
 
 def verify(arguments: Namespace) -> Status:
     document, inputs = load_with_inputs(arguments)
-    writing.write_copy(document, arguments)
+    formats.write_copy(document, arguments)
     module = document.source.graph_for(inputs)
     target, runner = _subject(arguments, document)
     verifier = Verifier(module, inputs, target, _overridden(Tolerance.of(module), arguments), arguments.fast_math)

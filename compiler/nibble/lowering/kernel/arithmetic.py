@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import arith
 
 from nibble.graph import ElementType, Op, ops
-from nibble.lowering.ssa import Val, binary, constant, select
+from nibble.lowering.emit.ssa import Val, binary, constant, select
 
 FP4 = "f4E2M1FN"
 

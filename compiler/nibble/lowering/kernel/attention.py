@@ -4,14 +4,14 @@ from functools import partial
 
 from nibble.graph import Value, ops
 from nibble.graph.index import Index, unravel
-from nibble.lowering import forms
+from nibble.lowering.backends.gpu.plan import ROW_BYTES
+from nibble.lowering.emit.ssa import Val, select
+from nibble.lowering.kernel import forms
 from nibble.lowering.kernel.contractions import operand, route, store
-from nibble.lowering.kernel.gpu_plan import ROW_BYTES
 from nibble.lowering.kernel.problem import Factor
 from nibble.lowering.kernel.scalars import Scalars
 from nibble.lowering.kernel.schedule import ceil_div, round_up
 from nibble.lowering.kernel.writer import KernelWriter
-from nibble.lowering.ssa import Val, select
 from nibble.targets import Gpu
 from nibble_runtime.errors import Error
 

@@ -5,13 +5,15 @@ from functools import partial
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.access import reads
 from nibble.graph.index import Index, unravel, variables
-from nibble.lowering import forms
-from nibble.lowering.kernel import arithmetic, cpu_plan, gpu_plan, hopper_plan, schedule
+from nibble.lowering.backends.cpu import plan as cpu_plan
+from nibble.lowering.backends.gpu import plan as gpu_plan
+from nibble.lowering.backends.nvidia import plan as hopper_plan
+from nibble.lowering.emit.ssa import Val
+from nibble.lowering.kernel import arithmetic, forms, schedule
 from nibble.lowering.kernel.perf_configs import chosen_tile
 from nibble.lowering.kernel.problem import Factor, Plan, Problem, factors
 from nibble.lowering.kernel.scalars import Scalars
 from nibble.lowering.kernel.writer import KernelWriter
-from nibble.lowering.ssa import Val
 from nibble.targets import Cpu, Gpu, Machine
 from nibble_runtime.errors import Error
 

@@ -4,20 +4,20 @@ from mlir import ir
 from mlir.dialects.func import FuncOp
 
 from nibble.graph import Module, ops
-from nibble.kernels import Choices
-from nibble.lowering import forms
+from nibble.lowering.kernel import forms
 from nibble.lowering.kernel.attention import attention
-from nibble.lowering.kernel.composites import convolution_as_product
 from nibble.lowering.kernel.contractions import contraction, problem_of, tiles
 from nibble.lowering.kernel.loops import map_form, row_form, serial_form
 from nibble.lowering.kernel.perf_configs import perf_config_of, problem_key, spelling
 from nibble.lowering.kernel.writer import KernelWriter
 from nibble.lowering.module_attributes import STAGE, set_attribute, target_of
+from nibble.lowering.translate.from_mlir import raise_function
+from nibble.lowering.translate.function_attributes import constant_arguments
 from nibble.passes import decompose
+from nibble.passes.expand_elementwise import convolution_as_product
 from nibble.passes.rewriting import rewrite
+from nibble.plan.kernels import Choices
 from nibble.targets import Machine
-from nibble.translate.from_mlir import raise_function
-from nibble.translate.function_attributes import constant_arguments
 from nibble_dialects import Diagnostic
 from nibble_runtime.errors import Error
 

@@ -6,11 +6,10 @@ from functools import partial
 from nibble.graph import Value, ops
 from nibble.graph.access import Rows, reads, spread
 from nibble.graph.index import Index, Point, offset, ravel, unravel, variables
-from nibble.lowering import forms
-from nibble.lowering.kernel import arithmetic, schedule
+from nibble.lowering.emit.ssa import Val
+from nibble.lowering.kernel import arithmetic, forms, schedule
 from nibble.lowering.kernel.scalars import Scalars
 from nibble.lowering.kernel.writer import KernelWriter
-from nibble.lowering.ssa import Val
 from nibble_runtime.errors import Error
 
 # For floats, signed integers and unsigned integers.

@@ -9,8 +9,8 @@ from mlir.dialects.func import FuncOp
 
 from nibble.graph import ops
 from nibble.graph.module import in_order
-from nibble.lowering.forms import Tile
 from nibble.lowering.kernel.arithmetic import element_name
+from nibble.lowering.kernel.forms import Tile
 from nibble.lowering.kernel.problem import Factor, Problem
 from nibble.lowering.kernel.schedule import offsets, stride_along
 from nibble_dialects import Diagnostic

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from math import prod
 
 from nibble.graph import ElementType, Value, mx, ops
-from nibble.graph.access import beneath_views, reads
+from nibble.graph.access import beneath_views, reads, under_views
 from nibble.graph.index import Index, Point, unravel, variables
-from nibble.lowering.forms import Tile
-from nibble.packing import Packing
-from nibble.passes.qdq import data_and_scale, under_views
-from nibble.passes.widening import MOST_SKINNY_ROWS
+from nibble.graph.mx import data_and_scale
+from nibble.lowering.kernel.forms import Tile
+from nibble.passes.widen_weights import MOST_SKINNY_ROWS
+from nibble.plan.packing import Packing
 from nibble.targets import Cpu, Gpu, Machine
 
 MOST_SKINNY_CPU_ROWS = 8

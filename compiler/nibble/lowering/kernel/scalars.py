@@ -10,12 +10,12 @@ from mlir.dialects import affine, arith, memref
 from nibble.graph import ElementType, Shape, Value, ops
 from nibble.graph.access import operand_points, through_views
 from nibble.graph.index import Clamp, Index, Point, Variable, offset, ravel
-from nibble.lowering.affine import to_affine_map
+from nibble.lowering.emit.affine import to_affine_map
+from nibble.lowering.emit.ssa import Val, binary, constant, select
 from nibble.lowering.kernel import arithmetic
 from nibble.lowering.kernel.arithmetic import FP4, as_float, element_name
-from nibble.lowering.kernel.composites import expansion
-from nibble.lowering.ssa import Val, binary, constant, select
-from nibble.packing import Packing
+from nibble.passes.expand_elementwise import expansion
+from nibble.plan.packing import Packing
 from nibble_runtime.errors import Error
 
 MOST_CHOICES = 4

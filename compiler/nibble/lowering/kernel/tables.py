@@ -4,8 +4,8 @@ from mlir import ir
 from mlir.dialects import memref
 
 from nibble.graph import Array
+from nibble.lowering.translate.literals import to_dense
 from nibble.targets import Gpu, Machine
-from nibble.translate.literals import to_dense
 from nibble_runtime.executable import LEAST_ALIGNMENT
 
 _GLOBAL_MEMORY = 1

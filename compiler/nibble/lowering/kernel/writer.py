@@ -9,11 +9,11 @@ from mlir.dialects import func, memref
 
 from nibble.graph import Module, Value, ops
 from nibble.graph.index import Index
-from nibble.lowering import forms
+from nibble.lowering.emit.ssa import Val, type_of
+from nibble.lowering.kernel import forms
 from nibble.lowering.kernel.scalars import Scalars, Storage
 from nibble.lowering.kernel.tables import add_table
-from nibble.lowering.ssa import Val, type_of
-from nibble.packing import Packing
+from nibble.plan.packing import Packing
 from nibble.targets import Machine
 
 PACKING = "nibble.packing"

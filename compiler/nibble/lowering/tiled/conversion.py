@@ -5,20 +5,20 @@ from contextlib import nullcontext
 from mlir import ir
 from mlir.dialects import func, gpu
 
-from nibble.lowering import forms
+from nibble.lowering.backends.cpu.contraction import CpuContraction, CpuFrame
+from nibble.lowering.backends.cpu.fp4 import CpuFp4Contraction
+from nibble.lowering.backends.gpu.attention import GpuAttention
+from nibble.lowering.backends.gpu.frame import GpuFrame
+from nibble.lowering.backends.gpu.staged import GpuContraction
+from nibble.lowering.backends.nvidia.pipelined import PipelinedContraction
+from nibble.lowering.backends.nvidia.skinny import SkinnyContraction
+from nibble.lowering.emit.frame import Frame
+from nibble.lowering.emit.inlining import Inliner, storage
+from nibble.lowering.emit.ssa import Val, type_of
+from nibble.lowering.kernel import forms
 from nibble.lowering.module_attributes import MAPS_BY_VALUE, STAGE, set_attribute, target_of
-from nibble.lowering.running import run_native
-from nibble.lowering.ssa import Val, type_of
+from nibble.lowering.pass_runner import run_native
 from nibble.lowering.tiled import loops
-from nibble.lowering.tiled.attention import GpuAttention
-from nibble.lowering.tiled.cpu import CpuContraction, CpuFrame
-from nibble.lowering.tiled.cpu_fp4 import CpuFp4Contraction
-from nibble.lowering.tiled.frame import Frame
-from nibble.lowering.tiled.gpu import GpuFrame
-from nibble.lowering.tiled.gpu_contraction import GpuContraction
-from nibble.lowering.tiled.hopper.pipelined import PipelinedContraction
-from nibble.lowering.tiled.hopper.skinny import SkinnyContraction
-from nibble.lowering.tiled.inlining import Inliner, storage
 from nibble.targets import Cpu, Gpu
 from nibble_dialects import Diagnostic
 from nibble_runtime.errors import Error

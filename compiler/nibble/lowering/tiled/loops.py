@@ -5,11 +5,11 @@ from functools import partial
 from math import inf
 
 from nibble.graph.index import Index
-from nibble.lowering import forms
+from nibble.lowering.emit.frame import Frame, lane, lanes_of, window
+from nibble.lowering.emit.inlining import Inliner, apply
+from nibble.lowering.emit.ssa import Val, bits_of, constant, from_lanes
+from nibble.lowering.kernel import forms
 from nibble.lowering.kernel.schedule import ceil_div
-from nibble.lowering.ssa import Val, bits_of, constant, from_lanes
-from nibble.lowering.tiled.frame import Frame, lane, lanes_of, window
-from nibble.lowering.tiled.inlining import Inliner, apply
 from nibble_runtime.errors import Error
 
 Functions = Callable[[forms.Function], Inliner]

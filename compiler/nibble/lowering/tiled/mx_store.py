@@ -10,11 +10,11 @@ from mlir.dialects import arith, rocdl
 
 from nibble.graph.index import Index
 from nibble.graph.ops import FP4_MAX_EXPONENT, MX_BLOCK
-from nibble.lowering import numerics
-from nibble.lowering.forms import MX_LANES
-from nibble.lowering.numerics.formats import F32
-from nibble.lowering.ssa import Val, binary, constant, from_lanes, maximum, select, type_of
-from nibble.lowering.tiled.frame import Frame, lane, lanes_of
+from nibble.lowering.emit import numerics
+from nibble.lowering.emit.frame import Frame, lane, lanes_of
+from nibble.lowering.emit.numerics.formats import F32
+from nibble.lowering.emit.ssa import Val, binary, constant, from_lanes, maximum, select, type_of
+from nibble.lowering.kernel.forms import MX_LANES
 from nibble.targets import Gpu
 from nibble.targets.description import AmdGpu
 from nibble_runtime.errors import Error

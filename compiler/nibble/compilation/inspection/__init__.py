@@ -1,0 +1,1 @@
+"""Collects what `nibble explain` reports about one kernel, inside a worker process."""

@@ -1,0 +1,76 @@
+"""Compiles one kernel in a worker, and keeps what each stage shows."""
+
+from mlir import ir
+
+from nibble.compilation.inspection import verdicts
+from nibble.compilation.inspection.findings import Inspection
+from nibble.lowering.kernel import forms
+from nibble.lowering.kernel.conversion import writer_for
+from nibble.lowering.kernel.perf_configs import spelling
+from nibble.lowering.kernel.schedule import round_up
+from nibble.lowering.llvm.codegen import Code
+from nibble.lowering.module_attributes import target_of
+from nibble.lowering.pipeline import STAGE_PASSES, lower
+from nibble.lowering.signatures import launch_sizes
+from nibble.lowering.translate.from_mlir import raise_function
+from nibble_dialects import to_text
+from nibble_dialects.traversal import walk
+
+
+def inspect(module: ir.Module) -> Inspection:
+    """`module` holds one function of the `migraphx` stage."""
+    [function] = module.body.operations
+    kernel, writer = raise_function(function), writer_for(function, target_of(module))
+    stages = {}
+    for stage in STAGE_PASSES:
+        lower(module, stage)
+        stages[stage] = to_text(module)
+        if stage == "kernel":
+            [form] = [forms.read(op) for op in walk(module.operation) if op.name in forms.FORMS]
+    [launch], code = launch_sizes(module).values(), Code(module)
+    stages |= {"llvmir": code.llvmir(), "asm": code.asm()}
+    name, product = type(form).__name__.lower(), verdicts.judge(kernel, writer, stages["asm"])
+    return Inspection(name, _plan(form), product, launch.grid, launch.block, launch.shared, stages)
+
+
+def _plan(form: forms.Form) -> dict[str, str]:
+    match form:
+        case forms.Map(outer, inner, lanes):
+            return {"outer × inner": _times(outer, inner), "lanes": str(lanes)}
+        case forms.Row(outer, inner, columns, threads, lanes, across, reductions):
+            return {
+                "rows × columns": _times(outer * inner, columns),
+                "reductions": ", ".join(f"{x.combine} of {x.length}" for x in reductions),
+                "threads a row": str(threads),
+                "lanes": f"{lanes}, {'across rows' if across else 'along a row'}",
+            }
+        case forms.Contraction(batch, m, n, k, tile, a, b):
+            pack = 2 if a.scales else 1  # The form counts a scaled product's k in pairs.
+            padded = round_up(m, tile.m) * round_up(n, tile.n) * round_up(k, tile.k)
+            return {
+                "batch × M × N × K": _times(batch, m, n, k * pack),
+                "tile, M × N × K": _times(tile.m, tile.n, tile.k * pack),
+                "part, M × N": _times(tile.part_m, tile.part_n),
+                "tiles filled": f"{m * n * k / padded:.0%}",
+                "A": _operand(a),
+                "B": _operand(b),
+                "perf_config": spelling(tile),
+            }
+        case forms.Attention(batch, queries, keys, depth, width, tile):
+            return {
+                "batch × queries × keys": _times(batch, queries, keys),
+                "depth, width": f"{depth}, {width}",
+                "tile, queries × keys": _times(tile.m, tile.k),
+                "queries a wave": str(tile.part_m),
+            }
+        case forms.Serial(items, phases):
+            return {"independent items": str(items), "steps of each": " + ".join(str(x.steps) for x in phases)}
+
+
+def _times(*lens: int) -> str:
+    return " × ".join(map(str, lens))
+
+
+def _operand(operand: forms.Operand) -> str:
+    loading = "staged" if operand.staged else "plain loads"
+    return f"{loading}, {'along' if operand.along_k else 'across'} K{', scaled' if operand.scales else ''}"

@@ -1,0 +1,154 @@
+"""Runs the jobs of `nibble.compilation.jobs` in other processes.
+
+MLIR and LLVM abort on misuse and llvmlite holds a global lock, so they stay out of the user's process.
+`multiprocessing` will not do: it either forks a process that has threads, or imports the user's script again.
+"""
+
+import atexit
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from tempfile import TemporaryFile
+from typing import Any
+
+from nibble.compilation.reproducers import Reproducer
+from nibble.passes import tracing
+from nibble_runtime.errors import Error, InternalError
+
+_KILLED = f"the compiler's process ended with status {-signal.SIGKILL}"
+"""Such a job may have run out of memory, and is not run again."""
+
+
+@dataclass(frozen=True)
+class Request:
+    job: str
+    arguments: tuple[object, ...]
+    watch: tracing.Watch | None = None
+    checkpoints: bool = False
+
+
+class Worker:
+    """Answers each pickled request on its stdin with a trace's events and then a reply, until its stdin closes."""
+
+    def __init__(self) -> None:
+        self.log = TemporaryFile()  # noqa: SIM115 - It lives as long as the worker does.
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        command = [sys.executable, "-P", "-m", __name__]
+        self.process = subprocess.Popen(command, stdin=-1, stdout=-1, stderr=self.log, env=environment)
+
+    def ask(self, request: Request, receive: Callable[[tracing.Event], None] | None) -> tuple[bool, Any]:
+        """Whether the job succeeded, and its result, its `Error` or the description of its fault."""
+        assert self.process.stdin and self.process.stdout
+        try:
+            pickle.dump(request, self.process.stdin)
+            self.process.stdin.flush()
+            while isinstance(reply := pickle.load(self.process.stdout), tracing.Event):
+                assert receive
+                receive(reply)
+            return reply
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            status = self.process.wait()
+            self.log.seek(0)
+            return (
+                False,
+                f"the compiler's process ended with status {status}\n{self.log.read(2000).decode(errors='replace')}",
+            )
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.communicate()
+        self.log.close()
+
+
+_idle: defaultdict[int, list[Worker]] = defaultdict(list)  # By process, as a forked child must not use its parent's.
+
+
+@atexit.register
+def _close_idle() -> None:
+    for worker in _idle.pop(os.getpid(), []):
+        worker.close()
+
+
+def run(job: str, *arguments: object, reproducer: Callable[[], Reproducer]) -> Any:
+    """Raises the job's `Error`, and for any other failure an `InternalError` that names a reproducer.
+
+    That holds the pass that failed and its input. `reproducer` serves for a fault that is in no pass.
+    """
+    if missing := [name for name in ("mlir", "llvmlite", "ziglang") if not find_spec(name)]:
+        raise Error(f"this needs code that is not in the kernel cache, and compiling it needs {', '.join(missing)}")
+    trace = tracing.current()
+    watch, receive = (trace.watch, trace.send) if trace else (None, None)
+    succeeded, result = _ask(Request(job, arguments, watch), receive)
+    if succeeded:
+        return result
+    if isinstance(result, Error):
+        raise result
+    if not result.startswith(_KILLED) and (found := _failing_pass(job, arguments)):
+        raise InternalError(f"the pass {found.pipeline} failed: {result.strip()}", found.save())
+    raise InternalError(result.strip(), reproducer().save())
+
+
+def _failing_pass(job: str, arguments: tuple[object, ...]) -> Reproducer | None:
+    """Runs the job again and keeps the input of each pass, which is too slow to do every time."""
+    last = tracing.Checkpoint()
+
+    def keep(event: tracing.Event) -> None:
+        nonlocal last
+        last = event if isinstance(event, tracing.Checkpoint) else last
+
+    _ask(Request(job, arguments, tracing.Watch(), checkpoints=True), keep)
+    return Reproducer(last.pipeline, last.text) if last.pipeline else None
+
+
+def _ask(request: Request, receive: Callable[[tracing.Event], None] | None) -> tuple[bool, Any]:
+    try:
+        worker = _idle[os.getpid()].pop()
+    except IndexError:
+        worker = Worker()
+    try:
+        succeeded, result = worker.ask(request, receive)
+    except BaseException:
+        worker.close()
+        raise
+    if succeeded or isinstance(result, Error):
+        _idle[os.getpid()].append(worker)
+    else:
+        worker.close()
+    return succeeded, result
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what an interrupt means.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever a library prints must not get among the replies.
+    from nibble.compilation import jobs
+    from nibble.lowering.pass_runner import PassFailure
+
+    def send(message: object) -> None:
+        replies.write(pickle.dumps(message))
+        replies.flush()
+
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        request = pickle.load(requests)
+        try:
+            with tracing.recording(request.watch and tracing.Trace(request.watch, send, request.checkpoints)):
+                reply = True, getattr(jobs, request.job)(*request.arguments)
+        except PassFailure as failure:
+            reply = False, str(failure)
+        except Error as error:
+            reply = False, Error(str(error))
+        except Exception:
+            reply = False, traceback.format_exc()
+        send(reply)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,1 @@
+"""Tools that work on whole programs: verification, test-case reduction, explanation, tuning and quantisation."""

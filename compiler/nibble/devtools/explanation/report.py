@@ -1,0 +1,142 @@
+"""Compiles a program, and gathers what its page says of each kernel and each launch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+from nibble import text
+from nibble.compilation import workers
+from nibble.compilation.compiler import (
+    DEFAULTS,
+    Options,
+    local_pool,
+    plan_function,
+    plan_kernels,
+    reproducer,
+    with_progress,
+)
+from nibble.compilation.inspection.findings import Inspection
+from nibble.devtools.explanation.resources import resources
+from nibble.graph import Module, Value, ops
+from nibble.passes.fusion import is_free
+from nibble.plan import roofline
+from nibble.plan.calling_convention import Function
+from nibble.plan.kernels import KernelSource, launched
+from nibble.targets import Machine, Target
+from nibble_runtime.errors import Error
+
+
+@dataclass(eq=False)
+class Kernel:
+    """One piece of code, which equal layers share."""
+
+    number: int
+    module: Module
+    found: Inspection
+    resources: dict[str, str]
+    place: roofline.Place
+    launches: list["Launch"] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        """Its operators, with the product or the reductions first, and without those that only load."""
+        steps = [value for value in self.module.values if value.inputs]
+        working = [value for value in steps if not (is_free(value) or isinstance(value.op, ops.View))] or steps
+        working.sort(key=lambda value: not isinstance(value.op, ops.Product | ops.Reduce | ops.Serial))
+        return " ".join(dict.fromkeys(value.op.name for value in working))
+
+    @property
+    def unit(self) -> str:
+        """What multiplies: `MX`, `matrix` or `vector`. Nothing if there is no product."""
+        if not (product := self.found.product):
+            return ""
+        return "MX" if product.mx.mnemonics else "matrix" if product.matrix.mnemonics else "vector"
+
+    @property
+    def seconds(self) -> float:
+        """The least that all its launches take."""
+        return len(self.launches) * self.place.bound.seconds
+
+    @property
+    def stages(self) -> dict[str, str]:
+        """The names of nodes are left out, as they belong to just one of the launches."""
+        _, *lines = text.show(text.Listing(self.module, "fused")).splitlines()
+        return {"fused": "".join(f"{line.partition(' # ')[0]}\n" for line in lines), **self.found.stages}
+
+
+@dataclass(eq=False)
+class Launch:
+    number: int
+    call: Value
+    kernel: Kernel
+
+    @cached_property
+    def _steps(self) -> list[Value]:
+        assert isinstance(self.call.op, ops.Kernel)
+        return [value for value in self.call.op.module.values if value.inputs]
+
+    @property
+    def nodes(self) -> dict[str, list[str]]:
+        """The operators that came from each of the model's nodes, the chief first. The name may be empty."""
+        nodes: dict[str, list[str]] = {node: [] for node in self.chief_nodes}
+        for value in self._steps:
+            for node in value.nodes or [""]:
+                nodes.setdefault(node, []).append(value.op.name)
+        return nodes
+
+    @cached_property
+    def chief_nodes(self) -> tuple[str, ...]:
+        """Those of the product, or else of the last step that does more than load."""
+        named = [value for value in reversed(self._steps) if value.origin]
+        chief = min(named, key=lambda value: (not isinstance(value.op, ops.Product), is_free(value)), default=None)
+        return chief.nodes if chief else ()
+
+
+@dataclass(frozen=True)
+class Report:
+    target: Machine
+    fused: Module
+    kernels: list[Kernel]
+    launches: list[Launch]
+    vanished: list[str]
+    """The model's nodes that no launch names."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+
+def report_on(module: Module, target: Target, options: Options = DEFAULTS) -> Report:
+    if not isinstance(target, Machine):
+        raise Error(f"target {target.name} has no kernels to explain; name another with --target")
+    fused, sources = _as_compiled(module, target, options)
+    kernels = _kernels(list({source.structure: source for source in sources}.values()), target)
+    launches = []
+    for number, (call, source) in enumerate(zip(launched(fused), sources, strict=True), 1):
+        launches.append(launch := Launch(number, call, kernels[source.structure]))
+        launch.kernel.launches.append(launch)
+    named = {"", *(name for launch in launches for name in launch.nodes)}
+    vanished = dict.fromkeys(value.origin for value in module.values if value.inputs and value.origin not in named)
+    return Report(target, fused, list(kernels.values()), launches, list(vanished))
+
+
+def _as_compiled(module: Module, target: Machine, options: Options) -> tuple[Module, list[KernelSource]]:
+    if isinstance(module, Function):
+        return plan_function(module, target, options)
+    return plan_kernels(module, target, options)
+
+
+def _kernels(sources: Sequence[KernelSource], target: Machine) -> dict[str, Kernel]:
+    """By their structures."""
+    with local_pool(max(len(sources), 1)) as pool:
+        inspections = list(with_progress(pool.map(partial(_inspect, target), sources), len(sources)))
+    kernels = {}
+    for number, (source, found) in enumerate(zip(sources, inspections, strict=True), 1):
+        operands = found.product.multiplied if found.product and found.product.matrix.mnemonics else ()
+        place = roofline.place(target, source.module, operands, found.grid, found.block)
+        kernels[source.structure] = Kernel(number, source.module, found, resources(found, target), place)
+    return kernels
+
+
+def _inspect(target: Machine, source: KernelSource) -> Inspection:
+    return workers.run("inspect_kernel", source, target, reproducer=lambda: reproducer(source.module, target))

@@ -1,0 +1,135 @@
+"""The working copy of a model, at the opset that has MX's types, and the file that it becomes."""
+
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+
+from onnx import GraphProto, ModelProto, TensorProto, helper, inliner, version_converter
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError
+
+from nibble.frontends.onnx.functions import canonical_domain, find_schema, opset_versions
+from nibble.frontends.onnx.report import quoted
+from nibble.frontends.onnx.schedule import names_read, nested_nodes, subgraphs
+from nibble.frontends.onnx.source import MAX_FILE_BYTES, Source
+from nibble.frontends.onnx.types import bit_width
+from nibble_runtime.atomic import atomic_file, write_atomically
+from nibble_runtime.errors import Error
+
+OPSET, IR_VERSION = 24, 12
+"""The first that have FLOAT8E8M0."""
+
+SMALL_TENSOR = 1024
+"""Elements. Shapes and axes, which tools read, take no more; weights take more."""
+
+MOST_BYTES_INSIDE = MAX_FILE_BYTES - (64 << 20)
+"""For the tensors of a single file. The rest is room for the graph."""
+
+ALIGNMENT = 4096
+"""Bytes. ONNX asks for this of external data, so that it can be mapped."""
+
+_ASIDE = helper.make_opsetid("nibble.aside", 1)
+
+
+def working_copy(source: Source) -> ModelProto:
+    """The model with its functions inlined, its external data inside, and nothing that its outputs do not need."""
+    graph = source.proto.graph
+    read = {*source.outputs, *(name for node in source.nodes for name in names_read(node))}
+    if garbled := next((name for name in read if not isinstance(name, str)), None):
+        raise Error(f"a model can be rewritten only if its names are UTF-8, and {quoted(garbled)} is not")
+    tensors = [tensor for tensor in graph.initializer if tensor.name in read]
+    model = _upgraded(_outline(source, tensors))
+    for field, items in {"input": source.inputs, "output": graph.output, "value_info": graph.value_info}.items():
+        model.graph.ClearField(field)
+        getattr(model.graph, field).extend(items)
+    model.graph.initializer.extend(filter(_is_large, tensors))
+    model.graph.sparse_initializer.extend(graph.sparse_initializer)
+    for tensor in _tensors(model.graph):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            tensor.CopyFrom(source.tensors.inline(tensor))
+    return model
+
+
+def _outline(source: Source, tensors: list[TensorProto]) -> ModelProto:
+    """The model with its weights as inputs, because ONNX's tools copy it several times, and stop at 2 GiB."""
+    graph = source.proto.graph
+    hidden = [(tensor.name, tensor.data_type, tensor.dims) for tensor in tensors if _is_large(tensor)]
+    hidden += [(sparse.values.name, sparse.values.data_type, sparse.dims) for sparse in graph.sparse_initializer]
+    outline = GraphProto(
+        name=graph.name or "main",
+        doc_string=graph.doc_string,
+        node=source.nodes,
+        input=[*source.inputs, *(helper.make_tensor_value_info(*tensor) for tensor in hidden)],
+        output=graph.output,
+        initializer=[source.tensors.inline(tensor) for tensor in tensors if not _is_large(tensor)],
+    )
+    header = {field.name: value for field, value in source.proto.ListFields() if field.name != "graph"}
+    model = ModelProto(graph=outline, **header)
+    model.ir_version = max(model.ir_version, IR_VERSION)
+    return model
+
+
+def _upgraded(model: ModelProto) -> ModelProto:
+    opset = opset_versions(model.opset_import).get("", OPSET)
+    try:
+        model = inliner.inline_local_functions(model, convert_version=True) if model.functions else model
+        return _converted(model, opset) if opset < OPSET else model
+    except (RuntimeError, ValueError, ValidationError, InferenceError, version_converter.ConvertError) as error:
+        reason = " ".join(str(error).rpartition("failed: ")[2].split())
+        raise Error(f"MX needs opset {OPSET}, and ONNX cannot convert this model from {opset}: {reason}") from None
+
+
+def _converted(model: ModelProto, opset: int) -> ModelProto:
+    """ONNX Runtime's optimiser puts operators of its own in the standard's domain. The converter must not see them."""
+    for node in nested_nodes(model.graph.node):
+        if not canonical_domain(node.domain) and not find_schema("", node.op_type, opset):
+            node.domain = _ASIDE.domain
+    model.opset_import.append(_ASIDE)
+    model = version_converter.convert_version(model, OPSET)
+    model.opset_import.remove(_ASIDE)
+    for node in nested_nodes(model.graph.node):
+        if node.domain == _ASIDE.domain:
+            node.domain = ""
+    return model
+
+
+def _is_large(tensor: TensorProto) -> bool:
+    return prod(tensor.dims) > SMALL_TENSOR
+
+
+def _tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for subgraph in subgraphs(node):
+            yield from _tensors(subgraph)
+
+
+def tensor_bytes(tensor: TensorProto) -> int:
+    return -(-prod(tensor.dims) * bit_width(tensor.data_type) // 8)
+
+
+def stored_bytes(model: ModelProto) -> int:
+    return sum(map(tensor_bytes, _tensors(model.graph)))
+
+
+def save(model: ModelProto, path: Path) -> None:
+    """The weights of a model that is too large for one file go into a second, named with `.data` added."""
+    if stored_bytes(model) > MOST_BYTES_INSIDE:
+        model = _with_external_data(model, path.with_name(f"{path.name}.data"))
+    write_atomically(path, model.SerializeToString())
+
+
+def _with_external_data(model: ModelProto, path: Path) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    with atomic_file(path) as file:
+        for tensor in _tensors(copy.graph):
+            if _is_large(tensor) and tensor.HasField("raw_data"):
+                file.write(bytes(-file.tell() % ALIGNMENT))
+                place = {"location": path.name, "offset": file.tell(), "length": file.write(tensor.raw_data)}
+                tensor.ClearField("raw_data")
+                tensor.data_location = TensorProto.EXTERNAL
+                for key, value in place.items():
+                    tensor.external_data.add(key=key, value=str(value))
+    return copy

@@ -1,0 +1,101 @@
+"""Writes MX quantisation into a graph, in standard ONNX operators."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+
+from nibble.devtools.quantization.layers import Activation, Layer
+from nibble.devtools.quantization.recipe import Activations
+from nibble.devtools.quantization.rounding import Rounded
+from nibble.frontends.onnx.schedule import names_read, nested_nodes, schedule
+from nibble.graph import Array, ElementType, mx, ops
+
+_ELEMENTS = {
+    Activations.FP4: (TensorProto.FLOAT4E2M1, ElementType.FP4X2),
+    Activations.FP8: (TensorProto.FLOAT8E4M3FN, ElementType.E4M3FN),
+}
+
+
+class Editor:
+    """Adds nodes and tensors under fresh names. The graph is valid again after `finish`."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self.graph = graph
+        self.taken = {value.name for value in (*graph.input, *graph.initializer)}
+        self.taken.update(name for node in nested_nodes(graph.node) for name in (node.name, *node.input, *node.output))
+
+    def fresh(self, name: str) -> str:
+        name = next(x for x in (f"{name}_{n}" if n else name for n in count()) if x not in self.taken)
+        self.taken.add(name)
+        return name
+
+    def tensor(self, name: str, array: Array) -> str:
+        self.graph.initializer.append(numpy_helper.from_array(array, name := self.fresh(name)))
+        return name
+
+    def node(self, stem: str, op_type: str, *inputs: str | Array, **attributes: Any) -> str:
+        name = self.fresh(f"{stem}/{op_type}")
+        names = [x if isinstance(x, str) else self.tensor(f"{name}/constant", x) for x in inputs]
+        self.graph.node.append(helper.make_node(op_type, names, [name], name, **attributes))
+        return name
+
+    def finish(self) -> None:
+        """Sorts the nodes, and drops whatever nothing reads any more."""
+        outputs = [output.name for output in self.graph.output]
+        nodes: list[NodeProto] = schedule(self.graph.node, outputs)
+        self.graph.ClearField("node")
+        self.graph.node.extend(nodes)
+        read = {*outputs, *(name for node in nodes for name in names_read(node))}
+        for field in (self.graph.initializer, self.graph.value_info):
+            for place in reversed(range(len(field))):
+                if field[place].name not in read:
+                    del field[place]
+
+
+def packed_weights(editor: Editor, layer: Layer, rounded: Rounded) -> str:
+    """The operand, from tensors whose last axis is the one summed over, so that a block's 16 bytes lie together."""
+    stem, rank = layer.weights.name, len(layer.lens)
+    axis = rank + layer.weights.axis
+    rows = (*layer.lens[:axis], *layer.lens[axis + 1 :], -1)
+    elements = editor.tensor(f"{stem}/elements", rounded.elements.reshape(rows))
+    scales = editor.tensor(f"{stem}/scales", rounded.scales.reshape(rows))
+    blocks = {"axis": rank - 1, "block_size": ops.MX_BLOCK}
+    operand = editor.node(stem, "DequantizeLinear", elements, scales, output_dtype=layer.weights.type, **blocks)
+    if axis == rank - 1:
+        return operand
+    return editor.node(stem, "Transpose", operand, perm=[*range(axis), rank - 1, *range(axis, rank - 1)])
+
+
+def rounded_activation(editor: Editor, x: Activation, type: int, element: Activations) -> str:
+    """`x`, of ONNX's type `type`, quantised by the floor rule as the model runs, and restored."""
+    code, element_type = _ELEMENTS[element]
+    wide = x.name if type == TensorProto.FLOAT else editor.node(x.name, "Cast", x.name, to=TensorProto.FLOAT)
+    largest = _block_maxima(editor, x, wide)
+    lowered = editor.node(x.name, "Mul", largest, np.array(2.0 ** -mx.MAX_EXPONENTS[element_type], np.float32))
+    # Zero, or NaN for an infinity, which the cast alone would turn into the largest scale.
+    poison = editor.node(x.name, "Sub", largest, largest)
+    unrounded = editor.node(x.name, "Add", lowered, poison)
+    scales = editor.node(x.name, "Cast", unrounded, to=TensorProto.FLOAT8E8M0, round_mode="down")
+    blocks = {"axis": x.axis, "block_size": ops.MX_BLOCK}
+    elements = editor.node(x.name, "QuantizeLinear", wide, scales, output_dtype=code, **blocks)
+    return editor.node(x.name, "DequantizeLinear", elements, scales, output_dtype=type, **blocks)
+
+
+def _block_maxima(editor: Editor, x: Activation, wide: str) -> str:
+    """Neither the rank nor the other lengths need be known, so open dimensions stay open."""
+    length = x.depth * x.groups
+    if padding := -length % ops.MX_BLOCK:
+        wide = editor.node(x.name, "Pad", wide, _ints([0, padding]), "", _ints([x.axis]))
+    before = editor.node(x.name, "Shape", wide, end=x.axis)
+    after = [editor.node(x.name, "Shape", wide, start=x.axis + 1)] if x.axis < -1 else []
+    split = _ints([(length + padding) // ops.MX_BLOCK, ops.MX_BLOCK])
+    lens = editor.node(x.name, "Concat", before, split, *after, axis=0)
+    magnitudes = editor.node(x.name, "Abs", editor.node(x.name, "Reshape", wide, lens, allowzero=1))
+    return editor.node(x.name, "ReduceMax", magnitudes, _ints([x.axis]), keepdims=0)
+
+
+def _ints(numbers: Sequence[int]) -> Array:
+    return np.array(numbers, np.int64)

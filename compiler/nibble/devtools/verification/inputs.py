@@ -1,0 +1,96 @@
+"""Makes inputs that a model would accept: indices and lengths in range, masks of ones and zeros, and block scales."""
+
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from math import inf, prod
+
+import numpy as np
+
+from nibble.devtools.verification.ranges import Ranges
+from nibble.graph import Array, ElementType, Module, Shape, Value, ops
+from nibble.graph.module import in_order
+from nibble.graph.shape import laid_out
+from nibble.passes.decompose import inline_kernel
+from nibble.passes.rewriting import rewrite
+from nibble.programs.sources import Dependent, Precompiled, Source
+from nibble_runtime.errors import Error
+
+
+@dataclass(frozen=True)
+class _Uses:
+    """What the inputs, by name, are for."""
+
+    index_limits: Mapping[str, int] = field(default_factory=dict)
+    length_limits: Mapping[str, int] = field(default_factory=dict)
+    scales: Collection[str] = ()
+    packed: Collection[str] = ()
+
+
+def complete_inputs(source: Source, given: Mapping[str, Array], seed: int = 0) -> dict[str, Array]:
+    """`given`, and made-up contents for every other input. Those depend only on the input's name and on `seed`."""
+    wanted = {name: shape for name, shape in source.inputs.items() if name not in given}
+    uses = _uses(source, given) if wanted else _Uses()
+    made = {name: _generate(name, shape, uses, seed) for name, shape in wanted.items()}
+    return source.checked({**made, **given})
+
+
+def _uses(source: Source, given: Mapping[str, Array]) -> _Uses:
+    if isinstance(source, Precompiled):
+        return _Uses({x.name: x.index_limit for x in source.executables[0].inputs if x.index_limit})
+    if isinstance(source, Dependent) and (missing := sorted(source.model.deciding - given.keys())):
+        raise Error(f"input {missing[0]!r} decides a shape, so it cannot be made up; give it with --input")
+    module = rewrite(source.graph_for(given), inline_kernel)
+    ranges = Ranges.of(module)
+    return _Uses(ranges.indices, ranges.lengths, _scales(module), _packed(module))
+
+
+def _generate(name: str, shape: Shape, uses: _Uses, seed: int) -> Array:
+    random = np.random.default_rng([seed, zlib.crc32(name.encode(errors="replace"))])
+    type, lens = shape.type, shape.lens
+    if name in uses.scales or type is ElementType.E8M0:
+        values = np.exp2(random.integers(-3, 3, lens))
+    elif type is ElementType.FP4X2 or name in uses.packed:
+        values = random.integers(0, 256, lens)
+    elif name in uses.length_limits:
+        limit = min(uses.length_limits[name], uses.index_limits.get(name, inf), type.limits[1] + 1)
+        values = _lengths(random, int(limit), lens)
+    elif "mask" in name.lower():
+        values = _padding_mask(lens)
+    elif type.is_float:
+        values = random.standard_normal(lens)
+    elif type.is_integer and type.size == 1 and name not in uses.index_limits:
+        values = random.integers(int(type.limits[0]), int(type.limits[1]), lens, endpoint=True)
+    else:
+        values = random.integers(0, min(uses.index_limits.get(name) or 8, int(type.limits[1]) + 1), lens)
+    return laid_out(np.asarray(values).astype(type.dtype), shape)
+
+
+def _lengths(random: np.random.Generator, limit: int, lens: tuple[int, ...]) -> Array:
+    """Numbers spread evenly from the top of the range down, so that even a single one leaves most keys unmasked."""
+    count = prod(lens)
+    shares = 1 - (np.arange(count) + random.random(count) / 8) / max(count, 1)
+    return np.minimum(shares * limit, limit - 1).astype(np.int64).reshape(lens)
+
+
+def _padding_mask(lens: tuple[int, ...]) -> Array:
+    """Ones, but for the last quarter of the last axis."""
+    mask = np.ones(lens)
+    if lens:
+        mask[..., lens[-1] - lens[-1] // 4 :] = 0
+    return mask
+
+
+def _scales(module: Module) -> set[str]:
+    scales = [scale for value in module.values if isinstance(value.op, ops.QuantDot) for scale in value.inputs[2:]]
+    return _parameters(in_order(scales, stop=lambda x: not isinstance(x.op, ops.View | ops.Convert)))
+
+
+def _packed(module: Module) -> set[str]:
+    """Bytes that are shifted, as pairs of int4 are. Small numbers would leave their high nibbles untested."""
+    shifted = [x.inputs[0] for x in module.values if isinstance(x.op, ops.ShiftLeft) and x.type.size == 1]
+    return _parameters(in_order(shifted, stop=lambda x: not isinstance(x.op, ops.View | ops.BitCast)))
+
+
+def _parameters(values: Iterator[Value]) -> set[str]:
+    return {value.op.parameter for value in values if isinstance(value.op, ops.Parameter)}

@@ -1,0 +1,142 @@
+"""The checks of `nibble verify`. Each is a generator, so that findings show as they are made."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from nibble.devtools.verification import rounding
+from nibble.devtools.verification.comparison import Tolerance, Verdict, compare, numbers
+from nibble.devtools.verification.isolation import isolated
+from nibble.devtools.verification.oracles import bind
+from nibble.graph import Array, Module, Value, ops, reference
+from nibble.graph.module import with_inputs
+from nibble.graph.value import Origins, parameter
+from nibble.plan import calling_convention
+from nibble.plan.kernels import launched
+from nibble.programs.runners import Native, Reference, Runner, compile_graph
+from nibble.targets import Target
+from nibble.text import quote
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    verdict: Verdict
+    nodes: tuple[str, ...] = ()
+    """The model's nodes that the subject computes."""
+
+
+def label(value: Value, module: Module) -> str:
+    """How a value of `module` is found in its text."""
+    if isinstance(value.op, ops.Parameter):
+        return f"input {quote(value.op.parameter)}"
+    name = f"kernel {quote(value.op.module.name)}" if isinstance(value.op, ops.Kernel) else value.op.name
+    return f"{name} (@{module.values.index(value)})"
+
+
+def nodes_of(value: Value) -> tuple[str, ...]:
+    parts = [x for x in value.op.module.values if x.inputs] if isinstance(value.op, ops.Kernel) else []
+    return Origins.of((*parts, value)).nodes
+
+
+@dataclass(frozen=True)
+class Verifier:
+    module: Module
+    inputs: Mapping[str, Array]
+    target: Target
+    tolerance: Tolerance
+    fast_math: bool = True
+
+    @cached_property
+    def _compiled(self) -> Reference | Native:
+        return compile_graph(self.module, self.target, self.fast_math)
+
+    def outputs(self, right: Sequence[Array], runner: Runner | None = None) -> Iterator[Finding]:
+        """The whole program, as compiled now or as `runner` holds it, against the outputs that are right."""
+        runner = runner or self._compiled
+        found = runner.run({name: self.inputs[name] for name in self.module.named_parameters})
+        if len(found) != len(right):
+            yield Finding("the program", Verdict(float("inf"), f"it has {len(found)} outputs, not {len(right)}"))
+        for (name, type, got), want in zip(found, right, strict=False):
+            yield Finding(f"output {quote(name)}", compare(numbers(got, type), numbers(want, type), self.tolerance))
+
+    def kernels(self) -> Iterator[Finding]:
+        """Each launch of the compiled program alone, so that rounding elsewhere neither hides a fault nor mimics one.
+
+        It runs the program's own code on the program's own packed constants. Nothing is compiled a second time.
+        """
+        fused = calling_convention.fuse(self.module, self.target, self.fast_math)
+        if isinstance(self._compiled, Reference):
+            return self._each(fused, self._run_compiled_alone)
+        executable = self._compiled.executable
+        launch_of = dict(zip(launched(fused), executable.launches, strict=True))
+
+        def run_launch(call: Value, inputs: list[Array]) -> Array:
+            alone = isolated(executable, launch_of[call], call)
+            [got] = Native(alone, self.target.device).run({x.name: inputs[int(x.name)] for x in alone.inputs})
+            return got.array
+
+        return self._each(fused, run_launch)
+
+    def instructions(self) -> Iterator[Finding]:
+        """Each instruction compiled alone."""
+        return self._each(self.module, self._run_compiled_alone)
+
+    def reduce(self) -> Iterator[Finding]:
+        """The program cut off after each instruction, from the last to the first."""
+        return map(self._prefix, reversed(self._steps()))
+
+    def bisect(self) -> Iterator[Finding]:
+        """As `reduce`, but by halves. The last failure is the earliest one found."""
+        steps = self._steps()
+        low, high = 0, len(steps)
+        while low < high:
+            middle = (low + high) // 2
+            yield (finding := self._prefix(steps[middle]))
+            low, high = (low, middle) if finding.verdict.problem else (middle + 1, high)
+
+    def _steps(self) -> list[Value]:
+        return [value for value in self.module.values if _computes(value)]
+
+    def _prefix(self, last: Value) -> Finding:
+        prefix = replace(self.module, outputs=(last,), output_names=())
+        [finding] = replace(self, module=prefix).outputs(reference.evaluate([last], bind(prefix, self.inputs)))
+        return Finding(f"up to {label(last, self.module)}", finding.verdict, nodes_of(last))
+
+    def _each(self, module: Module, run: Callable[[Value, list[Array]], Array]) -> Iterator[Finding]:
+        """Judges what `run` gives for each computed value of `module`, on the reference's operands."""
+        unread = {value: len(users) for value, users in module.users.items()}
+        held: dict[Value, Array] = {}
+        for value, want in reference.trace(module.outputs, bind(module, self.inputs)):
+            held[value] = want
+            if _computes(value):
+                inputs = [held[operand] for operand in value.inputs]
+                verdict = rounding.judge(_body(value), inputs, run(value, inputs) if want.size else want, want)
+                yield Finding(label(value, module), verdict, nodes_of(value))
+            for operand in value.inputs:
+                unread[operand] -= 1
+                if not unread[operand]:
+                    del held[operand]
+
+    def _run_compiled_alone(self, value: Value, inputs: list[Array]) -> Array:
+        """Literals stay literals, so that their packing is checked too."""
+        slots = _slots(value)
+        operands = [x if isinstance(x.op, ops.Literal) else slot for x, slot in zip(value.inputs, slots, strict=True)]
+        alone = Module(tuple(slot for slot in slots if slot in operands), (with_inputs(value, operands),))
+        arguments = {f"x{place}": array for place, array in enumerate(inputs) if operands[place] is slots[place]}
+        [got] = compile_graph(alone, self.target, self.fast_math).run(arguments)
+        return got.array
+
+
+def _slots(value: Value) -> tuple[Value, ...]:
+    """A parameter for each operand."""
+    return tuple(parameter(f"x{place}", operand.shape) for place, operand in enumerate(value.inputs))
+
+
+def _body(value: Value) -> Module:
+    """What `value` computes, as a module that takes its operands."""
+    return value.op.module if isinstance(value.op, ops.Kernel) else Module(slots := _slots(value), (value.op(*slots),))
+
+
+def _computes(value: Value) -> bool:
+    return bool(value.inputs) and not isinstance(value.op, ops.View)

@@ -1,0 +1,1 @@
+"""Translates FX graphs of ATen operators, for the `torch.compile` back end."""

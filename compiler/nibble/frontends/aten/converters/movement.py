@@ -1,0 +1,151 @@
+"""Views, joins, indexing, and tensors that are made from nothing."""
+
+from collections.abc import Sequence
+from functools import reduce
+from math import prod
+
+from nibble.builders import basic
+from nibble.builders.basic import both, clamp, concat, equal, iota, pick
+from nibble.frontends.aten.converters.registry import Axes, Checked, aten, cast, converts
+from nibble.frontends.onnx.parser import require
+from nibble.frontends.onnx.parsers import indexing, layout
+from nibble.graph import ElementType, Shape, Value, ops
+from nibble.graph.shape import row_major
+
+
+@converts(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.as_strided.default)
+@converts(aten.alias, aten.detach, aten.clone, aten.lift_fresh_copy)
+def reshape(out: Shape, x: Value, *details: object) -> Value:
+    return x.reshape(out.lens)
+
+
+@converts(aten.permute)
+def permute(out: Shape, x: Value, axes: Axes) -> Value:
+    return x.transpose(x.shape.axes(axes))
+
+
+@converts(aten.expand)
+def expand(out: Shape, x: Value, lens: Axes, implicit: bool = False) -> Value:
+    return x.broadcast_to(out.lens)
+
+
+@converts(aten.copy.default)
+def copy(out: Shape, destination: Value, source: Value, non_blocking: bool = False) -> Value:
+    return cast(source, out.type).broadcast_to(out.lens)
+
+
+@converts(aten.select.int)
+def select(out: Shape, x: Value, axis: int, index: int) -> Value:
+    return pick(x, axis, index % x.lens[axis])
+
+
+@converts(aten.slice.Tensor)
+def cut(out: Shape, x: Value, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Value:
+    first, last, _ = slice(start, end).indices(x.lens[axis])
+    return layout.strided_slice(x, (first,), (last,), (axis,), (step,))
+
+
+@converts(aten.slice_scatter)
+def paste(
+    out: Shape, x: Value, piece: Value, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Value:
+    require(step == 1, "only a step of 1 is supported")
+    first, last, _ = slice(start, end).indices(length := x.lens[axis])
+    return layout.concat(x.slice(axis, 0, first), cast(piece, x.type), x.slice(axis, last, length), axis=axis)
+
+
+@converts(aten.select_scatter)
+def paste_one(out: Shape, x: Value, piece: Value, axis: int, index: int) -> Value:
+    index %= x.lens[axis]
+    return paste(out, x, basic.unsqueeze(piece, axis), axis, index, index + 1)
+
+
+@converts(aten.split_with_sizes)
+def split(out: Shape, x: Value, lengths: Axes, axis: int = 0) -> list[Value]:
+    return basic.split(x, axis, lengths)
+
+
+@converts(aten.cat)
+def cat(out: Shape, parts: Sequence[Value], axis: int = 0) -> Value:
+    return concat([cast(part, out.type) for part in parts], axis)
+
+
+@converts(aten.flip)
+def flip(out: Shape, x: Value, axes: Axes) -> Value:
+    return ops.Reverse(tuple(axes))(x)
+
+
+@converts(aten.repeat)
+def repeat(out: Shape, x: Value, repeats: Axes) -> Value:
+    return layout.tile(x.reshape((1,) * (out.rank - x.rank) + x.lens), tuple(repeats))
+
+
+@converts(aten.constant_pad_nd)
+def pad(out: Shape, x: Value, counts: Axes, value: float = 0) -> Value:
+    """The counts come in pairs, from the last axis back. A negative one removes elements."""
+    low, high = x.type.limits
+    require(x.type.is_float or (low <= value <= high and float(value) == value), f"cannot pad {x.type} with {value}")
+    pads = [0] * 2 * x.rank
+    for axis, before, after in zip(reversed(range(x.rank)), counts[::2], counts[1::2], strict=False):
+        x = x.slice(axis, max(-before, 0), x.lens[axis] + min(after, 0))
+        pads[axis], pads[x.rank + axis] = max(before, 0), max(after, 0)
+    return ops.Pad(pads=tuple(pads), value=float(value))(x)
+
+
+@converts(aten.full, aten.full_like)
+def full(out: Shape, like: object, number: float) -> Value:
+    return cast(number, out.type).broadcast_to(out.lens)
+
+
+@converts(aten.scalar_tensor)
+def scalar(out: Shape, number: float) -> Value:
+    return cast(number, out.type)
+
+
+@converts(aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted)
+def empty(out: Shape, *details: object) -> Value:
+    return basic.full(out.lens, 0, out.type)
+
+
+@converts(aten.arange.start_step)
+def arange(out: Shape, start: float, end: float, step: float = 1) -> Value:
+    wide = ElementType.F64 if out.type.is_float else ElementType.I64
+    return iota(out.elements, wide) * step + start
+
+
+def _places(indices: Value, length: int, may_be_negative: bool = False) -> Checked:
+    """Counted from the front, and held within the axis."""
+    require(indices.type in (ElementType.I32, ElementType.I64), "indexing by a mask is not supported")
+    places = indexing.from_front(indices, length) if may_be_negative else indices.convert(ElementType.I64)
+    inside = clamp(places, 0, length - 1)
+    return Checked(inside, equal(inside, places))
+
+
+@converts(aten.embedding)
+def embedding(out: Shape, table: Value, indices: Value, *for_gradients: object) -> Checked:
+    return index_select(out, table, 0, indices)
+
+
+@converts(aten.index_select)
+def index_select(out: Shape, x: Value, axis: int, indices: Value) -> Checked:
+    places, valid = _places(indices, x.lens[x.shape.axis(axis)])
+    return Checked(ops.Gather(axis)(x, places).reshape(out.lens), valid)
+
+
+@converts(aten.gather.default)
+def gather(out: Shape, x: Value, axis: int, indices: Value, sparse_grad: bool = False) -> Checked:
+    places, valid = _places(indices, x.lens[x.shape.axis(axis)])
+    return Checked(indexing.gather_elements(x, places, axis=axis), valid)
+
+
+@converts(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(out: Shape, x: Value, indices: Sequence[Value | None]) -> Checked:
+    """The indexed axes become one. As in NumPy, it stays in their place if they are neighbours, or else comes first."""
+    chosen = {axis: _places(given, x.lens[axis], may_be_negative=True) for axis, given in enumerate(indices) if given}
+    axes, others = list(chosen), [axis for axis in range(x.rank) if axis not in chosen]
+    at = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    x = x.transpose([*others[:at], *axes, *others[at:]])
+    before, lengths, after = x.lens[:at], x.lens[at : at + len(axes)], x.lens[at + len(axes) :]
+    places = indexing.offsets([place.value for place in chosen.values()], row_major(lengths))
+    valid = reduce(both, (place.valid for place in chosen.values()))
+    return Checked(ops.Gather(at)(x.reshape((*before, prod(lengths), *after)), places), valid)

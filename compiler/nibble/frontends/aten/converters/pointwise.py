@@ -1,0 +1,202 @@
+"""Arithmetic, comparisons and activations, with PyTorch's promotion of types."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from nibble.builders.basic import clamp, equal, less, maximum, minimum, where, widened
+from nibble.frontends.aten.converters.registry import Checked, Operand, aten, cast, converts
+from nibble.frontends.aten.tensors import TYPES
+from nibble.frontends.onnx.parser import require
+from nibble.frontends.onnx.parsers import activations, arithmetic
+from nibble.graph import ElementType, Op, Shape, Value, ops
+from nibble.graph.value import broadcast
+
+BOOL = ElementType.BOOL
+
+
+def operands(out: Shape, *given: Operand) -> list[Value]:
+    """At the result's lengths and in its type; but a number, or a wider tensor, is not first rounded to 16 bits."""
+    is_mixed = any(not isinstance(x, Value) or x.type is not out.type for x in given)
+    type = out.type.accumulator if is_mixed and out.type.is_float else out.type
+    return [cast(x, type).broadcast_to(out.lens) for x in given]
+
+
+def elementwise(function: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda out, *given: function(*operands(out, *given))
+
+
+def rounding(op: Op) -> Callable[..., Value]:
+    return lambda out, x: op(x) if x.type.is_float else x
+
+
+def comparison(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    def stand_in(x: Operand) -> Any:
+        if not isinstance(x, Value):
+            return x
+        return torch.empty(x.lens, dtype=getattr(torch, x.type.dtype_name), device="meta")
+
+    def compare(out: Shape, a: Operand, b: Operand) -> Value:
+        common = torch.result_type(stand_in(a), stand_in(b))
+        require(common in TYPES, f"{common} is not supported")
+        return function(cast(a, TYPES[common]), cast(b, TYPES[common]))
+
+    return compare
+
+
+def _sign(x: Value) -> Value:
+    """0 for NaN."""
+    return where(less(0, x), 1, where(less(x, 0), -1, x.filled(0)))
+
+
+def _bitwise_not(x: Value) -> Value:
+    return ops.Not()(x) if x.type is BOOL else arithmetic.bitwise_not(x)
+
+
+def _bitwise(logical: Op, bitwise: Op, a: Value, b: Value) -> Value:
+    return (logical if a.type is BOOL else bitwise)(a, b)
+
+
+# fmt: off
+_ELEMENTWISE: dict[str, Callable[..., Value]] = {
+    "abs": ops.Abs(), "neg": ops.Neg(), "sign": _sign, "reciprocal": ops.Recip(), "relu": ops.Relu(),
+    "sqrt": ops.Sqrt(), "rsqrt": ops.Rsqrt(), "exp": ops.Exp(), "log": ops.Log(), "log2": ops.Log2(),
+    "expm1": arithmetic.expm1, "log1p": arithmetic.log1p, "erf": ops.Erf(), "sigmoid": ops.Sigmoid(),
+    "sin": ops.Sin(), "cos": ops.Cos(), "tan": ops.Tan(), "asin": ops.Asin(), "acos": ops.Acos(), "atan": ops.Atan(),
+    "sinh": ops.Sinh(), "cosh": ops.Cosh(), "tanh": ops.Tanh(),
+    "asinh": ops.Asinh(), "acosh": ops.Acosh(), "atanh": ops.Atanh(),
+    "silu": activations.swish, "mish": activations.mish, "hardswish": activations.hard_swish,
+    "hardsigmoid": partial(activations.hard_sigmoid, alpha=1 / 6),
+    "mul": ops.Mul(), "maximum": ops.Max(), "minimum": ops.Min(),
+    "logical_not": ops.Not(), "logical_and": ops.LogicalAnd(), "logical_or": ops.LogicalOr(),
+    "logical_xor": ops.LogicalXor(), "bitwise_not": _bitwise_not,
+    "bitwise_and": partial(_bitwise, ops.LogicalAnd(), ops.BitwiseAnd()),
+    "bitwise_or": partial(_bitwise, ops.LogicalOr(), ops.BitwiseOr()),
+    "bitwise_xor": partial(_bitwise, ops.LogicalXor(), ops.BitwiseXor()),
+}
+
+_ROUNDINGS = {"ceil": ops.Ceil(), "floor": ops.Floor(), "round": ops.Nearbyint()}
+
+_COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
+    "eq": equal, "ne": lambda a, b: ops.Not()(equal(a, b)), "lt": less, "gt": arithmetic.is_greater,
+    "le": arithmetic.is_less_or_equal, "ge": arithmetic.is_greater_or_equal,
+}
+# fmt: on
+
+for name, function in _ELEMENTWISE.items():
+    converts(getattr(aten, name))(elementwise(function))
+for name, op in _ROUNDINGS.items():
+    converts(getattr(aten, name))(rounding(op))
+for name, test in _COMPARISONS.items():
+    converts(getattr(aten, name))(comparison(test))
+
+
+@converts(aten._to_copy, torch.ops.prims.convert_element_type)
+def to(out: Shape, x: Value, *details: object) -> Value:
+    return cast(x, out.type)
+
+
+def _terms(out: Shape, a: Operand, b: Operand, alpha: float) -> list[Value]:
+    if alpha == 1:
+        return operands(out, a, b)
+    x, y, scale = operands(out, a, b, alpha)
+    return [x, y * scale]
+
+
+@converts(aten.add)
+def add(out: Shape, a: Operand, b: Operand, alpha: float = 1) -> Value:
+    return ops.Add()(*_terms(out, a, b, alpha))
+
+
+@converts(aten.sub)
+def sub(out: Shape, a: Operand, b: Operand, alpha: float = 1) -> Value:
+    return ops.Sub()(*_terms(out, a, b, alpha))
+
+
+def _dividing(result: Value, divisor: Value) -> Value | Checked:
+    return result if result.type.is_float else Checked(result, divisor.convert(BOOL))
+
+
+@converts(aten.div)
+def div(out: Shape, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value | Checked:
+    require(not (rounding_mode and out.type.is_float), "only integers are divided with rounding")
+    x, y = operands(out, a, b)
+    quotient = x / y
+    if rounding_mode == "floor":
+        quotient = where(equal(ops.Mod()(x, y), ops.Fmod()(x, y)), quotient, quotient - 1)
+    return _dividing(quotient, y)
+
+
+converts(aten.floor_divide)(partial(div, rounding_mode="floor"))
+
+
+def remainder(op: Op, out: Shape, a: Operand, b: Operand) -> Value | Checked:
+    x, y = (cast(operand, out.type) for operand in (a, b))
+    return _dividing(op(*broadcast(x, y)), y)
+
+
+converts(aten.remainder)(partial(remainder, ops.Mod()))
+converts(aten.fmod)(partial(remainder, ops.Fmod()))
+
+
+@converts(aten.pow)
+def power(out: Shape, base: Operand, exponent: Operand) -> Value:
+    x, y = operands(out, base, exponent)
+    match exponent:
+        case 3:
+            return x * x * x
+        case 0.5:
+            return ops.Sqrt()(x)
+        case -0.5:
+            return ops.Rsqrt()(x)
+    return ops.Pow()(x, y)
+
+
+@converts(aten.trunc)
+def trunc(out: Shape, x: Value) -> Value:
+    return where(less(x, 0), ops.Ceil()(x), ops.Floor()(x)) if x.type.is_float else x
+
+
+@converts(aten.isnan)
+def is_nan(out: Shape, x: Value) -> Value:
+    return ops.IsNan()(x) if x.type.is_float else x.filled(0)
+
+
+@converts(aten.isinf)
+def is_inf(out: Shape, x: Value) -> Value:
+    return ops.IsInf()(x) if x.type.is_float else x.filled(0)
+
+
+@converts(aten.where.self)
+def select(out: Shape, condition: Value, a: Value, b: Value) -> Value:
+    return where(condition, *operands(out, a, b))
+
+
+@converts(aten.clamp)
+def limit(out: Shape, x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
+    x = cast(x, out.type)
+    x = x if low is None else maximum(x, cast(low, out.type))
+    return x if high is None else minimum(x, cast(high, out.type))
+
+
+@converts(aten.hardtanh)
+def hard_tanh(out: Shape, x: Value, low: float = -1, high: float = 1) -> Value:
+    return clamp(x, cast(low, out.type), cast(high, out.type))
+
+
+@converts(aten.gelu)
+def gelu(out: Shape, x: Value, approximate: Literal["none", "tanh"] = "none") -> Value:
+    return activations.gelu(x, approximate=approximate)
+
+
+@converts(aten.leaky_relu)
+def leaky_relu(out: Shape, x: Value, slope: float = 0.01) -> Value:
+    return ops.LeakyRelu(float(slope))(x)
+
+
+@converts(aten.elu)
+def elu(out: Shape, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    wide = widened(x)
+    return where(less(0, wide), wide, arithmetic.expm1(wide * input_scale) * alpha) * scale

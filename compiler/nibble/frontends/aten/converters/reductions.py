@@ -1,0 +1,102 @@
+"""Reductions and softmax. The result's shape tells whether the reduced axes are kept."""
+
+from collections.abc import Callable
+from math import inf, prod
+
+from nibble.builders.basic import flattened, widened
+from nibble.frontends.aten.converters.registry import Axes, aten, cast, converts
+from nibble.frontends.onnx.parser import Ints, require
+from nibble.frontends.onnx.parsers import activations, reductions
+from nibble.frontends.onnx.parsers.indexing import gather_elements
+from nibble.frontends.onnx.parsers.normalization import moments
+from nibble.graph import ElementType, Shape, Value, ops
+
+
+def _axes(x: Value, axes: Axes | int | None) -> Ints:
+    """None, or an empty list, means all."""
+    return x.shape.axes([axes] if isinstance(axes, int) else axes or range(x.rank))
+
+
+def reduction(function: reductions.Reduction) -> Callable[..., Value]:
+    def convert(out: Shape, x: Value, axes: Axes | int | None = None, keepdim: bool = False) -> Value:
+        return function(cast(x, out.type), _axes(x, axes)).reshape(out.lens)
+
+    return convert
+
+
+converts(aten.sum)(reduction(reductions.reduce_sum))
+converts(aten.mean)(reduction(reductions.reduce_mean))
+converts(aten.prod)(reduction(reductions.reduce_prod))
+converts(aten.amax, aten.max.default)(reduction(reductions.reduce_max))
+converts(aten.amin, aten.min.default)(reduction(reductions.reduce_min))
+
+
+@converts(aten.any)
+def any_of(out: Shape, x: Value, axes: Axes | int | None = None, keepdim: bool = False) -> Value:
+    """Here an empty list means no axes."""
+    return reductions.reduce_max(x.convert(ElementType.BOOL), () if axes == [] else _axes(x, axes)).reshape(out.lens)
+
+
+def position(op: type[ops.ArgExtreme]) -> Callable[..., Value]:
+    def convert(out: Shape, x: Value, axis: int | None = None, keepdim: bool = False) -> Value:
+        return (op(0)(flattened(x)) if axis is None else op(axis)(x)).reshape(out.lens)
+
+    return convert
+
+
+def extreme(op: type[ops.ArgExtreme]) -> Callable[..., list[Value]]:
+    def convert(out: Shape, x: Value, axis: int, keepdim: bool = False) -> list[Value]:
+        places = op(axis)(x)
+        return [gather_elements(x, places, axis=axis).reshape(out.lens), places.reshape(out.lens)]
+
+    return convert
+
+
+converts(aten.argmax)(position(ops.Argmax))
+converts(aten.argmin)(position(ops.Argmin))
+converts(aten.max.dim)(extreme(ops.Argmax))
+converts(aten.min.dim)(extreme(ops.Argmin))
+
+
+@converts(aten.var_mean.correction)
+def variance_and_mean(
+    out: Shape, x: Value, axes: Axes | None = None, *, correction: float | None = None, keepdim: bool = False
+) -> list[Value]:
+    count = prod(x.lens[axis] for axis in _axes(x, axes))
+    freedom = count - (1 if correction is None else correction)
+    require(freedom > 0, "there are no degrees of freedom")
+    mean, _, spread = moments(widened(x), _axes(x, axes))
+    return [(spread * (count / freedom)).reshape(out.lens), mean.reshape(out.lens)]
+
+
+@converts(aten.var.correction)
+def variance(
+    out: Shape, x: Value, axes: Axes | None = None, *, correction: float | None = None, keepdim: bool = False
+) -> Value:
+    return variance_and_mean(out, x, axes, correction=correction)[0]
+
+
+@converts(aten.linalg_vector_norm)
+def norm(out: Shape, x: Value, order: float = 2, axes: Axes | None = None, keepdim: bool = False) -> Value:
+    norms: dict[float, reductions.Reduction] = {
+        1: reductions.l1_norm,
+        2: reductions.l2_norm,
+        inf: reductions.reduce_max,
+    }
+    require(order in norms, "only the orders 1, 2 and infinity are supported")
+    return norms[order](ops.Abs()(cast(x, out.type)), _axes(x, axes)).reshape(out.lens)
+
+
+@converts(aten.cumsum.default)
+def cumulative_sum(out: Shape, x: Value, axis: int) -> Value:
+    return ops.PrefixScanSum(axis)(cast(x, out.type))
+
+
+@converts(aten._softmax)
+def softmax(out: Shape, x: Value, axis: int, half_to_float: bool) -> Value:
+    return ops.Softmax(axis)(cast(x, out.type))
+
+
+@converts(aten._log_softmax)
+def log_softmax(out: Shape, x: Value, axis: int, half_to_float: bool) -> Value:
+    return activations.log_softmax(cast(x, out.type), axis=axis)

@@ -1,0 +1,280 @@
+"""MIGraphX's modules, as lists of instructions. Each instruction is put in the graph's terms as it is added.
+
+The graph has no calls, so an operator that takes a module builds the module's instructions again on other values. The
+same is done to the main module for each run, if what an input holds decides the graph.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import dropwhile
+
+import numpy as np
+
+from nibble.builders.folding import Folder, Undecided
+from nibble.builders.limits import MAX_NESTING
+from nibble.frontends.migraphx import rules
+from nibble.frontends.migraphx.operators import Composite, Context, Operator, Result, as_result, described, tensors_of
+from nibble.frontends.migraphx.tensors import as_scalar, scalar_shape
+from nibble.graph import Array, Module, Op, Shape, ShapeError, Value, ops, originating
+from nibble.graph.module import in_order
+from nibble.graph.value import parameter
+from nibble_runtime.errors import Error
+
+MAIN = "main"
+
+_OUTPUT_SYMBOL = re.compile(r"@output_([0-9]{1,9}):(.*)", re.DOTALL)
+
+
+def _returned(*results: Value | tuple) -> Result:
+    return as_result(tuple(value for result in results for value in tensors_of(result)))
+
+
+RETURN = Composite("@return", _returned)
+
+
+@dataclass(eq=False)
+class Instruction:
+    op: Operator
+    inputs: tuple[Instruction, ...] = ()
+    modules: tuple[Block, ...] = ()
+    symbols: tuple[str, ...] = ()
+    """MIGraphX's debug symbols."""
+    is_native: bool = False
+    """Whether it was taken from a graph, and so follows the graph's rules and not MIGraphX's."""
+    result: Result = None
+    waits_for: frozenset[str] = frozenset()
+    """The parameters whose values it needs. Until they are known, `result` has at most the right shapes."""
+
+    @property
+    def is_unknown(self) -> bool:
+        return bool(self.waits_for) and self.result is None
+
+    def known_result(self) -> Result:
+        if self.is_unknown:
+            raise Undecided(self.waits_for)
+        return self.result
+
+
+Scope = Mapping[Instruction, Result]
+"""The results that differ from those which the instructions got when they were added."""
+
+
+@dataclass(eq=False)
+class Block:
+    name: str = MAIN
+    context: Context = field(default_factory=Context)
+
+    def __post_init__(self) -> None:
+        self.instructions: dict[Instruction, None] = {}  # A set that keeps its order.
+        self.parameters: dict[str, Instruction] = {}
+        self.returned: Instruction | None = None
+        self.captured: set[Instruction] = set()
+        """The instructions of enclosing modules that it uses."""
+        self.depth = 0
+        self.sealed_because = ""
+
+    @classmethod
+    def of(cls, graph: Module) -> Block:
+        block = cls()
+        adopted = block.adopt(graph.values, {})
+        block.parameters = {name: adopted[value] for name, value in graph.named_parameters.items()}
+        block.set_return([adopted[value] for value in graph.outputs], output_symbols(graph.output_names))
+        return block
+
+    def __iter__(self) -> Iterator[Instruction]:
+        return iter([*self.instructions, *filter(None, [self.returned])])
+
+    def with_modules(self) -> list[Block]:
+        """This one, and then every module that it uses."""
+        found = [self]
+        for block in found:
+            found += dict.fromkeys(module for x in block for module in x.modules if module not in found)
+        return found
+
+    def add(
+        self,
+        op: Operator,
+        inputs: Iterable[Instruction] = (),
+        modules: Iterable[Block] = (),
+        symbols: Iterable[str] = (),
+    ) -> Instruction:
+        if isinstance(op, ops.Parameter) and op.parameter in self.parameters:
+            raise Error(f"the module already has a parameter {op.parameter!r}")
+        instruction = self._built(Instruction(op, tuple(inputs), tuple(modules), tuple(symbols)))
+        self.instructions[instruction] = None
+        if isinstance(op, ops.Parameter):
+            self.parameters[op.parameter] = instruction
+        return instruction
+
+    def set_return(self, outputs: Iterable[Instruction], symbols: Iterable[str] = ()) -> Instruction:
+        self.returned = self._built(Instruction(RETURN, tuple(outputs), symbols=tuple(symbols)))
+        return self.returned
+
+    def expand(
+        self, macro: Composite, inputs: Sequence[Instruction], before: Instruction | None, symbols: Sequence[str]
+    ) -> list[Instruction]:
+        """Adds the instructions that `macro` stands for, and gives those of its results."""
+        self._admit(inputs, ())
+        later = list(dropwhile(lambda x: x is not before, self.instructions)) if before else []
+        if not set(later).isdisjoint(inputs):
+            raise Error(f"{macro.name} cannot be inserted before one of its inputs")
+        with originating(", ".join(symbols)):
+            results = tensors_of(macro([x.known_result() for x in inputs], self.context))
+        known = {x.result: x for x in inputs if isinstance(x.result, Value)}
+        adopted = self.adopt(in_order(results, stop=known.__contains__), known)
+        for instruction in later:
+            self.instructions[instruction] = self.instructions.pop(instruction)
+        return [adopted[value] for value in results]
+
+    def adopt(self, values: Iterable[Value], known: Mapping[Value, Instruction]) -> dict[Value, Instruction]:
+        adopted = dict(known)
+        for value in values:
+            if value not in adopted:
+                inputs, symbols = tuple(map(adopted.__getitem__, value.inputs)), (value.origin,) * bool(value.origin)
+                adopted[value] = Instruction(value.op, inputs, symbols=symbols, is_native=True, result=value)
+                self.instructions[adopted[value]] = None
+        return adopted
+
+    def _admit(self, inputs: Sequence[Instruction], modules: Sequence[Block]) -> None:
+        if self.sealed_because:
+            raise Error(f"{self.sealed_because} cannot change")
+        if any(x.op is RETURN for x in inputs):
+            raise Error("@return cannot be an input")
+        if any(module is self or module.name == MAIN for module in modules):
+            raise Error("an instruction can take neither its own module nor the main one")
+        outer = {x for used in (inputs, *(m.captured for m in modules)) for x in used if x not in self.instructions}
+        if outer and self.name == MAIN:
+            raise Error(f"{outer.pop().op.name} is not an instruction of this module, nor of one that encloses its use")
+        self.captured |= outer
+        self.depth = max([self.depth, *(module.depth + 1 for module in modules)])
+        if self.depth > MAX_NESTING:
+            raise Error(f"modules nest deeper than the limit of {MAX_NESTING}")
+
+    def _built(self, instruction: Instruction) -> Instruction:
+        op = instruction.op
+        if instruction.modules and (isinstance(op, Op) or not op.takes_modules):
+            raise Error(f"{op.name} takes no modules, but was given {len(instruction.modules)}")
+        self._admit(instruction.inputs, instruction.modules)
+        try:
+            instruction.result = _build(instruction, {}, self.context)
+        except Undecided as undecided:
+            instruction.waits_for = undecided.inputs
+            instruction.result = _outline(instruction, self.context)
+        for module in instruction.modules:
+            module.sealed_because = f"module {module.name!r} is in use by {op.name}, so it"
+        return instruction
+
+    @property
+    def _returning(self) -> tuple[Instruction, ...]:
+        return self.returned.inputs if self.returned else tuple(self.instructions)[-1:]
+
+    @property
+    def output_count(self) -> int:
+        return sum(x.is_unknown or len(tensors_of(x.result)) for x in self._returning)
+
+    @property
+    def waits_for(self) -> frozenset[str]:
+        return frozenset().union(*(instruction.waits_for for instruction in self.instructions))
+
+    def outputs(self, scope: Scope | None = None) -> tuple[Value, ...]:
+        return tuple(value for x in self._returning for value in tensors_of(_result(x, scope or {})))
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        symbols = self.returned.symbols if self.returned else ()
+        return tuple(name for _, name in sorted((int(x[1]), x[2]) for x in map(_OUTPUT_SYMBOL.fullmatch, symbols) if x))
+
+    @property
+    def inputs(self) -> dict[str, Value]:
+        return {name: tensors_of(x.result)[0] for name, x in self.parameters.items()}
+
+    def graph(self, folder: Folder | None = None) -> Module:
+        """`folder` knows the values of the parameters that it waits for."""
+        scope: dict[Instruction, Result] = {}
+        if self.waits_for:
+            context = Context(folder) if folder else Context()
+            for x in self.instructions:
+                if x.waits_for or x.modules or any(operand in scope for operand in x.inputs):
+                    scope[x] = _build(x, scope, context)
+        outputs, names = self.outputs(scope), self.output_names
+        return Module(tuple(self.inputs.values()), outputs, self.name, names if len(names) == len(outputs) else ())
+
+
+def output_symbols(names: Sequence[str]) -> list[str]:
+    """How MIGraphX keeps the names of a model's outputs."""
+    return [f"@output_{place:0{len(str(len(names)))}}:{name}" for place, name in enumerate(names)]
+
+
+@dataclass(frozen=True)
+class Body:
+    """A module as an operator gets it. Each call adds a copy of its instructions to the graph."""
+
+    block: Block
+    scope: Scope
+    context: Context
+
+    def __call__(self, arguments: Mapping[str, Value], lens: tuple[int, ...] | None = None) -> tuple[Value, ...]:
+        """With `lens`, the module computes one element, and is applied to each element of such tensors."""
+        scope: ChainMap[Instruction, Result] = ChainMap({}, self.scope)  # type: ignore[arg-type]
+        for x in self.block.instructions:
+            self.context.budget.spend()
+            match x.op:
+                case ops.Parameter(name, declared):
+                    wanted = declared if lens is None else Shape(declared.type, lens)
+                    scope[x] = self._argument(name, arguments[name], wanted)
+                case ops.Literal():
+                    [value] = tensors_of(x.result)
+                    scope[x] = value if lens is None else value.reshape(()).broadcast_to(lens)
+                case op if lens is None or isinstance(op, ops.Elementwise | ops.Identity):
+                    scope[x] = _build(x, scope, self.context)
+                case op:
+                    raise Error(f"module {self.block.name!r} must work on single elements, but holds {op.name}")
+        return self.block.outputs(scope)
+
+    def _argument(self, name: str, x: Value, wanted: Shape) -> Value:
+        if wanted.elements == x.shape.elements == 1 and x.type is wanted.type:
+            return as_scalar(x) if wanted == scalar_shape(x.type) else ops.Reshape(wanted.lens)(x)
+        if (x.type, x.lens) != (wanted.type, wanted.lens):
+            raise ShapeError(f"parameter {name!r} of module {self.block.name!r} is {wanted}, not {x.shape}")
+        return x
+
+
+def _result(instruction: Instruction, scope: Scope) -> Result:
+    return scope[instruction] if instruction in scope else instruction.known_result()
+
+
+def _build(instruction: Instruction, scope: Scope, context: Context, folder: Folder | None = None) -> Result:
+    """`folder`, if given, serves the operator itself, but not its modules."""
+    op, inputs = instruction.op, [_result(x, scope) for x in instruction.inputs]
+    with originating(", ".join(instruction.symbols)):
+        if isinstance(op, Composite):
+            bodies = [Body(module, scope, context) for module in instruction.modules]
+            return op(inputs, replace(context, folder=folder or context.folder), bodies)
+        tensors = [x for x in inputs if isinstance(x, Value)]
+        if others := [x for x in inputs if not isinstance(x, Value)]:
+            raise ShapeError(f"{op.name}: an input cannot be {described(others[0])}")
+        return op(*tensors) if instruction.is_native else rules.apply(op, tensors, context.folder)
+
+
+class _Guesser(Folder):
+    """Takes whatever depends on a parameter to hold zeros."""
+
+    def contents(self, x: Value, progress: Sequence[Value] = ()) -> Array:
+        return super().contents(x) if self.is_constant(x) else np.zeros(x.lens, x.type.dtype)
+
+
+def _outline(instruction: Instruction, context: Context) -> Result:
+    """Stand-ins with the shapes of the result, if those are known. They depend on what the instruction waits for."""
+    op = instruction.op
+    if isinstance(op, Op) or not op.has_fixed_shape or op.given.get("use_dyn_output"):
+        return None
+    try:
+        guess = _build(instruction, {}, context, _Guesser({}))
+    except Undecided:
+        return None
+    stand_ins = tuple(parameter(min(instruction.waits_for), x.shape) for x in tensors_of(guess))
+    return stand_ins if isinstance(guess, tuple) else stand_ins[0]

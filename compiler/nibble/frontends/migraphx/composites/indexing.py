@@ -1,0 +1,128 @@
+"""Operators that read or write at places given by data, and those that choose places."""
+
+from nibble.builders.basic import both, flattened, full, iota, less, minimum, squeeze, take, unsqueeze, where
+from nibble.frontends.migraphx.operators import Result, composite
+from nibble.frontends.onnx.parser import Node, require
+from nibble.frontends.onnx.parsers import indexing, scatter, selection, suppression
+from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.graph import ElementType, Value, ops
+
+
+@composite("gathernd")
+def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return indexing.gather_nd(data, indices, batch_dims=batch_dims)
+
+
+def _register_scatters(reduction: scatter.Reduction) -> None:
+    @composite(f"scatter_{reduction}")
+    def scatter_elements(
+        data: Value, indices: Value, updates: Value, *, axis: int = 0, skip_out_of_bounds: bool = False
+    ) -> Value:
+        """An update that is skipped goes to a spare slice at the end."""
+        length = data.lens[data.shape.axis(axis)]
+        for i, n in enumerate(indices.lens):
+            updates = updates.slice(i, 0, n)
+        if skip_out_of_bounds:
+            indices = indexing.from_front(indices, length)
+            indices, data = (
+                where(both(less(-1, indices), less(indices, length)), indices, length),
+                data.pad_end(axis, 1),
+            )
+        return scatter.scatter_elements(data, indices, updates, axis=axis, reduction=reduction).slice(axis, 0, length)
+
+    @composite(f"scatternd_{reduction}")
+    def scatter_nd(data: Value, indices: Value, updates: Value) -> Value:
+        updates = updates.reshape(()) if indices.lens == (data.rank,) else updates
+        return scatter.scatter_nd(data, indices, updates, reduction=reduction)
+
+
+_REDUCTIONS: tuple[scatter.Reduction, ...] = ("none", "add", "mul", "min", "max")
+for _reduction in _REDUCTIONS:
+    _register_scatters(_reduction)
+
+
+@composite("onehot")
+def one_hot(
+    indices: Value, second: Value, third: Value | None = None, *, node: Node, axis: int = -1, depth: int | None = None
+) -> Value:
+    """The inputs are the indices, the depth unless the attribute gives it, and `[off, on]`."""
+    require((depth is None) != (third is None), "takes the depth either as an attribute or as its second input")
+    classes = node.contents(second).item() if depth is None else depth
+    return indexing.one_hot(indices, classes, third or second, axis=axis)
+
+
+@composite("scan_slice")
+def scan_slice(x: Value, step: Value, *, axis: int = 0, direction: int = 0) -> Value:
+    place = step.reshape((1,))
+    return take(x, x.lens[x.shape.axis(axis)] - 1 - place if direction else place, axis)
+
+
+@composite("topk")
+def top_k(x: Value, labels: Value | None = None, *, k: int = 1, axis: int = 0, largest: bool = True) -> Result:
+    """The values and their positions, or the `labels` at those."""
+    values, places = selection.top_k(x, min(k, x.lens[x.shape.axis(axis)]), axis=axis, largest=largest)
+    return values, indexing.gather_elements(labels, places, axis=axis).convert(places.type) if labels else places
+
+
+@composite("nonzero")
+def non_zero(x: Value) -> Value:
+    """There is room for every element, and zeros after those that are found."""
+    return selection.coordinates_in(x, selection.padded_places(flattened(x), x.shape.elements))
+
+
+@composite("unique")
+def unique(x: Value, *, node: Node, axis: int | None = None, sorted: bool = True) -> Result:
+    return selection.unique(x, node=node, axis=axis, sorted=sorted)
+
+
+@composite("multinomial")
+def multinomial(cumulative: Value, draws: Value, *, dtype: ElementType = ElementType.I32) -> Value:
+    """`cumulative` holds the running sums of each row's weights, and `draws` numbers from 0 to 1."""
+    require_lens("the running sums", cumulative, ("batch", "classes"))
+    require_lens("the draws", draws, (cumulative.lens[0], "samples"))
+    classes = cumulative.lens[1]
+    points = unsqueeze(draws.convert(cumulative.type) * cumulative.slice(1, classes - 1, classes), 2)
+    passed = ops.ReduceSum((2,))(ops.Not()(less(points, unsqueeze(cumulative, 1))).convert(ElementType.I64))
+    return minimum(squeeze(passed, 2), classes - 1).convert(dtype)
+
+
+def _suppressed(
+    boxes: Value,
+    scores: Value,
+    most: Value | None,
+    overlap: Value | None,
+    floor: Value | None,
+    centred: bool,
+    node: Node,
+) -> Value | None:
+    """What each round keeps. A score that equals the threshold passes, and one of 0 or less passes them all."""
+    if not (rounds := suppression.count_rounds(boxes, scores, int(node.contents(most).item()) if most else 0)):
+        return None
+    threshold = floor.reshape(()).convert(scores.type) if floor else full((), 0, scores.type)
+    left = ops.Not()(both(less(0, threshold), less(scores, threshold)))
+    corners = suppression.Boxes.read(boxes, scores.lens[1], centred)
+    return suppression.greedy_choice(corners, scores, left, overlap.reshape(()) if overlap else 0, rounds, node)
+
+
+@composite("nonmaxsuppression", has_fixed_shape=True)
+def non_max_suppression(
+    boxes: Value,
+    scores: Value,
+    most: Value | None = None,
+    overlap: Value | None = None,
+    floor: Value | None = None,
+    *,
+    node: Node,
+    center_point_box: bool = False,
+    use_dyn_output: bool = False,
+) -> Value:
+    """Without `use_dyn_output` there is a row for every score, and zeros after those that are chosen."""
+    kept = _suppressed(boxes, scores, most, overlap, floor, center_point_box, node)
+    if kept is None:
+        return full((0 if use_dyn_output else scores.shape.elements, 3), 0, ElementType.I64)
+    is_kept, room = less(-1, flattened(kept)), kept.shape.elements
+    if use_dyn_output:
+        return suppression.chosen_rows(kept, selection.true_places(is_kept, node))
+    is_used = less(iota(room), ops.ReduceSum((0,))(is_kept.convert(ElementType.I64)))
+    rows = where(unsqueeze(is_used, 1), suppression.chosen_rows(kept, selection.padded_places(is_kept, room)), 0)
+    return rows.pad_end(0, scores.shape.elements - room)

@@ -1,0 +1,174 @@
+"""Operators on images, on packed integers, and of grouped-query attention."""
+
+from typing import Any, get_args
+
+from nibble.builders.basic import as_matrix, concat, flattened, iota, unsqueeze
+from nibble.frontends.migraphx.operators import composite
+from nibble.frontends.onnx.parser import Floats, Ints, Node, require
+from nibble.frontends.onnx.parsers import resize as resizing
+from nibble.frontends.onnx.parsers.convolution import conv_transpose
+from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.frontends.onnx.parsers.normalization import local_response_normalization
+from nibble.frontends.onnx.parsers.rotary import look_up, rotate
+from nibble.frontends.onnx.parsers.sampling import roi_align
+from nibble.frontends.onnx.parsers.scatter import tensor_scatter
+from nibble.graph import ElementType, Value, int4, ops
+
+
+def chosen(name: str, given: str, choices: tuple[str, ...]) -> Any:
+    require(given in choices, f"{name}={given!r} is not supported; it must be {' or '.join(map(repr, choices))}")
+    return given
+
+
+def both_ends(padding: Ints, rank: int) -> Ints:
+    """MIGraphX's padding may have one count for both ends of each axis."""
+    return padding * 2 if len(padding) == rank else padding
+
+
+@composite("convolution_backwards")
+def convolution_backwards(
+    x: Value,
+    filters: Value,
+    *,
+    padding: Ints = (0, 0),
+    stride: Ints = (1, 1),
+    dilation: Ints = (1, 1),
+    padding_mode: ops.PaddingMode = ops.PaddingMode.explicit,
+    group: int = 1,
+) -> Value:
+    """As in MIGraphX, `padding_mode` has no effect."""
+    pads = both_ends(padding, x.rank - 2)
+    return conv_transpose(x, filters, dilations=dilation, group=group, pads=pads, strides=stride)
+
+
+@composite("im2col")
+def image_to_columns(
+    x: Value,
+    filters: Value,
+    *,
+    padding: Ints = (0, 0),
+    stride: Ints = (1, 1),
+    dilation: Ints = (1, 1),
+    padding_mode: ops.PaddingMode = ops.PaddingMode.explicit,
+) -> Value:
+    """A row for each window."""
+    require_lens("the image", x, (1, "C", "H", "W"))
+    windows = ops.Windows(filters.lens[2:], stride, dilation)
+    padded = ops.spatial_pad(ops.window_padding(x.shape, windows, padding, padding_mode))(x)
+    return as_matrix(windows(padded).transpose((0, 2, 3, 1, 4, 5)), 3)
+
+
+@composite("lrn")
+def lrn(x: Value, *, alpha: float = 0.0001, beta: float = 0.75, bias: float = 1.0, size: int = 1) -> Value:
+    return local_response_normalization(x, size=size, alpha=alpha, beta=beta, bias=bias)
+
+
+@composite("resize")
+def resize(
+    x: Value,
+    amounts: Value | None = None,
+    *,
+    node: Node,
+    scales: Floats = (),
+    sizes: Ints = (),
+    nearest_mode: str = "floor",
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "",
+    cubic_coeff_a: float = -0.75,
+) -> Value:
+    """`amounts` holds sizes if it holds integers, and otherwise scales."""
+    if amounts:
+        given = tuple(node.contents(amounts).ravel().tolist())
+        scales, sizes = ((), given) if amounts.type.is_integer else (given, ())
+    transformations = get_args(resizing.Transformation)
+    return resizing.resize(
+        x,
+        None,
+        scales,
+        sizes,
+        node=node,
+        coordinate_transformation_mode=chosen(
+            "coordinate_transformation_mode", coordinate_transformation_mode, transformations
+        ),
+        cubic_coeff_a=cubic_coeff_a,
+        mode=chosen("mode", mode, ("nearest", "linear", "cubic")),
+        nearest_mode=chosen("nearest_mode", nearest_mode, get_args(resizing.Rounding)),
+    )
+
+
+@composite("roialign", has_fixed_shape=True)
+def roialign(
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
+    *,
+    node: Node,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: ops.PoolingMode = ops.PoolingMode.average,
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    return roi_align(
+        x,
+        rois,
+        batch_indices,
+        node=node,
+        coordinate_transformation_mode=chosen(
+            "coordinate_transformation_mode", coordinate_transformation_mode, ("half_pixel", "output_half_pixel")
+        ),
+        mode="max" if chosen("mode", mode.name, ("average", "max")) == "max" else "avg",
+        output_height=output_height,
+        output_width=output_width,
+        sampling_ratio=sampling_ratio,
+        spatial_scale=spatial_scale,
+    )
+
+
+def _byte_axis(x: Value, axis: int) -> int:
+    require(x.type in (ElementType.I8, ElementType.U8), f"takes int8_type or uint8_type, not {x.type}")
+    return x.shape.axis(axis)
+
+
+@composite("pack_int4")
+def pack_int4(x: Value, *, axis: int = -1) -> Value:
+    axis = _byte_axis(x, axis)
+    require(x.lens[axis] % 2 == 0, f"axis {axis} of {list(x.lens)} must have an even length")
+    return int4.pack(x, axis)
+
+
+@composite("unpack_int4")
+def unpack_int4(x: Value, *, axis: int = -1) -> Value:
+    return int4.unpack(x, _byte_axis(x, axis))
+
+
+def _past_lengths(x: Value, lengths: Value) -> Value | None:
+    """Where each sequence of `[batch, heads, sequence, size]` goes on from. Only a single token has a past."""
+    require_lens("the input", x, ("batch", "heads", "sequence", "head size"))
+    return flattened(lengths).convert(ElementType.I64) if x.lens[2] == 1 else None
+
+
+@composite("gqa_rotary_embedding")
+def gqa_rotary_embedding(
+    qkv: Value,
+    lengths: Value,
+    cos_cache: Value,
+    sin_cache: Value,
+    *,
+    num_heads: int = 1,
+    kv_num_heads: int = 1,
+    interleaved: bool = False,
+) -> Value:
+    """Turns the heads of the queries and the keys, and leaves those of the values."""
+    past, turned = _past_lengths(qkv, lengths), num_heads + kv_num_heads
+    require(qkv.lens[1] == turned + kv_num_heads, f"{list(qkv.lens)} must have {turned + kv_num_heads} heads")
+    places = unsqueeze(past, 1) if past else unsqueeze(iota(qkv.lens[2]), 0)
+    heads = rotate(qkv.slice(1, 0, turned), *look_up(cos_cache, sin_cache, places), interleaved)
+    return concat([heads, qkv.slice(1, turned, qkv.lens[1])], 1)
+
+
+@composite("concat_past_present")
+def concat_past_present(present: Value, lengths: Value, past: Value, *, kv_num_heads: int = 0) -> Value:
+    """The cache with the new tokens in it. Unlike MIGraphX's, it leaves `past` as it was."""
+    return tensor_scatter(past, present, _past_lengths(present, lengths))

@@ -1,0 +1,97 @@
+"""Reads the tree of a program that MIGraphX saved."""
+
+from collections import ChainMap
+from typing import Any
+
+from nibble.builders.limits import MAX_NESTING
+from nibble.frontends.migraphx.blocks import MAIN, Block, Instruction
+from nibble.frontends.migraphx.encodings import Tree, field, is_blank, items
+from nibble.frontends.migraphx.operators import Context, Operator, create_operator
+from nibble.frontends.migraphx.tensors import read_shape, read_tensor
+from nibble.graph import ops
+from nibble.text.scanner import abridged
+from nibble_runtime.errors import Error
+
+VERSION = 8
+
+Names = ChainMap[str, Instruction]
+
+
+def read_program(tree: Tree) -> Block:
+    if "modules" not in tree:
+        raise Error("not a program of MIGraphX's: it has no 'modules'")
+    if not is_blank(tree.get("targets")) or not is_blank(tree.get("contexts")):
+        raise Error(
+            "the program was compiled by MIGraphX, whose kernels cannot be read; give its ONNX model, "
+            "or save it before compiling, as `migraphx-driver read MODEL --binary -o FILE` does"
+        )
+    if (version := field(tree, "version", int)) != VERSION:
+        raise Error(f"the file is of version {version}, and only {VERSION} can be read; give its ONNX model instead")
+    return _Reader(field(tree, "modules", dict)).module(MAIN, ChainMap())
+
+
+class _NodeError(Error):
+    """Its message starts with the module and the node."""
+
+
+class _Reader:
+    def __init__(self, modules: Tree) -> None:
+        self.modules, self.context = modules, Context()
+        self.finished: dict[str, Block] = {}
+        self.open: list[str] = []
+
+    def module(self, name: str, outer: Names) -> Block:
+        """A module is read where it is first used, and sees the names that are defined there."""
+        if name in self.open:
+            raise Error(f"module {abridged(name)} uses itself")
+        if len(self.open) > MAX_NESTING:
+            raise Error(f"modules nest deeper than the limit of {MAX_NESTING}")
+        if name not in self.finished:
+            self.open.append(name)
+            self.finished[name] = self.block(name, outer.new_child())
+            self.open.pop()
+        return self.finished[name]
+
+    def block(self, name: str, names: Names) -> Block:
+        if not (nodes := items(field(self.modules, name, dict), "nodes", dict)):
+            raise Error(f"module {abridged(name)} is missing, or has no nodes")
+        block = Block(name, self.context)
+        for place, node in enumerate(nodes):
+            try:
+                names[field(node, "output", str)] = self.instruction(node, block, names)
+            except _NodeError:
+                raise
+            except Error as error:
+                raise _NodeError(f"module {abridged(name)}, node {place}: {error}") from None
+        return block
+
+    def instruction(self, node: Tree, block: Block, names: Names) -> Instruction:
+        if block.returned:
+            raise Error("no instruction may follow @return")
+        if missing := [name for name in items(node, "inputs", str) if name not in names]:
+            raise Error(f"its input {abridged(missing[0])} is not defined before it")
+        inputs, symbols = [names[name] for name in items(node, "inputs", str)], items(node, "debug_symbols", str)
+        if field(node, "name", str) == "@return":
+            return block.set_return(inputs, symbols)
+        operator = _operator(node)
+        modules = [self.module(name, names) for name in items(node, "module_inputs", str)]
+        return block.add(operator, inputs, modules, symbols)
+
+
+def _operator(node: Tree) -> Operator:
+    attributes = field(node, "operator", dict)
+    match field(node, "name", str):
+        case "@param":
+            return ops.Parameter(field(attributes, "parameter", str), read_shape(field(node, "shape", dict)))
+        case "@literal" if not field(field(field(node, "literal", dict), "shape", dict), "lens", list):
+            return create_operator("undefined", {})
+        case "@literal":
+            return ops.Literal(*read_tensor(node["literal"]))
+        case name:
+            return create_operator(name, _filled(attributes, create_operator(name, {}).attributes()))
+
+
+def _filled(attributes: Tree, defaults: dict[str, Any]) -> Tree:
+    """With each blank field as an empty list or as unset, whichever the attribute can be."""
+    blanks = {key: () if isinstance(defaults.get(key), tuple) else None for key in attributes}
+    return {key: blanks[key] if is_blank(value) else value for key, value in attributes.items()}

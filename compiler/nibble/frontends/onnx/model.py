@@ -1,0 +1,92 @@
+"""A model that has been read, and gives its graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nibble.builders.folding import Evaluate, Folder, Undecided
+from nibble.frontends.onnx.cutting import cut
+from nibble.frontends.onnx.main_graph import MainGraph
+from nibble.frontends.onnx.options import ImportOptions
+from nibble.frontends.onnx.report import Refusal, text_of
+from nibble.frontends.onnx.source import Origin, Source, declared_lens, read
+from nibble.graph import Array, Module, Shape
+
+__all__ = ["ImportOptions", "Model", "load", "load_unfitted"]
+
+
+class Model:
+    inputs: dict[str, Shape]
+    """In the model's order."""
+
+    deciding: frozenset[str]
+    """Inputs whose values decide a shape. One decision can uncover the next, so `module` may add to these."""
+
+    refusal: Refusal | None
+    """Set if the model does not work at the lengths assumed for its open axes. It may work once `resized`."""
+
+    def __init__(self, source: Source, options: ImportOptions) -> None:
+        self._source, self._options = source, options
+        folder = Folder({})
+        graph = MainGraph(source, options, folder)
+        self._module = self.refusal = None
+        try:
+            self._module = graph.build()
+        except Refusal as refusal:
+            if not refusal.report.depends_on_lengths:
+                raise
+            self.refusal = refusal
+        self.inputs = {name: value.shape for name, value in graph.parameters.items()}
+        self.deciding = frozenset(folder.consulted)
+        self._cut = cut(graph) if graph.waiting and not self.refusal else None
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(map(text_of, self._source.outputs))
+
+    @property
+    def declared(self) -> dict[str, tuple[int | str, ...] | None]:
+        """Each input's lengths as the file has them: a name for an open axis, and None for an open rank."""
+        return {text_of(value.name): declared_lens(value) for value in self._source.inputs}
+
+    def resized(self, dims: Mapping[str, Sequence[int]]) -> "Model":
+        """The same model, sharing its weights, with other lengths for these inputs."""
+        return Model(self._source, replace(self._options, map_input_dims={**self._options.map_input_dims, **dims}))
+
+    def halves(self) -> "tuple[Module, Model] | None":
+        """A fixed graph, and a model that goes on from its outputs, if it is computed data that decides a shape."""
+        if not self._cut:
+            return None
+        head, rest = self._cut
+        tail = Model(rest, replace(self._options, map_input_dims={}))
+        return (head, tail) if tail.deciding.difference(self.inputs) else None
+
+    def module(self, known: Mapping[str, Array] = {}, evaluate: Evaluate | None = None) -> Module:
+        """The graph, which holds for any inputs that equal `known` on those in `deciding`.
+
+        Every input remains a parameter. Where a shape depends on computed data, `evaluate` computes it, or NumPy does.
+        """
+        if self.refusal:
+            raise self.refusal
+        if self._module:
+            return self._module
+        folder = Folder({name: np.asarray(array) for name, array in known.items()}, evaluate)
+        module = MainGraph(self._source, self._options, folder).build()
+        self.deciding |= folder.consulted
+        if not module:
+            raise Undecided(self.deciding.difference(known))
+        return module
+
+
+def load(origin: Origin, options: ImportOptions | None = None) -> Model:
+    """Reads a path, a file's bytes or a `ModelProto`. Raises a `Refusal` that lists everything that stops it."""
+    model = load_unfitted(origin, options or ImportOptions())
+    if model.refusal:
+        raise model.refusal
+    return model
+
+
+def load_unfitted(origin: Origin, options: ImportOptions) -> Model:
+    """As `load`, for a caller that may yet learn the inputs' lengths. See `Model.refusal`."""
+    return Model(read(origin, options), options)

@@ -1,0 +1,55 @@
+"""What the user decides about an import."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+
+
+@dataclass(frozen=True)
+class Range:
+    """The lengths that an axis may take at run time. Those in `optimals` are worth compiling ahead."""
+
+    min: int = 0
+    max: int = (1 << 63) - 1
+    optimals: tuple[int, ...] = ()
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.min} to {self.max}" if self.max < Range.max else self.name or "any"
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    """The arguments of MIGraphX's `parse_onnx`. A `Model` has fixed lengths: ranges are for `nibble.programs`."""
+
+    default_dim_value: int = 0
+    """The length of an axis that nothing else fixes; 0 means 1."""
+
+    dim_params: Mapping[str, int] = field(default_factory=dict)
+    """Lengths for the model's named dimensions."""
+
+    map_input_dims: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Lengths for whole inputs. They win over what the model declares."""
+
+    skip_unknown_operators: bool = False
+    """Makes the outputs of an unknown operator into further inputs, so that the rest of the model can be read."""
+
+    print_program_on_error: bool = False
+    """Has a `Refusal` carry the text of what could be read."""
+
+    max_loop_iterations: int = 10
+    """How far to unroll a loop whose exit depends on data, when it has no constant trip count."""
+
+    limit_max_iterations: int = 65535
+    """A loop that needs more iterations is refused."""
+
+    external_data_path: str | PathLike[str] = ""
+    """The folder of the external data, if it is not the model's own."""
+
+    default_range: Range | None = None
+    named_ranges: Mapping[str, Range] = field(default_factory=dict)
+    input_ranges: Mapping[str, tuple[int | Range, ...]] = field(default_factory=dict)
+    """These three are to dynamic lengths what the first three options are to fixed ones."""
+
+    batch_sizes: tuple[int, ...] = ()
+    """Leaves the batch open, with these as its optimal sizes."""

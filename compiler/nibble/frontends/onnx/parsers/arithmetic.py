@@ -1,0 +1,172 @@
+"""Elementwise arithmetic, comparisons and logic, with NumPy's broadcasting."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Literal
+
+from nibble.builders.basic import both, clamp, either, equal, less, maximum, minimum, where, widened
+from nibble.frontends.onnx.parser import parses, require
+from nibble.graph import ElementType, Op, Value, ops
+from nibble.graph.value import broadcast
+
+# fmt: off
+UNARY: dict[str, Op] = {
+    "Abs": ops.Abs(), "Neg": ops.Neg(), "Sign": ops.Sign(), "Not": ops.Not(), "Reciprocal": ops.Recip(),
+    "Ceil": ops.Ceil(), "Floor": ops.Floor(), "Round": ops.Nearbyint(),
+    "Sqrt": ops.Sqrt(), "Exp": ops.Exp(), "Log": ops.Log(),
+    "Sin": ops.Sin(), "Cos": ops.Cos(), "Tan": ops.Tan(), "Asin": ops.Asin(), "Acos": ops.Acos(), "Atan": ops.Atan(),
+    "Sinh": ops.Sinh(), "Cosh": ops.Cosh(), "Tanh": ops.Tanh(),
+    "Asinh": ops.Asinh(), "Acosh": ops.Acosh(), "Atanh": ops.Atanh(),
+    "Relu": ops.Relu(), "Sigmoid": ops.Sigmoid(), "IsNaN": ops.IsNan(),
+}
+
+BINARY: dict[str, Op] = {
+    "Add": ops.Add(), "Sub": ops.Sub(), "Mul": ops.Mul(), "Div": ops.Div(),
+    "And": ops.LogicalAnd(), "Or": ops.LogicalOr(), "Xor": ops.LogicalXor(),
+    "BitwiseAnd": ops.BitwiseAnd(), "BitwiseOr": ops.BitwiseOr(), "BitwiseXor": ops.BitwiseXor(),
+}
+# fmt: on
+
+
+def unary(op: Op) -> Callable[[Value], Value]:
+    def parse(x: Value) -> Value:
+        return op(x)
+
+    return parse
+
+
+def binary(op: Op) -> Callable[[Value, Value], Value]:
+    def parse(a: Value, b: Value) -> Value:
+        return op(*broadcast(a, b))
+
+    return parse
+
+
+for op_type, op in UNARY.items():
+    parses(op_type)(unary(op))
+for op_type, op in BINARY.items():
+    parses(op_type)(binary(op))
+
+
+@parses("Erf")
+def erf(x: Value) -> Value:
+    return ops.Erf()(x if x.type.is_float else x.convert(ElementType.F32)).convert(x.type)
+
+
+@parses("Log1p")
+def log1p(x: Value) -> Value:
+    """Near 0 the sum would round `x` away, so there it is `2 atanh(x / (x + 2))`."""
+    wide = widened(x)
+    near_zero = 2 * ops.Atanh()(wide / (wide + 2))
+    return where(less(ops.Abs()(wide), 0.5), near_zero, ops.Log()(wide + 1)).convert(x.type)
+
+
+@parses("Expm1")
+def expm1(x: Value) -> Value:
+    """Near 0 the subtraction would cancel, so there it is `2t / (1 - t)` with `t = tanh(x / 2)`."""
+    wide = widened(x)
+    t = ops.Tanh()(wide * 0.5)
+    return where(less(ops.Abs()(wide), 0.5), 2 * t / (1 - t), ops.Exp()(wide) - 1).convert(x.type)
+
+
+@parses("Pow")
+def power(x: Value, exponent: Value) -> Value:
+    if x.type is exponent.type:
+        return ops.Pow()(*broadcast(x, exponent))
+    if x.type.is_float:
+        common = exponent.type if exponent.type is ElementType.F64 else widened(x).type
+    else:
+        common = ElementType.F64 if exponent.type.is_float else ElementType.I64
+    return ops.Pow()(*broadcast(x.convert(common), exponent.convert(common))).convert(x.type)
+
+
+@parses("Mod")
+def mod(a: Value, b: Value, *, fmod: bool = False) -> Value:
+    return (ops.Fmod() if fmod else ops.Mod())(*broadcast(a, b))
+
+
+@parses("BitShift")
+def bit_shift(x: Value, amount: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
+    return (ops.ShiftLeft() if direction == "LEFT" else ops.ShiftRight())(*broadcast(x, amount))
+
+
+@parses("BitwiseNot")
+def bitwise_not(x: Value) -> Value:
+    return ops.BitwiseXor()(x, x.filled(-1))
+
+
+@parses("Max")
+def largest(first: Value, *rest: Value) -> Value:
+    return reduce(maximum, rest, first)
+
+
+@parses("Min")
+def smallest(first: Value, *rest: Value) -> Value:
+    return reduce(minimum, rest, first)
+
+
+@parses("Sum")
+def total(first: Value, *rest: Value) -> Value:
+    return _wide_sum(first, *rest).convert(first.type)
+
+
+@parses("Mean")
+def mean(first: Value, *rest: Value) -> Value:
+    return (_wide_sum(first, *rest) / (1 + len(rest))).convert(first.type)
+
+
+def _wide_sum(first: Value, *rest: Value) -> Value:
+    require(all(x.type is first.type for x in rest), f"every input must have the type of the first, {first.type}")
+    return sum(map(widened, rest), widened(first))
+
+
+@parses("Clip", since=11)
+def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    if low and high:
+        return clamp(x, low.reshape(()), high.reshape(()))
+    x = maximum(x, low.reshape(())) if low else x
+    return minimum(x, high.reshape(())) if high else x
+
+
+@parses("Clip")
+def clip_by_attributes(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
+    lowest, highest = ElementType.F32.limits
+    return clamp(widened(x), lowest if min is None else min, highest if max is None else max).convert(x.type)
+
+
+@parses("Equal")
+def is_equal(a: Value, b: Value) -> Value:
+    return equal(a, b)
+
+
+@parses("Less")
+def is_less(a: Value, b: Value) -> Value:
+    return less(a, b)
+
+
+@parses("Greater")
+def is_greater(a: Value, b: Value) -> Value:
+    return less(b, a)
+
+
+@parses("LessOrEqual")
+def is_less_or_equal(a: Value, b: Value) -> Value:
+    return either(less(a, b), equal(a, b))
+
+
+@parses("GreaterOrEqual")
+def is_greater_or_equal(a: Value, b: Value) -> Value:
+    return is_less_or_equal(b, a)
+
+
+@parses("IsInf")
+def is_inf(x: Value, *, detect_negative: bool = True, detect_positive: bool = True) -> Value:
+    infinite = ops.IsInf()(x)
+    if detect_negative == detect_positive:
+        return infinite if detect_positive else infinite.filled(False)
+    return both(infinite, less(0, x) if detect_positive else less(x, 0))
+
+
+@parses("Where")
+def select(condition: Value, a: Value, b: Value) -> Value:
+    return where(condition, a, b)

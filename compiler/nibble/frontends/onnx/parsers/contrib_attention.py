@@ -1,0 +1,213 @@
+"""ONNX Runtime's Attention, QAttention and MultiHeadAttention, which share their masks and their past state."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from nibble.builders.basic import along, concat, either, less, pick, split, stack, unsqueeze
+from nibble.frontends.onnx.parser import Ints, require
+from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
+from nibble.frontends.onnx.parsers.heads import (
+    attend,
+    check_past,
+    hiding,
+    key_places,
+    merge_heads,
+    per_batch,
+    query_places,
+    split_heads,
+)
+from nibble.frontends.onnx.parsers.integer import matmul_integer_to_float
+from nibble.frontends.onnx.parsers.lengths import fits, require_lens
+from nibble.frontends.onnx.parsers.products import matmul
+from nibble.graph import ElementType, Value
+
+MASK_FILTER_VALUE = -10000.0
+
+
+@dataclass(frozen=True)
+class Past:
+    """The keys and values of earlier steps. A buffer that is shared with the present is in use only up to `length`."""
+
+    key: Value | None = None
+    value: Value | None = None
+    length: int | None = None
+
+
+@dataclass(frozen=True)
+class Masking:
+    mask: Value | None
+    bias: Value | None
+    penalty: float
+    unidirectional: bool
+
+    def biases(self, lens: Ints, past: int) -> tuple[Value | None, Value | None]:
+        """What to add to scores of lengths `lens`, when `past` keys come before the first query."""
+        batch, heads, queries, keys = lens
+        require_lens("attention_bias", self.bias, *((b, h, queries, keys) for b in (batch, 1) for h in (heads, 1)))
+        hidden = self.mask and _hidden_keys(self.mask, batch, queries, keys)
+        penalties = hidden and hiding(hidden, penalty=self.penalty)
+        if self.unidirectional and queries > 1:
+            later = less(query_places(queries, past), key_places(keys))
+            penalties = hiding(later, penalties, ElementType.F32.limits[0])
+        return self.bias, penalties
+
+
+def _hidden_keys(mask: Value, batch: int, queries: int, keys: int) -> Value | None:
+    """A mask of rank 1 holds each sequence's end, and then its start if it is twice as long. The others hold flags."""
+    require(mask.type.is_integer, f"the mask must hold integers, not {mask.type}")
+    if keys > 1 and mask.lens in ((1, 1), (batch, 1)):
+        return None  # ONNX Runtime's placeholder for no mask.
+    if fits(mask, (batch, 1, "max", "max")) and mask.lens[2] == mask.lens[3] >= keys:
+        return less(mask.slice(2, keys - queries, keys).slice(3, 0, keys), 1)
+    require_lens("the mask", mask, (batch,), (2 * batch,), (3 * batch + 2,), (batch, keys), (batch, queries, keys))
+    if mask.rank > 1:
+        return less(unsqueeze(mask, 1, 2) if mask.rank == 2 else unsqueeze(mask, 1), 1)
+    past_end = less(per_batch(mask.slice(0, 0, batch)) - 1, key_places(keys))
+    if mask.lens != (2 * batch,):
+        return past_end
+    return either(past_end, less(key_places(keys), per_batch(mask.slice(0, batch, 2 * batch))))
+
+
+def _attend(q: Value, k: Value, v: Value, past: Past, masking: Masking, scale: float) -> tuple[Value, ...]:
+    """The output, the present key and value, and the scores."""
+    check_past(past.key, past.value, k, v)
+    start, end, queries = 0, k.lens[2], q.lens[2]
+    require(not masking.unidirectional or queries in (1, end), f"unidirectional needs {queries} new keys, not {end}")
+    if past.key and past.value:
+        start = past.key.lens[2] if past.length is None else past.length
+        end += start
+        fit = past.length is None or 0 <= start <= end <= past.key.lens[2]
+        require(fit, f"places {start} to {end} lie outside a shared buffer of {past.key.lens[2]}")
+        k, v = _written(past.key, k, start), _written(past.value, v, start)
+    biases = masking.biases((*q.lens[:3], end), start)
+    steps = attend(q, k.slice(2, 0, end), v.slice(2, 0, end), *biases, scale=scale or None)
+    return merge_heads(steps.output), k, v, steps.masked.convert(q.type)
+
+
+def _written(cache: Value, new: Value, start: int) -> Value:
+    return concat([cache.slice(2, 0, start), new, cache.slice(2, start + new.lens[2], cache.lens[2])], 2)
+
+
+def _self_attention(
+    projected: Value, sizes: Ints, heads: int, past: Value | None, length: int | None, masking: Masking, scale: float
+) -> tuple[Value, ...]:
+    """`projected` has the queries, keys and values side by side. Past and present stack the keys on the values."""
+    width = projected.lens[2]
+    sizes = sizes or (width // 3,) * 3
+    fit = len(sizes) == 3 and sizes[0] == sizes[1] and min(sizes) > 0 and sum(sizes) == width
+    require(fit, f"hidden sizes {list(sizes)} for Q, K and V must fill the weights' {width} columns, and Q's be K's")
+    require_lens("past", past, (2, "batch", "heads", "past", "head size"))
+    q, k, v = (split_heads(part, heads) for part in split(projected, 2, sizes))
+    state = Past(pick(past, 0, 0), pick(past, 0, 1), length) if past else Past()
+    y, k, v, _ = _attend(q, k, v, state, masking, scale)
+    return (y, stack([k, v])) if k.lens == v.lens else (y,)
+
+
+def _check_projection(x: Value, weights: Value, bias: Value | None) -> None:
+    require_lens("the input", x, ("batch", "sequence", "hidden"))
+    require_lens("the weights", weights, (x.lens[2], "Q + K + V"))
+    require_lens("the bias", bias, weights.lens[1:])
+
+
+@parses_contrib("Attention")
+def attention(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask_index: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    past_sequence_length: int | None = None,
+    *,
+    num_heads: int,
+    do_rotary: Literal[0] = 0,
+    mask_filter_value: float = MASK_FILTER_VALUE,
+    past_present_share_buffer: bool = False,
+    qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: bool = False,
+) -> tuple[Value, ...]:
+    _check_projection(x, weights, bias)
+    shares = past and past_present_share_buffer
+    require(not shares or past_sequence_length is not None, "past_present_share_buffer needs past_sequence_length")
+    length = past_sequence_length if shares else None
+    projected = matmul(x, weights) + bias if bias else matmul(x, weights)
+    masking = Masking(mask_index, attention_bias, mask_filter_value, unidirectional)
+    return _self_attention(projected, qkv_hidden_sizes, num_heads, past, length, masking, scale)
+
+
+@parses_contrib("QAttention")
+def quantized_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask_index: Value | None = None,
+    x_zero_point: Value | None = None,
+    weight_zero_point: Value | None = None,
+    past: Value | None = None,
+    *,
+    num_heads: int,
+    do_rotary: Literal[0] = 0,
+    mask_filter_value: float = MASK_FILTER_VALUE,
+    past_present_share_buffer: Literal[0] = 0,
+    scale: float = 0.0,
+    unidirectional: bool = False,
+) -> tuple[Value, ...]:
+    _check_projection(x, weights, bias)
+    projected = matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero_point, weight_zero_point, bias)
+    masking = Masking(mask_index, None, mask_filter_value, unidirectional)
+    return _self_attention(projected, (), num_heads, past, None, masking, scale)
+
+
+@parses_contrib("MultiHeadAttention")
+def multi_head_attention(
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    bias: Value | None = None,
+    key_padding_mask: Value | None = None,
+    attention_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    past_sequence_length: int | None = None,
+    cache_indirection: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = MASK_FILTER_VALUE,
+    scale: float = 0.0,
+    unidirectional: bool = False,
+) -> tuple[Value, ...]:
+    require(cache_indirection is None, "the input cache_indirection, for beam search, is not supported")
+    q, k, v = _unpacked(query, key, value, num_heads)
+    if bias:
+        sizes = [num_heads * x.lens[3] for x in (q, k, v)]
+        require_lens("the bias", bias, (sum(sizes),))
+        q_bias, k_bias, v_bias = (split_heads(along(part, 2, 3), num_heads) for part in split(bias, 0, sizes))
+        is_cached = key and key.rank == 4  # Cached keys and values have had their bias already.
+        q, k, v = (q + q_bias, k, v) if is_cached else (q + q_bias, k + k_bias, v + v_bias)
+    masking = Masking(key_padding_mask, attention_bias, mask_filter_value, unidirectional)
+    return _attend(q, k, v, Past(past_key, past_value, past_sequence_length), masking, scale)
+
+
+def _unpacked(query: Value, key: Value | None, value: Value | None, heads: int) -> list[Value]:
+    """The queries, keys and values in heads, from each of the ways in which MultiHeadAttention takes them."""
+
+    def members(packed: Value) -> list[Value]:
+        return [pick(packed, 3, i).transpose((0, 2, 1, 3)) for i in range(packed.lens[3])]
+
+    if key is None:
+        require(value is None, "value cannot come without key")
+        require_lens("without a key, the query", query, ("batch", "sequence", heads, 3, "head size"))
+        return members(query)
+    require_lens("the query", query, ("batch", "sequence", "hidden"))
+    q = split_heads(query, heads)
+    if value is None:
+        require_lens("without a value, the key", key, ("batch", "sequence", heads, 2, "head size"))
+        return [q, *members(key)]
+    for name, x in (("the key", key), ("the value", value)):
+        require_lens(name, x, ("batch", "sequence", "hidden"), ("batch", heads, "sequence", "head size"))
+    require(key.rank == value.rank, f"the key {list(key.lens)} and the value {list(value.lens)} must share a rank")
+    return [q, key, value] if key.rank == 4 else [q, split_heads(key, heads), split_heads(value, heads)]

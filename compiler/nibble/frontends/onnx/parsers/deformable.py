@@ -1,0 +1,79 @@
+"""DeformConv: a convolution whose taps each read the input at a learned offset, interpolating linearly."""
+
+from collections.abc import Iterator
+from functools import reduce
+from itertools import product
+from math import prod
+from operator import add, mul
+
+from nibble.builders.basic import both, clamp, less, pick, positions, where, widened
+from nibble.frontends.onnx.parser import Ints, parses, require
+from nibble.frontends.onnx.parsers.convolution import add_bias, check_filters
+from nibble.frontends.onnx.parsers.indexing import gather_elements, offsets
+from nibble.frontends.onnx.parsers.products import matmul
+from nibble.graph import ElementType, Value, ops
+from nibble.graph.shape import row_major
+
+
+@parses("DeformConv")
+def deformable_convolution(
+    x: Value,
+    filters: Value,
+    offset: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    check_filters(x, filters, kernel_shape)
+    (batch, channels, *spatial), window = x.lens, filters.lens[2:]
+    rank, ones = len(window), (1,) * len(window)
+    plain = ops.Convolution(pads or (0,) * 2 * rank, strides or ones, dilations or ones, group)
+    result = plain(x, filters).lens
+    places = result[2:]
+    wanted = (batch, offset_group * prod(window) * rank, *places)
+    require(offset.lens == wanted, f"the offsets must have lengths {list(wanted)}, not {list(offset.lens)}")
+
+    taps = (batch, offset_group, 1, prod(window) * prod(places))
+    shifts = widened(offset).reshape((batch, offset_group, *window, rank, *places))
+    coordinates = [
+        (pick(shifts, 2 + rank, axis) + _tap_positions(plain, window + places, axis).convert(shifts.type)).reshape(taps)
+        for axis in range(rank)
+    ]
+    samples = _interpolate(widened(x).reshape((batch, offset_group, channels // offset_group, *spatial)), coordinates)
+    if mask:
+        samples *= widened(mask).reshape(taps)
+    depth = prod(filters.lens[1:])
+    patches = samples.convert(x.type).reshape((batch, group, depth, prod(places)))
+    return add_bias(matmul(filters.reshape((group, result[1] // group, depth)), patches).reshape(result), bias)
+
+
+def _tap_positions(plain: ops.Convolution, lens: Ints, axis: int) -> Value:
+    """Where on `axis` an ordinary convolution reads, for `lens` of `[window..., places...]`."""
+    tap, place = positions(lens, axis), positions(lens, len(lens) // 2 + axis)
+    return tap * plain.dilation[axis] + place * plain.stride[axis] - plain.padding[axis]
+
+
+def _interpolate(x: Value, coordinates: list[Value]) -> Value:
+    """`x` of `[N, groups, C, spatial...]` at points of `[N, groups, 1, points]`. Beyond its edges it is zero."""
+    spatial = x.lens[3:]
+    flat, lens = x.reshape((*x.lens[:3], prod(spatial))), (*x.lens[:3], coordinates[0].lens[3])
+    terms = []
+    for corner in product(*map(_neighbours, coordinates, spatial)):
+        indices, weights, inside = zip(*corner, strict=True)
+        values = gather_elements(flat, offsets(indices, row_major(spatial)).broadcast_to(lens), axis=3)
+        terms.append(reduce(mul, weights, where(reduce(both, inside), values, 0)))
+    return reduce(add, terms)
+
+
+def _neighbours(coordinate: Value, length: int) -> Iterator[tuple[Value, Value, Value]]:
+    """The index on each side of `coordinate`, its weight, and whether it is inside the image."""
+    below = ops.Floor()(coordinate)
+    for place, weight in ((below, 1 - (coordinate - below)), (below + 1, coordinate - below)):
+        inside = both(less(-1, place), less(place, length))
+        yield clamp(place.convert(ElementType.I64), 0, length - 1), where(inside, weight, 0), inside

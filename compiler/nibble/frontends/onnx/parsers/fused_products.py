@@ -1,0 +1,147 @@
+"""The convolutions and matrix products into which ONNX Runtime's optimiser folds an activation."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from nibble.builders.basic import clamp, widened
+from nibble.frontends.onnx.parser import Floats, Ints, Node, require
+from nibble.frontends.onnx.parsers import activations
+from nibble.frontends.onnx.parsers.convolution import AutoPad, conv
+from nibble.frontends.onnx.parsers.fused_layers import fast_gelu, fused_matmul, parses_contrib, quick_gelu
+from nibble.frontends.onnx.parsers.products import gemm, matmul
+from nibble.graph import Value, ops
+
+Activation = Literal[
+    "",
+    "Celu",
+    "Clip",
+    "Elu",
+    "Erf",
+    "FastGelu",
+    "Gelu",
+    "HardSigmoid",
+    "HardSwish",
+    "LeakyRelu",
+    "ParametricSoftplus",
+    "QuickGelu",
+    "Relu",
+    "ScaledTanh",
+    "Selu",
+    "Sigmoid",
+    "Silu",
+    "Softplus",
+    "Softsign",
+    "Tanh",
+    "ThresholdedRelu",
+]
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = activations.BY_NAME | {
+    "celu": (activations.celu, ("alpha",)),
+    "clip": (clamp, ("low", "high")),
+    "erf": (ops.Erf(), ()),
+    "fastgelu": (fast_gelu, ()),
+    "gelu": (lambda x, tanh=0.0: activations.gelu(x, approximate="tanh" if tanh else "none"), ("tanh",)),
+    "hardswish": (activations.hard_swish, ()),
+    "parametricsoftplus": (lambda x, alpha=1.0, beta=1.0: activations.softplus(x * beta) * alpha, ("alpha", "beta")),
+    "quickgelu": (quick_gelu, ("alpha",)),
+    "selu": (activations.selu, ("alpha", "gamma")),
+    "silu": (activations.swish, ()),
+}
+
+
+def activate(x: Value, activation: Activation, **given: float | None) -> Value:
+    """Applies the named activation, in f32 or wider, with those of the `given` parameters that it takes."""
+    if not activation:
+        return x
+    require(x.type.is_float, f"the activation {activation} takes floats, not {x.type}")
+    function, names = _ACTIVATIONS[activation.lower()]
+    parameters = {name: given[name] for name in names if given.get(name) is not None}
+    require(activation != "Clip" or parameters, "the activation Clip needs its limits, which only a convolution has")
+    return function(widened(x), **parameters).convert(x.type)
+
+
+def _named(activation: Activation, numbers: Floats) -> dict[str, float]:
+    """A convolution lists its activation's parameters in order. Only Gelu's, which asks for tanh, may be left out."""
+    names = _ACTIVATIONS[activation.lower()][1] if activation else ()
+    fits = not names or len(numbers) == len(names) or (activation == "Gelu" and not numbers)
+    require(fits, f"the activation {activation} needs {len(names)} activation_params, not {len(numbers)}")
+    return dict(zip(names, numbers, strict=False))
+
+
+@parses_contrib("FusedConv")
+def fused_conv(
+    x: Value,
+    filters: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: Activation = "",
+    activation_params: Floats = (),
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    """`activation(conv(x, filters) + bias + residual)`."""
+    y = conv(
+        x,
+        filters,
+        bias,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    y = y + residual.broadcast_to(y.lens) if residual else y
+    return activate(y, activation, **_named(activation, activation_params))
+
+
+@parses_contrib("FusedGemm")
+def fused_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    node: Node,
+    activation: Activation = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+) -> Value:
+    y = gemm(a, b, c, node=node, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return activate(y, activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
+
+
+@parses_contrib("FusedMatMulActivation")
+def fused_matmul_activation(
+    a: Value,
+    b: Value,
+    *,
+    activation: Literal[Activation, "Softmax"],
+    activation_alpha: float | None = None,
+    activation_axis: int = -1,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+    transBatchA: bool = False,
+    transBatchB: bool = False,
+) -> Value:
+    y = fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB, transBatchA=transBatchA, transBatchB=transBatchB)
+    if activation == "Softmax":
+        return activations.softmax(y, axis=activation_axis)
+    return activate(y, activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
+
+
+@parses_contrib("GemmFastGelu")
+def gemm_fast_gelu(x: Value, weights: Value, bias: Value | None = None) -> Value:
+    return fast_gelu(matmul(x, weights), bias)

@@ -1,0 +1,138 @@
+"""ONNX Runtime's GroupQueryAttention: the attention of a decoder, whose cache holds sequences of unequal lengths."""
+
+from typing import Literal
+
+from nibble.builders.basic import both, clamp, flattened, full, less, maximum, minimum, split, where
+from nibble.frontends.onnx.parser import require
+from nibble.frontends.onnx.parsers.fused_layers import parses_contrib, simplified_layer_normalization
+from nibble.frontends.onnx.parsers.heads import (
+    attend,
+    check_past,
+    hiding,
+    key_places,
+    merge_heads,
+    per_batch,
+    query_places,
+    split_heads,
+    windowed,
+)
+from nibble.frontends.onnx.parsers.indexing import gather_elements
+from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.frontends.onnx.parsers.rotary import look_up, rotate
+from nibble.graph import ElementType, Value
+
+
+@parses_contrib("GroupQueryAttention")
+def group_query_attention(
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    seqlens_k: Value,
+    total_sequence_length: int,
+    cos_cache: Value | None = None,
+    sin_cache: Value | None = None,
+    position_ids: Value | None = None,
+    attention_bias: Value | None = None,
+    head_sink: Value | None = None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_norm_weight: Value | None = None,
+    k_norm_weight: Value | None = None,
+    query_seqlens: Value | None = None,
+    *,
+    kv_num_heads: int,
+    num_heads: int,
+    causal: bool = True,
+    do_rotary: bool = False,
+    k_quant_type: Literal["NONE"] = "NONE",
+    local_window_size: int = -1,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: Literal[0] = 0,
+    rotary_interleaved: bool = False,
+    scale: float = 0.0,
+    sliding_window_cache: Literal[0] = 0,
+    smooth_softmax: int = -1,
+    softcap: float = 0.0,
+    v_quant_type: Literal["NONE"] = "NONE",
+) -> tuple[Value, ...]:
+    """`seqlens_k` is each sequence's last place. The present is as long as the past or the longest sequence.
+
+    With an empty key and value, the past is another layer's present, and already holds the places of the queries.
+    """
+    require(not (k_scale or v_scale), "a quantised cache is not supported")
+    require(not query_seqlens, "the input query_seqlens is not supported")
+    require(local_window_size > 0 or local_window_size == -1, f"local_window_size={local_window_size} holds no key")
+    q, k, v = _unpacked(query, key, value, num_heads, kv_num_heads)
+    batch, _, length, _ = q.lens
+    check_past(past_key, past_value, k, v)
+    is_borrowed = not k.lens[2]
+    require(past_key or not is_borrowed, "an empty key and value need past_key and past_value")
+    require_lens("seqlens_k", seqlens_k, (batch,), (batch, 1), () if batch == 1 else (batch,))
+    require_lens("head_sink", head_sink, (num_heads,))
+    require(length <= total_sequence_length, f"{length} queries exceed the total length of {total_sequence_length}")
+    capacity = max(total_sequence_length, past_key.lens[2] if past_key else 0)
+    last = per_batch(seqlens_k)
+    first = maximum(last + 1 - length, 0)
+    queries, keys = query_places(length, first), key_places(capacity)
+
+    q, k = _normalized(q, q_norm_weight, qk_norm_epsilon), _normalized(k, k_norm_weight, qk_norm_epsilon)
+    if do_rotary:
+        places = _positions(position_ids, queries.reshape((batch, length)), length == total_sequence_length)
+        cos, sin = _angles(cos_cache, sin_cache, places)
+        q = rotate(q, cos, sin, rotary_interleaved)
+        k = k if is_borrowed else rotate(k, cos, sin, rotary_interleaved)
+    start = last + 1 if is_borrowed else first
+    k, v = _present(past_key, k, start, capacity), _present(past_value, v, start, capacity)
+
+    before = max(local_window_size - 1, -1)  # The window counts the query's own place.
+    mask = windowed(minimum(queries, last), keys, before, 0 if causal else -1, hiding(less(last, keys)))
+    bias = attention_bias and attention_bias.pad_end(-1, max(capacity - attention_bias.lens[-1], 0))
+    sinks = head_sink or (full((1,), 0, ElementType.F32) if smooth_softmax == 1 else None)
+    steps = attend(q, k, v, bias, mask, scale=scale or None, softcap=softcap, sinks=sinks)
+    return merge_heads(steps.output), k, v
+
+
+def _unpacked(query: Value, key: Value | None, value: Value | None, heads: int, kv_heads: int) -> list[Value]:
+    """Without a key and a value, the query has all three side by side."""
+    require_lens("the query", query, ("batch", "sequence", "hidden"))
+    require(min(heads, kv_heads) > 0, f"num_heads={heads} and kv_num_heads={kv_heads} must be positive")
+    if key is None or value is None:
+        require(key is value, "key and value must come together")
+        return split(split_heads(query, heads + 2 * kv_heads), 1, (heads, kv_heads, kv_heads))
+    batch, length, hidden = query.lens
+    require_lens("the key", key, *((batch, count, hidden // heads * kv_heads) for count in (length, 0)))
+    require_lens("the value", value, key.lens)
+    return [split_heads(query, heads), split_heads(key, kv_heads), split_heads(value, kv_heads)]
+
+
+def _normalized(x: Value, weight: Value | None, epsilon: float) -> Value:
+    require_lens("a norm's weight", weight, x.lens[3:])
+    return simplified_layer_normalization(x, weight, epsilon=epsilon)[0] if weight else x
+
+
+def _positions(given: Value | None, default: Value, is_first_prompt: bool) -> Value:
+    """A first prompt counts on from the very first of the given positions, and reads none of the others."""
+    if given and is_first_prompt:
+        return default + flattened(given).slice(0, 0, 1).convert(default.type)
+    require_lens("position_ids", given, default.lens)
+    return given or default
+
+
+def _angles(cos_cache: Value | None, sin_cache: Value | None, places: Value) -> tuple[Value, Value]:
+    require(cos_cache and sin_cache, "do_rotary needs cos_cache and sin_cache")
+    assert cos_cache and sin_cache
+    return look_up(cos_cache, sin_cache, places)
+
+
+def _present(past: Value | None, new: Value, first: Value, capacity: int) -> Value:
+    """Each sequence's past up to its place `first`, then `new`, then zeros."""
+    count = new.lens[2]
+    source = query_places(capacity, -first)
+    lens = new.shape.with_length(2, capacity).lens
+    kept = where(less(source, 0), past.pad_end(2, capacity - past.lens[2]), 0) if past else full(lens, 0, new.type)
+    if not count:
+        return kept
+    written = new if count == 1 else gather_elements(new, clamp(source, 0, count - 1).broadcast_to(lens), axis=2)
+    return where(both(less(-1, source), less(source, count)), written, kept)

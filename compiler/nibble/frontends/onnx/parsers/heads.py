@@ -1,0 +1,110 @@
+"""What every attention operator is built from: a product, a scale, a mask, a softmax and a second product.
+
+That is how exporters spell attention out, so the fused operators reach the same kernels. Queries, keys and values are
+`[batch, heads, sequence, head size]`, and scores are `[batch, heads, queries, keys]`, in f32 or wider.
+"""
+
+from dataclasses import dataclass
+from math import inf
+
+from nibble.builders.basic import along, concat, iota, less, unsqueeze, where, widened
+from nibble.frontends.onnx.parser import require
+from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.graph import ElementType, Value, ops
+
+
+@dataclass(frozen=True)
+class Attended:
+    """The result, after each of the steps that lead to it."""
+
+    scaled: Value
+    capped: Value
+    masked: Value
+    weights: Value
+    output: Value
+
+
+def attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    *biases: Value | None,
+    scale: float | None = None,
+    softcap: float = 0,
+    sinks: Value | None = None,
+) -> Attended:
+    """`biases` are added to the scores. `sinks` holds one more score for each head, whose weight goes to no value."""
+    batch, heads, _, size = q.lens
+    require(q.type.is_float, f"takes floats, not {q.type}")
+    require(k.type is q.type, f"the queries and the keys must have one type, not {q.type} and {k.type}")
+    require_lens("the keys", k, (batch, "heads", "sequence", size))
+    require_lens("the values", v, (*k.lens[:3], "head size"))
+    scores = ops.Dot()(widened(q), _shared(widened(k), heads).transpose((0, 1, 3, 2)))
+    scaled = scores * (size**-0.5 if scale is None else scale)
+    masked = capped = ops.Tanh()(scaled / softcap) * softcap if softcap > 0 else scaled
+    for bias in filter(None, biases):
+        masked += bias.convert(scores.type).broadcast_to(scores.lens)
+    weights = _softmax(masked, sinks)
+    return Attended(scaled, capped, masked, weights, ops.Dot()(weights.convert(v.type), _shared(v, heads)))
+
+
+def _softmax(scores: Value, sinks: Value | None) -> Value:
+    if sinks is None:
+        return ops.Softmax(3)(scores)
+    column = along(sinks.convert(scores.type), 1, 4).broadcast_to((*scores.lens[:3], 1))
+    return ops.Softmax(3)(concat([scores, column], 3)).slice(3, 0, scores.lens[3])
+
+
+def _shared(x: Value, heads: int) -> Value:
+    """Each head of `x`, repeated for the run of query heads that share it."""
+    batch, own, *rest = x.lens
+    require(own and heads % own == 0, f"{heads} query heads cannot share {own} key and value heads")
+    if own == heads:
+        return x
+    return unsqueeze(x, 2).broadcast_to((batch, own, heads // own, *rest)).reshape((batch, heads, *rest))
+
+
+def split_heads(x: Value, heads: int) -> Value:
+    """From `[batch, sequence, hidden]`."""
+    batch, length, hidden = x.lens
+    require(heads > 0 and hidden % heads == 0, f"{heads} heads do not divide a hidden size of {hidden}")
+    return x.reshape((batch, length, heads, hidden // heads)).transpose((0, 2, 1, 3))
+
+
+def merge_heads(x: Value) -> Value:
+    batch, heads, length, size = x.lens
+    return x.transpose((0, 2, 1, 3)).reshape((batch, length, heads * size))
+
+
+def check_past(past_key: Value | None, past_value: Value | None, k: Value, v: Value) -> None:
+    require((past_key is None) == (past_value is None), "past_key and past_value must come together")
+    if past_key:
+        require_lens("past_key", past_key, (*k.lens[:2], "past", k.lens[3]))
+        require_lens("past_value", past_value, (*past_key.lens[:3], v.lens[3]))
+
+
+def per_batch(counts: Value) -> Value:
+    """One integer for each sequence of the batch, ready to broadcast to the scores."""
+    require(counts.type.is_integer, f"lengths and positions must be integers, not {counts.type}")
+    return along(counts.convert(ElementType.I64), 0, 4)
+
+
+def query_places(count: int, first: Value | int) -> Value:
+    """Where among the keys each query stands."""
+    return along(iota(count), 2, 4) + first
+
+
+def key_places(count: int) -> Value:
+    return along(iota(count), 3, 4)
+
+
+def hiding(hidden: Value, bias: Value | None = None, penalty: float = -inf) -> Value:
+    """`bias`, or zeros, but with `penalty` wherever a key is `hidden` from a query."""
+    return where(hidden, penalty, bias or hidden.convert(ElementType.F32).filled(0))
+
+
+def windowed(queries: Value, keys: Value, before: int, after: int, bias: Value | None) -> Value | None:
+    """Also hides the keys more than `before` places before a query or `after` places after it. -1 is no limit."""
+    if before >= 0:
+        bias = hiding(less(keys, queries - before), bias)
+    return hiding(less(queries + after, keys), bias) if after >= 0 else bias

@@ -1,0 +1,193 @@
+"""Products and convolutions of quantised tensors. They are summed in i32 and scaled afterwards."""
+
+from nibble.builders.basic import full, move_axis, squeeze, unsqueeze, widened
+from nibble.frontends.onnx.parser import Ints, parses, require
+from nibble.frontends.onnx.parsers.convolution import AutoPad, add_bias, check_filters, padding
+from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
+from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.frontends.onnx.parsers.products import matmul
+from nibble.frontends.onnx.parsers.quantization import check_zero_point, dynamic_quantize, quantize
+from nibble.graph import ElementType, Value, ops
+from nibble.passes.integer_qdq import BYTE_TYPES, Codes, integer_convolution, integer_dot, per_filter
+
+
+def _codes(x: Value, zero_point: Value | None) -> Codes:
+    require(x.type in BYTE_TYPES, f"takes int8 or uint8, not {x.type}")
+    check_zero_point(x, zero_point)
+    return Codes.of(x, zero_point)
+
+
+def per_tensor(parameter: Value) -> Value:
+    require(parameter.shape.elements == 1, f"a scale or zero point {list(parameter.lens)} must be a single number")
+    return parameter.reshape(())
+
+
+def _per_row(parameter: Value, a: Value) -> Value:
+    """A scale or zero point of the left factor `a`, ready to broadcast over it and over the product."""
+    if parameter.shape.elements == 1:
+        return parameter.reshape(())
+    require_lens("a scale or zero point for each row", parameter, (*a.lens[:-1], 1), a.lens[-2:-1])
+    return unsqueeze(parameter, 1) if parameter.rank == 1 else parameter
+
+
+def _per_column(parameter: Value, b: Value) -> Value:
+    if parameter.shape.elements == 1 or b.rank == 1:
+        return per_tensor(parameter)
+    require_lens("a scale or zero point for each column", parameter, (*b.lens[:-2], 1, b.lens[-1]), b.lens[-1:])
+    return parameter
+
+
+def _scales(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
+    """What one unit of the integer product of `a` and `b` is worth."""
+    rows = _per_row(a_scale, a) if b.rank > 1 else per_tensor(a_scale)
+    return widened(rows) * widened(_per_column(b_scale, b))
+
+
+def _requantized(total: Value, unit: Value, scale: Value, zero_point: Value) -> Value:
+    """The scales are combined first, as integer hardware has them, which settles how ties round."""
+    steps = total.convert(unit.type) * (unit / widened(per_tensor(scale)))
+    return quantize(steps, full((), 1, steps.type), per_tensor(zero_point))
+
+
+@parses("MatMulInteger")
+def matmul_integer(a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None) -> Value:
+    require(a.rank and b.rank, "a scalar cannot be an operand")
+    if b.rank == 1:
+        return squeeze(matmul_integer(a, unsqueeze(b, 1), a_zero_point, b_zero_point), -1)
+    if a.rank == 1:
+        return squeeze(matmul_integer(unsqueeze(a, 0), b, a_zero_point, b_zero_point), -2)
+    left, right = a_zero_point and _per_row(a_zero_point, a), b_zero_point and _per_column(b_zero_point, b)
+    return integer_dot(_codes(a, left), _codes(b, right))
+
+
+@parses_contrib("MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero_point: Value | None = None,
+    b_zero_point: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    """The scales broadcast over the product."""
+    require_lens("the bias", bias, b.lens[-1:])
+    unit, total = widened(a_scale) * widened(b_scale), matmul_integer(a, b, a_zero_point, b_zero_point)
+    y = total.convert(unit.type) * (unit.reshape(()) if unit.shape.elements == 1 else unit).broadcast_to(total.lens)
+    return (y + widened(bias) if bias else y).convert(a_scale.type)
+
+
+@parses_contrib("DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    a: Value, b: Value, b_scale: Value, b_zero_point: Value | None = None, bias: Value | None = None
+) -> Value:
+    codes, scale, zero_point = dynamic_quantize(a)
+    return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
+
+
+@parses("QLinearMatMul")
+def qlinear_matmul(
+    a: Value,
+    a_scale: Value,
+    a_zero_point: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Value,
+    y_scale: Value,
+    y_zero_point: Value,
+) -> Value:
+    if a.type.is_float or b.type.is_float:
+        left = a.convert(ElementType.F32) - _per_row(a_zero_point, a).convert(ElementType.F32)
+        total = matmul(left, b.convert(ElementType.F32) - _per_column(b_zero_point, b).convert(ElementType.F32))
+    else:
+        total = matmul_integer(a, b, a_zero_point, b_zero_point)
+    return _requantized(total, _scales(a, a_scale, b, b_scale), y_scale, y_zero_point)
+
+
+@parses_contrib("QGemm")
+def quantized_gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero_point: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Value,
+    c: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero_point: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+) -> Value:
+    require(a.rank == b.rank == 2, f"both operands must be matrices, not of lengths {list(a.lens)} and {list(b.lens)}")
+    require((y_scale is None) == (y_zero_point is None), "y_scale and y_zero_point must come together")
+    a, b = a.transpose((1, 0)) if transA else a, b.transpose((1, 0)) if transB else b
+    total = matmul_integer(a, b, a_zero_point, b_zero_point)
+    total = total + c.broadcast_to(total.lens) if c else total
+    unit = _scales(a, a_scale * alpha, b, b_scale)
+    if y_scale and y_zero_point:
+        return _requantized(total, unit, y_scale, y_zero_point)
+    return total.convert(unit.type) * unit
+
+
+@parses("ConvInteger")
+def conv_integer(
+    x: Value,
+    filters: Value,
+    x_zero_point: Value | None = None,
+    filter_zero_point: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    check_filters(x, filters, kernel_shape)
+    require_lens("the filters' zero point", filter_zero_point, (), (1,), filters.lens[:1])
+    ones = (1,) * (x.rank - 2)
+    counts, mode = padding(auto_pad, pads, len(ones))
+    op = ops.Convolution(counts, strides or ones, dilations or ones, group, mode)
+    image = _codes(x, x_zero_point and per_tensor(x_zero_point))
+    return integer_convolution(op, image, _codes(filters, filter_zero_point))
+
+
+@parses("QLinearConv")
+@parses_contrib("QLinearConv")
+def qlinear_conv(
+    x: Value,
+    x_scale: Value,
+    x_zero_point: Value,
+    filters: Value,
+    filter_scale: Value,
+    filter_zero_point: Value,
+    y_scale: Value,
+    y_zero_point: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    channels_last: bool = False,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    axis = -1 if channels_last else 1
+    total = conv_integer(
+        move_axis(x, axis, 1),
+        filters,
+        x_zero_point,
+        filter_zero_point,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    require_lens("the filters' scale", filter_scale, (), (1,), filters.lens[:1])
+    unit = widened(per_tensor(x_scale)) * widened(per_filter(filter_scale, total))
+    return move_axis(_requantized(add_bias(total, bias), unit, y_scale, y_zero_point), 1, axis)

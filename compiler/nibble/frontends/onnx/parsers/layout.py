@@ -1,0 +1,184 @@
+"""Operators that rearrange, cut, join and pad tensors, at places known at import."""
+
+from math import prod
+from typing import Literal
+
+from nibble.builders import basic
+from nibble.builders.basic import as_matrix, iota, less, positions, where
+from nibble.frontends.onnx.parser import Ints, Node, parses, require
+from nibble.frontends.onnx.types import Item
+from nibble.graph import ElementType, Value, ops
+from nibble.graph.value import common_lens
+
+
+@parses("Identity", "MemcpyFromHost", "MemcpyToHost")
+def identity(x: Item) -> Item:
+    return x
+
+
+@parses("Reshape")
+def reshape(x: Value, shape: Ints, *, allowzero: bool = False) -> Value:
+    if allowzero and 0 in shape:
+        require(not x.shape.elements and -1 not in shape, f"lengths {list(x.lens)} do not fill {list(shape)}")
+        return x.reshape(shape)
+    return x.reshape(ops.Reshape(shape)(x).lens)
+
+
+@parses("Flatten")
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    return as_matrix(x, axis if axis == x.rank else x.shape.axis(axis))
+
+
+@parses("Squeeze")
+def squeeze(x: Value, axes: Ints = ()) -> Value:
+    return x.reshape(ops.Squeeze(axes)(x).lens)
+
+
+@parses("Unsqueeze")
+def unsqueeze(x: Value, axes: Ints) -> Value:
+    return basic.unsqueeze(x, *axes)
+
+
+@parses("Transpose")
+def transpose(x: Value, *, perm: Ints | None = None) -> Value:
+    return x.transpose(reversed(range(x.rank)) if perm is None else perm)
+
+
+@parses("Expand")
+def expand(x: Value, shape: Ints) -> Value:
+    return x.broadcast_to(common_lens(x.lens, shape))
+
+
+@parses("Tile")
+def tile(x: Value, repeats: Ints) -> Value:
+    require(len(repeats) == x.rank, f"repeats {list(repeats)} must have one entry for each of {x.rank} axes")
+    pairs = list(zip(repeats, x.lens, strict=True))
+    spread = x.reshape(n for length in x.lens for n in (1, length)).broadcast_to(n for pair in pairs for n in pair)
+    return spread.reshape(map(prod, pairs))
+
+
+@parses("Concat")
+def concat(first: Value, *rest: Value, axis: int) -> Value:
+    """An empty part is left out whatever its other lengths, which exporters are careless about."""
+    parts = [x for x in (first, *rest) if x.shape.elements] or [first, *rest]
+    return basic.concat(parts, parts[0].shape.axis(axis))
+
+
+@parses("Split")
+def split(x: Value, split: Ints = (), *, node: Node, axis: int = 0, num_outputs: int | None = None) -> list[Value]:
+    length, count = x.lens[x.shape.axis(axis)], len(node.outputs)
+    require(num_outputs in (None, count), f"num_outputs is {num_outputs}, but the node has {count} outputs")
+    if not split:
+        size = -(-length // count)
+        split = tuple(min(size, max(length - i * size, 0)) for i in range(count))
+    fits = len(split) == count and sum(split) == length and min(split) >= 0
+    require(fits, f"{list(split)} does not split a length of {length} into {count} outputs")
+    return basic.split(x, axis, split)
+
+
+@parses("Slice")
+def strided_slice(x: Value, starts: Ints, ends: Ints, axes: Ints = (), steps: Ints = ()) -> Value:
+    axes, steps = x.shape.axes(axes or range(len(starts))), steps or (1,) * len(starts)
+    require(len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps must be equally long")
+    require(all(steps), "a step must not be 0")
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        length = x.lens[axis]
+        # Going backwards, ONNX moves a start before the front onto the first element, where Python gives nothing.
+        x = _take_range(x, axis, range(length)[max(start, -length) : end : step])
+    return x
+
+
+def _take_range(x: Value, axis: int, picked: range) -> Value:
+    if not picked:
+        return x.slice(axis, 0, 0)
+    low, high = sorted((picked[0], picked[-1]))
+    x = x.slice(axis, low, high + 1)
+    if len(picked) > 1 and picked.step < 0:
+        x = ops.Reverse((axis,))(x)
+    return ops.Step((axis,), (abs(picked.step),))(x) if len(picked) < x.lens[axis] else x
+
+
+@parses("Pad")
+def pad(
+    x: Value,
+    pads: Ints,
+    constant_value: Value | None = None,
+    axes: Ints | None = None,
+    *,
+    node: Node,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+    value: float = 0.0,
+) -> Value:
+    """A negative count removes elements, before any are added."""
+    axes = x.shape.axes(range(x.rank) if axes is None else axes)
+    require(len(pads) == 2 * len(axes), f"pads {list(pads)} must be two counts for each of {len(axes)} axes")
+    added = [0] * 2 * x.rank
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        length = x.lens[axis] + before + after
+        require(length >= 0, f"pads {list(pads)} remove more than the lengths {list(x.lens)}")
+        x = _take_range(x, axis, range(x.lens[axis])[max(-before, 0) : after if after < 0 else None])
+        added[axis] = min(max(before, 0), length)
+        added[x.rank + axis] = length - added[axis] - x.lens[axis]
+    if not any(added):
+        return x
+    if mode == "wrap":
+        return _pad_by_wrapping(x, ops.Pad(pads=tuple(added)).widths())
+    op = ops.Pad(ops.PadMode[mode], tuple(added), value)
+    if mode == "constant" and constant_value and constant_value.shape.elements:
+        return _pad_with(x, op, constant_value.reshape(()), node)
+    return op(x)
+
+
+def _pad_with(x: Value, op: ops.Pad, fill: Value, node: Node) -> Value:
+    """The operator's own value is a float, so it serves only for a constant that a float holds exactly."""
+    if node.is_constant(fill) and float(number := node.contents(fill).item()) == number:
+        return op.replace(value=float(number))(x)
+    return where(op.replace(value=0.0)(basic.full(x.lens, True, ElementType.BOOL)), op(x), fill)
+
+
+def _pad_by_wrapping(x: Value, widths: list[tuple[int, int]]) -> Value:
+    for axis, (before, after) in enumerate(widths):
+        if before or after:
+            places = iota(before + x.lens[axis] + after) - before
+            x = ops.Gather(axis)(x, ops.Mod()(places, places.filled(x.lens[axis])))
+    return x
+
+
+@parses("CenterCropPad")
+def center_crop_pad(x: Value, shape: Ints, *, axes: Ints | None = None) -> Value:
+    axes = x.shape.axes(range(x.rank) if axes is None else axes)
+    require(len(shape) == len(axes), f"shape {list(shape)} must have one length for each of {len(axes)} axes")
+    added = [0] * 2 * x.rank
+    for axis, wanted in zip(axes, shape, strict=True):
+        surplus, lack = max(x.lens[axis] - wanted, 0), max(wanted - x.lens[axis], 0)
+        x = x.slice(axis, surplus // 2, surplus // 2 + wanted - lack)
+        added[axis], added[x.rank + axis] = lack // 2, lack - lack // 2
+    return ops.Pad(pads=tuple(added))(x) if any(added) else x
+
+
+@parses("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    b = blocksize
+    require(x.rank == 4 and b > 0 and x.lens[1] % b**2 == 0, f"blocks of {b} × {b} do not divide {list(x.lens)}")
+    n, c, h, w = x.lens[0], x.lens[1] // b**2, *x.lens[2:]
+    if mode == "DCR":
+        return x.reshape((n, b, b, c, h, w)).transpose((0, 3, 4, 1, 5, 2)).reshape((n, c, h * b, w * b))
+    return x.reshape((n, c, b, b, h, w)).transpose((0, 1, 4, 2, 5, 3)).reshape((n, c, h * b, w * b))
+
+
+@parses("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    b = blocksize
+    fits = x.rank == 4 and b > 0 and x.lens[2] % b == x.lens[3] % b == 0
+    require(fits, f"blocks of {b} × {b} do not divide {list(x.lens)}")
+    n, c, h, w = *x.lens[:2], x.lens[2] // b, x.lens[3] // b
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return x.reshape((n, c, h, b, w, b)).transpose(order).reshape((n, c * b * b, h, w))
+
+
+@parses("Trilu")
+def trilu(x: Value, k: Value | None = None, *, upper: bool = True) -> Value:
+    require(x.rank >= 2, f"the input must have at least 2 axes, not {x.rank}")
+    diagonal = positions(x.lens, -1) - positions(x.lens, -2)
+    offset = k.reshape(()) if k else 0
+    return where(less(diagonal, offset) if upper else less(offset, diagonal), 0, x)

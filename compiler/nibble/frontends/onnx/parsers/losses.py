@@ -1,0 +1,65 @@
+"""The classification losses."""
+
+from typing import Literal
+
+from nibble.builders.basic import equal, full, squeeze, take, unsqueeze, where, widened
+from nibble.frontends.onnx.parser import parses, require
+from nibble.frontends.onnx.parsers.arithmetic import log1p
+from nibble.frontends.onnx.parsers.indexing import gather_elements
+from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.frontends.onnx.parsers.reductions import reduce_sum
+from nibble.graph import ElementType, Value, ops
+
+Reduction = Literal["none", "sum", "mean"]
+
+
+@parses("NegativeLogLikelihoodLoss")
+def negative_log_likelihood(
+    x: Value,
+    labels: Value,
+    weights: Value | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: Reduction = "mean",
+) -> Value:
+    """The mean is weighted, and leaves the ignored labels out."""
+    require(x.rank >= 2 and x.type.is_float, f"takes floats of [N, C, ...], not {x.type} of {list(x.lens)}")
+    require(labels.type.is_integer, f"labels must be integers, not {labels.type}")
+    require_lens("the labels", labels, (x.lens[0], *x.lens[2:]))
+    require_lens("the weights", weights, x.lens[1:2])
+    labels, wide = labels.convert(ElementType.I64), widened(x)
+    ignored = full(labels.lens, False, ElementType.BOOL) if ignore_index is None else equal(labels, ignore_index)
+    classes = where(ignored, 0, labels)
+    shares = take(widened(weights), classes) if weights else full(labels.lens, 1, wide.type)
+    losses = where(ignored, 0, -squeeze(gather_elements(wide, unsqueeze(classes, 1), axis=1), 1) * shares)
+    if reduction == "none":
+        return losses.convert(x.type)
+    return (_total(losses) / _total(where(ignored, 0, shares)) if reduction == "mean" else _total(losses)).convert(
+        x.type
+    )
+
+
+def _total(x: Value) -> Value:
+    return reduce_sum(x, tuple(range(x.rank))).reshape(())
+
+
+@parses("SoftmaxCrossEntropyLoss")
+def softmax_cross_entropy(
+    scores: Value,
+    labels: Value,
+    weights: Value | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: Reduction = "mean",
+) -> tuple[Value, Value]:
+    logarithms = _log_probabilities(widened(scores))
+    loss = negative_log_likelihood(logarithms, labels, weights, ignore_index=ignore_index, reduction=reduction)
+    return loss.convert(scores.type), logarithms.convert(scores.type)
+
+
+def _log_probabilities(scores: Value) -> Value:
+    """The largest score's weight of 1 is kept out of the sum, in which the loss of a sure prediction would vanish."""
+    shifted = scores - ops.ReduceMax((1,))(scores)
+    is_largest = equal(shifted, 0)
+    ties = ops.ReduceSum((1,))(is_largest.convert(scores.type)) - 1
+    return shifted - log1p(ops.ReduceSum((1,))(where(is_largest, 0, ops.Exp()(shifted))) + ties)

@@ -1,0 +1,176 @@
+"""The operators that ONNX Runtime's default level of optimisation writes for a CPU, in its NCHWc layout.
+
+A blocked tensor has lengths `[N, C, H, W]`, but its elements are in the order `[N, C / block, H, W, block]`. The
+optimiser applies ordinary operators, such as Add and Reshape, to blocked tensors too, so that order is kept here.
+"""
+
+from functools import partial
+from typing import Literal
+
+from nibble.builders.basic import move_axis
+from nibble.frontends.onnx.channel_blocks import NCHWC_DOMAIN, block_size
+from nibble.frontends.onnx.parser import Floats, Ints, Node, parses, require
+from nibble.frontends.onnx.parsers.convolution import AutoPad
+from nibble.frontends.onnx.parsers.fused_products import Activation, fused_conv
+from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.frontends.onnx.parsers.pooling import average_pool, global_average_pool, global_max_pool, pooling
+from nibble.frontends.onnx.parsers.resize import resize
+from nibble.graph import Value, ops
+
+parses_nchwc = partial(parses, domain=NCHWC_DOMAIN)
+
+
+def _block_count(channels: int, block: int) -> int:
+    require(channels % block == 0, f"{channels} channels are not a whole number of blocks of {block}")
+    return channels // block
+
+
+def to_blocked(x: Value, block: int) -> Value:
+    """NCHW as NCHWc."""
+    batch, channels, height, width = x.lens
+    return move_axis(x.reshape((batch, _block_count(channels, block), block, height, width)), 2, -1).reshape(x.lens)
+
+
+def from_blocked(x: Value, block: int) -> Value:
+    """NCHWc as NCHW."""
+    require_lens("a blocked tensor", x, ("N", "C", "H", "W"))
+    batch, channels, height, width = x.lens
+    return move_axis(x.reshape((batch, _block_count(channels, block), height, width, block)), -1, 2).reshape(x.lens)
+
+
+def _standard_filters(filters: Value, block: int) -> Value:
+    """From the order `[O / block, I / block, H, W, i, o]`. Fewer input channels than a block are not blocked."""
+    require_lens("the filters", filters, ("O", "I", "H", "W"))
+    outputs, inputs, height, width = filters.lens
+    inner = block if inputs >= block else 1
+    stored = filters.reshape((_block_count(outputs, block), _block_count(inputs, inner), height, width, inner, block))
+    return stored.transpose((0, 5, 1, 4, 2, 3)).reshape(filters.lens)
+
+
+@parses_nchwc("ReorderInput")
+def reorder_input(x: Value, *, node: Node, channels_last: bool = False) -> Value:
+    require_lens("the input", x, ("N", "H", "W", "C") if channels_last else ("N", "C", "H", "W"))
+    planes, block = move_axis(x, -1, 1) if channels_last else x, block_size(node.model)
+    return to_blocked(planes.pad_end(1, -planes.lens[1] % block), block)
+
+
+@parses_nchwc("ReorderOutput")
+def reorder_output(x: Value, *, node: Node, channels: int, channels_last: bool = False) -> Value:
+    planes = from_blocked(x, block := block_size(node.model))
+    fits = 0 <= x.lens[1] - channels < block
+    require(fits, f"channels={channels} does not round up to {x.lens[1]} in blocks of {block}")
+    return move_axis(planes.slice(1, 0, channels), 1, -1 if channels_last else 1)
+
+
+@parses_nchwc("Conv")
+def blocked_conv(
+    x: Value,
+    filters: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    node: Node,
+    activation: Activation = "",
+    activation_params: Floats = (),
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    """An input with fewer channels than a block, such as an RGB image, is not blocked."""
+    require_lens("the input", x, ("N", "C", "H", "W"))
+    block = block_size(node.model)
+    y = fused_conv(
+        from_blocked(x, block) if x.lens[1] >= block else x,
+        _standard_filters(filters, block),
+        bias,
+        residual and from_blocked(residual, block),
+        activation=activation,
+        activation_params=activation_params,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    return to_blocked(y, block)
+
+
+@parses_nchwc("MaxPool")
+def blocked_max_pool(
+    x: Value,
+    *,
+    node: Node,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: bool = False,
+    strides: Ints = (),
+) -> Value:
+    """`storage_order` is for the output of indices, which this operator lacks."""
+    op = pooling(ops.PoolingMode.max, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    block = block_size(node.model)
+    return to_blocked(op(from_blocked(x, block)), block)
+
+
+@parses_nchwc("AveragePool")
+def blocked_average_pool(
+    x: Value,
+    *,
+    node: Node,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    y = average_pool(
+        from_blocked(x, block := block_size(node.model)),
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        dilations=dilations,
+        pads=pads,
+        strides=strides,
+    )
+    return to_blocked(y, block)
+
+
+@parses_nchwc("GlobalAveragePool")
+def blocked_global_average_pool(x: Value, *, node: Node) -> Value:
+    """With one pixel, the blocked order is the plain one."""
+    return global_average_pool(from_blocked(x, block_size(node.model)))
+
+
+@parses_nchwc("GlobalMaxPool")
+def blocked_global_max_pool(x: Value, *, node: Node) -> Value:
+    return global_max_pool(from_blocked(x, block_size(node.model)))
+
+
+@parses_nchwc("Upsample")
+def blocked_upsample(
+    x: Value,
+    *,
+    node: Node,
+    scales: Ints,
+    coordinate_transformation_mode: Literal["asymmetric", "align_corners", "half_pixel"] = "asymmetric",
+    mode: Literal["nearest", "linear"] = "nearest",
+) -> Value:
+    require(len(scales) == 4 and scales[:2] == (1, 1), f"scales {list(scales)} must be [1, 1, height, width]")
+    y = resize(
+        from_blocked(x, block := block_size(node.model)),
+        scales=scales,
+        node=node,
+        coordinate_transformation_mode="asymmetric" if mode == "nearest" else coordinate_transformation_mode,
+        mode=mode,
+        nearest_mode="floor",
+    )
+    return to_blocked(y, block)

@@ -1,0 +1,123 @@
+"""ONNX Runtime's products with weights of a few bits each. The weights stay packed in the compiled program."""
+
+from typing import Literal
+
+import numpy as np
+
+from nibble.builders.basic import flattened, take, unsqueeze
+from nibble.frontends.onnx.parser import require
+from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
+from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.frontends.onnx.parsers.products import matmul
+from nibble.graph import ElementType, Value, mx, ops
+from nibble.graph.value import broadcast, literal
+
+_BNB_FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+
+# fmt: off
+BNB_NUMBERS = (
+    (*_BNB_FP4, *-_BNB_FP4),
+    (
+        -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.09105004, 0.0,
+        0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+    ),
+)
+"""What each code stands for in bitsandbytes' FP4 and NF4."""
+# fmt: on
+
+
+def dequantized(*operands: Value) -> Value:
+    """`(codes - zero_point) * scale` of codes, a scale and optionally a zero point, broadcast together."""
+    return ops.DequantizeLinear()(*broadcast(*operands))
+
+
+def unpack_fields(packed: Value, bits: int) -> Value:
+    """The fields in the bytes of the last axis, lowest first, as f32.
+
+    Field i is `⌊byte / 2^(i bits)⌋ - 2^bits ⌊byte / 2^((i + 1) bits)⌋`. That is spelt in dequantisations because
+    those are never folded into constants, and are computed inside the kernel that reads them.
+    """
+    require(packed.type is ElementType.U8, f"packed data must be uint8, not {packed.type}")
+    shifts = np.arange(0, 8, bits)
+
+    def shifted(by: np.ndarray) -> Value:
+        return dequantized(unsqueeze(packed, -1), literal(0.5**by, ElementType.F32)).convert(ElementType.U8)
+
+    if bits == 8:
+        return dequantized(packed, literal(1, ElementType.F32))
+    above = dequantized(shifted(shifts + bits), literal(1 << bits, ElementType.F32))
+    fields = dequantized(shifted(shifts).convert(ElementType.F32), literal(1, ElementType.F32), above)
+    return fields.reshape((*packed.lens[:-1], packed.lens[-1] * len(shifts)))
+
+
+def check_block_size(block_size: int) -> None:
+    require(block_size >= 16 and block_size.bit_count() == 1, f"block_size={block_size} must be 16, 32, 64 and so on")
+
+
+@parses_contrib("MatMulNBits")
+def matmul_n_bits(
+    a: Value,
+    b: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    g_idx: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: Literal[2, 4, 8] = 4,
+    weight_prepacked: Literal[0] = 0,
+) -> Value:
+    """`accuracy_level` allows less precision, and is not used. `g_idx` names the block of each place along K."""
+    check_block_size(block_size)
+    blocks = -(-K // block_size)
+    require_lens("B", b, (N, blocks, block_size * bits // 8))
+    require_lens("scales", scales, (N, blocks), (N * blocks,))
+    require_lens("g_idx", g_idx, (K,), (blocks * block_size,))
+    require_lens("the bias", bias, (N,))
+
+    def spread(per_block: Value) -> Value:
+        table = per_block.reshape((N, blocks))
+        wide = take(table, g_idx.slice(0, 0, K), 1) if g_idx else mx.repeat_blocks(table, 1, K, block_size)
+        return wide.convert(ElementType.F32)
+
+    codes = unpack_fields(b.reshape((N, blocks * b.lens[2])), bits).slice(1, 0, K)
+    middle = literal(1 << bits - 1, ElementType.F32)
+    offsets = spread(_zero_points(zero_points, N, blocks, bits)) if zero_points else middle
+    y = matmul(a, dequantized(codes, spread(scales), offsets).convert(a.type).transpose((1, 0)))
+    return y + bias if bias else y
+
+
+def _zero_points(given: Value, rows: int, blocks: int, bits: int) -> Value:
+    """They come as floats, or packed like the weights, with each row starting a new byte."""
+    width = blocks if given.type.is_float else -(-blocks * bits // 8)
+    require_lens("zero_points", given, (rows, width), (rows * width,))
+    return given if given.type.is_float else unpack_fields(given.reshape((rows, width)), bits).slice(1, 0, blocks)
+
+
+@parses_contrib("MatMulBnb4")
+def matmul_bitsandbytes(
+    a: Value,
+    b: Value,
+    absmax: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: Literal[0, 1],
+    training_mode: bool = False,
+    transB: bool = True,
+) -> Value:
+    """The `[N, K]` weights are one long row of blocks, with the high half of each byte first."""
+    check_block_size(block_size)
+    count = N * K
+    b, absmax = flattened(b), flattened(absmax)
+    require_lens("B", b, (-(-count // 2),))
+    require_lens("absmax", absmax, (-(-count // block_size),))
+    codes = flattened(ops.Reverse((1,))(unpack_fields(unsqueeze(b, 1), 4))).slice(0, 0, count).convert(ElementType.I32)
+    numbers = ops.Gather(0)(literal(BNB_NUMBERS[quant_type], ElementType.F32), codes)
+    weights = numbers * mx.repeat_blocks(absmax, 0, count, block_size).convert(ElementType.F32)
+    weights = weights.convert(a.type).reshape((N, K))
+    return matmul(a, weights.transpose((1, 0)) if transB else weights)

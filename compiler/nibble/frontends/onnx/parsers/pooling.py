@@ -1,0 +1,111 @@
+"""Pooling, and its reverse."""
+
+from math import prod
+
+from nibble.builders.basic import both, either, equal, less, positions, unsqueeze, widened
+from nibble.frontends.onnx.parser import Ints, Node, parses, require
+from nibble.frontends.onnx.parsers.convolution import AutoPad, padding
+from nibble.frontends.onnx.parsers.indexing import gather_elements, offsets
+from nibble.frontends.onnx.parsers.reductions import reduce_max, reduce_mean, reduce_sum
+from nibble.graph import ElementType, Value, ops
+from nibble.graph.shape import row_major
+
+
+def pooling(
+    mode: ops.PoolingMode, window: Ints, auto_pad: AutoPad, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: bool
+) -> ops.Pooling:
+    ones = (1,) * len(window)
+    counts, padding_mode = padding(auto_pad, pads, len(window))
+    ceil_mode = ceil_mode and auto_pad != "VALID"
+    return ops.Pooling(mode, counts, padding_mode, strides or ones, window, dilations or ones, bool(ceil_mode))
+
+
+@parses("AveragePool")
+def average_pool(
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    op = pooling(ops.PoolingMode.average, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    return op.replace(count_include_pad=bool(count_include_pad))(x)
+
+
+@parses("LpPool")
+def lp_pool(
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    op = pooling(ops.PoolingMode.lpnorm, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    return op.replace(lp_order=p)(widened(x)).convert(x.type)
+
+
+@parses("MaxPool")
+def max_pool(
+    x: Value,
+    *,
+    node: Node,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: bool = False,
+    strides: Ints = (),
+) -> tuple[Value, ...]:
+    op = pooling(ops.PoolingMode.max, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode).normalized(x.shape)
+    largest = op(x)
+    return (largest, _places_of(largest, x, op, storage_order)) if node.wants(1) else (largest,)
+
+
+def _places_of(largest: Value, x: Value, op: ops.Pooling, column_major: bool) -> Value:
+    """For each window, where in the flattened `x` its first largest element is."""
+
+    def windows(data: Value, outside: float) -> Value:
+        padded = ops.spatial_pad(op.overhang(x.lens), outside)(ops.spatial_pad(op.padding, outside)(data))
+        return op.windows(padded).reshape((*largest.lens, prod(op.lengths)))
+
+    spatial = x.lens[2:]
+    strides = row_major(x.lens)[:2] + (row_major(spatial[::-1])[::-1] if column_major else row_major(spatial))
+    places = windows(offsets([positions(x.lens, axis) for axis in range(x.rank)], strides).broadcast_to(x.lens), -1)
+    data = windows(x, 0)
+    is_largest = equal(data, unsqueeze(largest, -1))
+    if x.type.is_float:
+        is_largest = either(is_largest, ops.IsNan()(data))
+    first = ops.Argmax(-1)(both(is_largest, less(-1, places)).convert(ElementType.U8))
+    return gather_elements(places, first, axis=-1).reshape(largest.lens)
+
+
+def _spatial_axes(x: Value) -> Ints:
+    require(x.rank >= 2, f"the input must be [N, C, spatial...], not of lengths {list(x.lens)}")
+    return tuple(range(2, x.rank))
+
+
+@parses("GlobalAveragePool")
+def global_average_pool(x: Value) -> Value:
+    return reduce_mean(x, _spatial_axes(x))
+
+
+@parses("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return reduce_max(x, _spatial_axes(x))
+
+
+@parses("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    require(p > 0, f"p must be positive, not {p}")
+    magnitudes = ops.Abs()(widened(x))
+    total = reduce_sum(ops.Pow()(magnitudes, magnitudes.filled(p)), _spatial_axes(x))
+    return ops.Pow()(total, total.filled(1 / p)).convert(x.type)

@@ -1,0 +1,54 @@
+"""The LSTM with 8-bit weights that ONNX Runtime's dynamic quantiser writes."""
+
+from nibble.builders.basic import pick
+from nibble.frontends.onnx.parser import Floats, Strings
+from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
+from nibble.frontends.onnx.parsers.integer import dynamic_quantize_matmul
+from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.frontends.onnx.parsers.recurrent import LSTM_ACTIVATIONS, Direction, Layer, Product, unroll_lstm
+from nibble.graph import Value
+
+
+def _quantized_product(name: str, stored: Value, scale: Value, zero_point: Value) -> Product:
+    """Each direction has one scale and zero point, or one for each column."""
+    require_lens(name, stored, ("directions", "input", "gates"))
+    directions, _, columns = stored.lens
+    require_lens(f"{name}_scale", scale, (directions,), (directions, columns))
+    require_lens(f"{name}_zero_point", zero_point, (directions,), (directions, columns))
+
+    def product(x: Value, weights: Value, direction: int) -> Value:
+        parameters = pick(scale, 0, direction), pick(zero_point, 0, direction)
+        return dynamic_quantize_matmul(x, weights.transpose((1, 0)), *parameters)
+
+    return product
+
+
+@parses_contrib("DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    sequence_lens: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero_point: Value,
+    r_scale: Value,
+    r_zero_point: Value,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Strings = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: bool = False,
+) -> tuple[Value, ...]:
+    """The input is quantised once, and the hidden state at each step. The weights are the transposes of LSTM's."""
+    products = _quantized_product("W", w, w_scale, w_zero_point), _quantized_product("R", r, r_scale, r_zero_point)
+    w, r = w.transpose((0, 2, 1)), r.transpose((0, 2, 1))
+    layer = Layer(x, w, r, bias, sequence_lens, direction, hidden_size, False, clip, *products)
+    chosen = layer.activations(activations, LSTM_ACTIVATIONS, activation_alpha, activation_beta)
+    return unroll_lstm(layer, chosen, initial_h, initial_c, peepholes, input_forget)

@@ -1,0 +1,188 @@
+"""Operators that interpolate an image at places given by data: GridSample and RoiAlign, with AffineGrid."""
+
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+from operator import mul
+from typing import Literal
+
+import numpy as np
+
+from nibble.builders.basic import (
+    along,
+    both,
+    clamp,
+    either,
+    iota,
+    less,
+    maximum,
+    minimum,
+    move_axis,
+    pick,
+    squeeze,
+    take,
+    unsqueeze,
+    where,
+    widened,
+)
+from nibble.builders.limits import check_computed
+from nibble.frontends.onnx.parser import Ints, Node, parses, require
+from nibble.frontends.onnx.parsers.indexing import offsets
+from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.frontends.onnx.parsers.products import matmul
+from nibble.frontends.onnx.parsers.resize import floating
+from nibble.graph import ElementType, Value, ops
+from nibble.graph.shape import row_major
+from nibble.graph.value import literal
+
+Padding = Literal["zeros", "border", "reflection"]
+
+CUBIC_COEFFICIENT = -0.75
+
+
+def _pixels(x: Value, images: Value, coordinates: list[Value]) -> Value:
+    """`[channels, ...]`: every channel of `x`, at integer coordinates that broadcast together."""
+    batch, channels, *spatial = x.lens
+    planes = move_axis(x, 1, 0).reshape((channels, batch * prod(spatial)))
+    return take(planes, offsets([images, *coordinates], row_major((batch, *spatial))), 1)
+
+
+def _taps(place: Value, mode: str, axis: int) -> tuple[Value, Value]:
+    """The whole places around `place`, and their weights, along its `axis` of length 1."""
+    if mode == "nearest":
+        return ops.Nearbyint()(place), place.filled(1)
+    reach = 2 if mode.endswith("cubic") else 1
+    steps = along(literal(np.arange(1 - reach, 1 + reach), place.type), axis, place.rank)
+    below = ops.Floor()(place)
+    distance, a = ops.Abs()(place - below - steps), CUBIC_COEFFICIENT
+    if reach == 1:
+        return below + steps, 1 - distance
+    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * a
+    return below + steps, where(less(distance, 1), near, far)
+
+
+def _within(places: Value, length: int, padding: Padding, align_corners: bool) -> Value:
+    """The pixel that each whole place reads. A mirror stands on the last pixel if `align_corners`, or else past it."""
+    indices = places.convert(ElementType.I64)
+    if padding != "reflection":
+        return clamp(indices, 0, length - 1)
+    period = max(2 * (length - align_corners), 1)
+    phase = ops.Mod()(indices, indices.filled(period))
+    return minimum(phase, period - (not align_corners) - phase)
+
+
+@parses("GridSample")
+@parses("GridSample", domain="com.microsoft")
+def grid_sample(
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: bool = False,
+    mode: Literal["nearest", "linear", "cubic", "bilinear", "bicubic"] | None = None,
+    padding_mode: Padding = "zeros",
+) -> Value:
+    """The grid's coordinates run from -1 to 1, and name the last axis first. The default mode is linear."""
+    rank = x.rank - 2
+    require(rank > 0, f"the input must be [N, C, spatial...], not of lengths {list(x.lens)}")
+    require_lens("the grid", grid, (x.lens[0], *("length",) * rank, rank))
+    require(grid.type.is_float, f"the grid must hold floats, not {grid.type}")
+    data = x if mode == "nearest" else floating(x)
+    tap_axes = tuple(range(-rank, 0))
+    indices, weights, inside = [], [], []
+    for axis, length in zip(tap_axes, x.lens[2:], strict=True):
+        unit = unsqueeze(pick(widened(grid), -1, -1 - axis), *tap_axes) + 1
+        place = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
+        places, shares = _taps(place, mode or "linear", axis)
+        indices.append(_within(places, length, padding_mode, align_corners))
+        weights.append(shares)
+        inside.append(both(less(-1, places), less(places, length)))
+    y = _pixels(data, along(iota(x.lens[0]), 0, indices[0].rank), indices)
+    if padding_mode == "zeros":
+        y = where(reduce(both, inside), y, 0)
+    if mode != "nearest":
+        y = ops.ReduceSum(tap_axes)(y * reduce(mul, weights).convert(y.type))
+    return move_axis(squeeze(y, *tap_axes), 0, 1).convert(x.type)
+
+
+@parses("AffineGrid")
+def affine_grid(theta: Value, size: Ints, *, align_corners: bool = False) -> Value:
+    require(len(size) in (4, 5) and min(size) > 0, f"size {list(size)} must be [N, C, H, W] or [N, C, D, H, W]")
+    batch, _, *spatial = size
+    rank = len(spatial)
+    require_lens("theta", theta, (batch, rank, rank + 1))
+    check_computed(prod(spatial) * (rank + 1), "a grid")
+    axes = [np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1 for n in spatial]
+    points = np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(spatial)], -1).reshape(-1, rank + 1)
+    wide = widened(theta)
+    moved = matmul(literal(points, wide.type), wide.transpose((0, 2, 1)))
+    return moved.reshape((batch, *spatial, rank)).convert(theta.type)
+
+
+@dataclass(frozen=True)
+class Bins:
+    """How regions are cut along one axis of the image. Each value is `[regions, 1, 1]`."""
+
+    start: Value
+    size: Value
+    samples: Value
+    """In each bin."""
+
+    def taps(self, count: int, most: int, length: int) -> tuple[Value, Value, Value, Value]:
+        """Pixels, their weights, whether they are outside the image, and whether they count.
+
+        Each is `[regions, count, 2 × most]`: two for each sample.
+        """
+        type = self.start.type
+        sample = along(ops.Floor()(iota(2 * most, type) / 2), 2, 3)
+        side = along(iota(2 * most, type), 2, 3) - 2 * sample
+        place = self.start + along(iota(count, type), 1, 3) * self.size + (sample + 0.5) * self.size / self.samples
+        held = clamp(place, 0, length - 1)
+        below = ops.Floor()(held)
+        outside = either(less(place, -1), less(length, place))
+        weights = where(side, held - below, 1 - (held - below))
+        pixels = minimum(below + side, length - 1).convert(ElementType.I64)
+        return pixels, weights, outside, less(sample, self.samples).broadcast_to(pixels.lens)
+
+
+@parses("RoiAlign")
+def roi_align(
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
+    *,
+    node: Node,
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] | None = None,
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    """Without a sampling ratio, the largest region decides how many samples are made; the others leave some out."""
+    require_lens("the input", x, ("N", "C", "H", "W"))
+    require_lens("rois", rois, ("regions", 4))
+    require_lens("batch_indices", batch_indices, rois.lens[:1])
+    require(min(output_height, output_width) > 0 and sampling_ratio >= 0, "sizes and the ratio must be positive")
+    centred = coordinate_transformation_mode == "half_pixel" if coordinate_transformation_mode else node.opset >= 16
+    corners = unsqueeze(widened(rois) * spatial_scale - (0.5 if centred else 0), 2, 3)
+
+    def along_axis(axis: int, count: int) -> tuple[Value, ...]:
+        """Arranged as `[regions, bin row, bin column, tap row, tap column]`."""
+        start = pick(corners, 1, 1 - axis)
+        extent = pick(corners, 1, 3 - axis) - start
+        size = (extent if centred else maximum(extent, 1)) / count
+        samples = size.filled(sampling_ratio) if sampling_ratio else ops.Ceil()(size)
+        most = sampling_ratio or int(np.nan_to_num(node.contents(samples)).max(initial=1))
+        taps = Bins(start, size, samples).taps(count, most, x.lens[2 + axis])
+        return tuple(unsqueeze(part, 2 - axis, 4 - axis) for part in (*taps, samples))
+
+    axes = along_axis(0, output_height), along_axis(1, output_width)
+    places, weights, outside, counted, samples = zip(*axes, strict=True)
+    images = along(batch_indices.convert(ElementType.I64), 0, 5)
+    terms = where(either(*outside), 0, _pixels(widened(x), images, list(places)) * mul(*weights))
+    if mode == "avg":
+        y = ops.ReduceSum((-2, -1))(where(both(*counted), terms, 0)) / maximum(mul(*samples), 1)
+    else:
+        y = where(less(0, minimum(*samples)), ops.ReduceMax((-2, -1))(where(both(*counted), terms, -np.inf)), 0)
+    return move_axis(squeeze(y, -2, -1), 0, 1).convert(x.type)

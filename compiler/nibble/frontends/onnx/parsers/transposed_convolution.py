@@ -1,0 +1,104 @@
+"""A transposed convolution as ordinary ones, none of which has a tap that the filters lack.
+
+Along an axis, tap `j` carries input `i` to output `i * stride + j * dilation`. The taps whose numbers are equal modulo
+`period = stride / gcd(stride, dilation)` form a phase: together they reach every `stride`-th output, and are an
+ordinary convolution with those taps reversed. Phases with equally many taps run as one convolution, as its channels.
+Filling the shorter phases up with zeros would make that all of them, but zero times an infinite input is NaN.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import gcd, prod
+
+import numpy as np
+
+from nibble.builders.basic import concat
+from nibble.builders.limits import check_computed
+from nibble.graph import ElementType, Value, ops
+from nibble.graph.value import literal
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """A spatial axis: the lengths of the input and of the filters along it, and the attributes for it."""
+
+    inputs: int
+    taps: int
+    stride: int
+    dilation: int
+
+    @property
+    def period(self) -> int:
+        return self.stride // gcd(self.stride, self.dilation)
+
+    @property
+    def spacing(self) -> int:
+        """The dilation of a phase's convolution."""
+        return self.dilation // gcd(self.stride, self.dilation)
+
+    @property
+    def runs(self) -> list[tuple[range, int]]:
+        """The runs of phases that have equally many taps, each with that number. A phase with no tap is left out."""
+        fewer, longer = divmod(self.taps, self.period)
+        runs = (range(longer), fewer + 1), (range(longer, self.period), fewer)
+        return [(phases, taps) for phases, taps in runs if phases and taps]
+
+    @property
+    def places(self) -> int:
+        """The outputs of the longest phase."""
+        return self.inputs + (self.taps - 1) // self.period * self.spacing
+
+
+def transposed_convolution(
+    x: Value, filters: Value, strides: Sequence[int], dilations: Sequence[int], group: int
+) -> Value:
+    """The result before it is cropped, possibly with zeros after it. Filters are `[C, K / group, window...]`."""
+    axes = list(map(_Axis, x.lens[2:], filters.lens[2:], strides, dilations))
+    for axis, along in enumerate(axes, 2):
+        filters = filters.pad_end(axis, -along.taps % along.period)  # Only so that it reshapes; no run takes these.
+    split = _interleaved((-(-along.taps // along.period) for along in axes), (along.period for along in axes))
+    y = _all_phases(x, filters.reshape((*filters.lens[:2], *split)), axes, group)
+    y = y.reshape((*y.lens[:2], *(along.places * along.period for along in axes)))
+    for axis, along in enumerate(axes, 2):
+        y = y if along.dilation == 1 else _in_output_order(y, axis, along)
+    return y
+
+
+def _all_phases(x: Value, filters: Value, axes: Sequence[_Axis], group: int, done: int = 0) -> Value:
+    """`[N, K, (place, phase)...]`, of filters `[C, K / group, (tap, phase)...]` that are one run on `done` axes."""
+    if done == len(axes):
+        return _convolved(x, filters, axes, group)
+    along, axis = axes[done], 2 + 2 * done
+    runs = [filters.slice(axis, 0, taps).slice(axis + 1, phases.start, phases.stop) for phases, taps in along.runs]
+    parts = [_all_phases(x, run, axes, group, done + 1) for run in runs]
+    y = concat([part.pad_end(axis, along.places - part.lens[axis]) for part in parts], axis + 1)
+    return y.pad_end(axis + 1, along.period - y.lens[axis + 1])
+
+
+def _convolved(x: Value, filters: Value, axes: Sequence[_Axis], group: int) -> Value:
+    """One convolution for phases that all have the same taps, in the layouts of `_all_phases`."""
+    rank, (channels, outputs) = len(axes), filters.lens[:2]
+    taps, phases = filters.lens[2::2], filters.lens[3::2]
+    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
+    grouped = ops.Reverse(tuple(tap_axes))(filters.reshape((group, channels // group, *filters.lens[1:])))
+    grouped = grouped.transpose((0, 2, *phase_axes, 1, *tap_axes))
+    spacings = tuple(along.spacing for along in axes)
+    padding = tuple((count - 1) * spacing for count, spacing in zip(taps, spacings, strict=True))
+    convolve = ops.Convolution(padding, (1,) * rank, spacings, group)
+    y = convolve(x, grouped.reshape((group * outputs * prod(phases), channels // group, *taps)))
+    order = _interleaved(range(2 + rank, 2 + 2 * rank), range(2, 2 + rank))
+    return y.reshape((x.lens[0], group * outputs, *phases, *y.lens[2:])).transpose((0, 1, *order))
+
+
+def _in_output_order(y: Value, axis: int, along: _Axis) -> Value:
+    """Moves element `place * period + phase` of `axis` to `place * stride + phase * dilation`, with zeros between."""
+    length = (along.places - 1) * along.stride + (along.period - 1) * along.dilation + 1
+    check_computed(length, "a table of positions")
+    places, phases = np.divmod(np.arange(y.lens[axis]), along.period)
+    sources = np.full(length, y.lens[axis])
+    sources[places * along.stride + phases * along.dilation] = np.arange(y.lens[axis])
+    return ops.Gather(axis)(y.pad_end(axis, 1), literal(sources, ElementType.I32))
+
+
+def _interleaved(first: Iterable[int], second: Iterable[int]) -> list[int]:
+    return [n for pair in zip(first, second, strict=True) for n in pair]

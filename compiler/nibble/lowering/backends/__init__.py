@@ -1,0 +1,1 @@
+"""All the lowering that depends on the kind of machine."""

@@ -1,0 +1,174 @@
+"""An operand's tile on its way from global memory, through registers, into shared memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from math import gcd
+
+from mlir import ir
+
+from nibble.graph.index import Index
+from nibble.lowering.backends.gpu.frame import GpuFrame
+from nibble.lowering.backends.gpu.plan import STAGES
+from nibble.lowering.emit.frame import lane, window
+from nibble.lowering.emit.inlining import Inliner
+from nibble.lowering.emit.ssa import Val, bits_of, from_lanes
+from nibble_runtime.errors import Error
+
+CHUNKS = 8
+"""A row of a tile is this many chunks: 16 bytes of data each, or one scale each."""
+
+CHUNK_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Source:
+    """Rows from `first` on, of an operand that is `extent` rows by `depth`."""
+
+    element: Inliner
+    batch: Index
+    first: Index
+    extent: int
+    depth: int
+    along_k: bool
+    paired: bool = False
+    """Whether, of each 32 rows, the tile holds the even ones first and then the odd ones."""
+
+    def place(self, row: Index) -> Index:
+        """Where in the operand the tile's `row` lies, which may be past the end."""
+        return self.first + (row // 32 * 32 + row % 16 * 2 + row // 16 % 2 if self.paired else row)
+
+    def row(self, row: Index) -> Index:
+        return self.place(row).clamp(0, self.extent - 1)
+
+
+@dataclass
+class StagedTile:
+    """`rows` rows with k innermost, once for each stage, from byte `start` of shared memory.
+
+    The chunks of a row are permuted by the row's number, so that the same chunk of neighbouring rows falls in different
+    banks. A thread carries one chunk of several rows. If rows are neighbours in memory, it loads across them and
+    transposes in its registers.
+    """
+
+    frame: GpuFrame
+    source: Source
+    rows: int
+    chunk_bytes: int
+    start: int
+    thread: Index
+    slabs: int = 1
+    """Tiles side by side along k that make up one stage. Beside fp4, fp8 needs two for as many numbers."""
+    stages: int = STAGES
+
+    def __post_init__(self) -> None:
+        self.rows_at_once = self.frame.launch.block // CHUNKS
+        if self.rows % self.rows_at_once:
+            raise Error(
+                f"{self.frame.launch.block} threads need a multiple of {self.rows_at_once} rows, not {self.rows}"
+            )
+        self.share = self.rows // self.rows_at_once
+        self.element_bytes = bits_of(self.element) // 8
+        self.across = 1 if self.source.along_k or self.chunk == 1 else gcd(self.share, self.chunk)
+
+    @property
+    def element(self) -> str:
+        return self.source.element.element
+
+    @property
+    def chunk(self) -> int:
+        """In elements, as `depth` is."""
+        return self.chunk_bytes * 8 // bits_of(self.element)
+
+    @property
+    def depth(self) -> int:
+        return self.slabs * CHUNKS * self.chunk
+
+    @property
+    def loads(self) -> int:
+        """How many values `fetch` gives."""
+        return self.slabs * (self.share if self.across == 1 else self.share // self.across * self.chunk)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.slabs * self.rows * CHUNKS * self.chunk_bytes
+
+    @property
+    def end(self) -> int:
+        return self.start + self.stages * self.stage_bytes
+
+    def _row(self, i: int) -> Index:
+        return (self.thread // CHUNKS + i // self.across * self.rows_at_once) * self.across + i % self.across
+
+    def fetch(self, step: Index) -> list[Val]:
+        """This thread's share of the tile at `step` along K. Rows past the end repeat the last; k past it is zero."""
+        return [value for slab in range(self.slabs) for value in self._fetch_slab(step, slab)]
+
+    def _fetch_slab(self, step: Index, slab: int) -> list[Val]:
+        source, k = self.source, step * self.depth + (self.thread % CHUNKS + slab * CHUNKS) * self.chunk
+
+        def read(row: Index, rows: int, k: Index, depth: int) -> Val:
+            place = window(source.place(row), rows, source.extent), window(k, depth, source.depth)
+            value = self.frame.unless_past(k + lane(depth), source.depth, source.element(source.batch, *place), 0)
+            value = value.splat(rows * depth) if rows * depth > 1 else value
+            return value.bitcast("i32") if rows * depth * self.element_bytes >= 4 else value
+
+        if self.across == 1:
+            return [read(self._row(i), 1, k, self.chunk) for i in range(self.share)]
+        starts = range(0, self.share, self.across)
+        return [read(self._row(i), self.across, k + j, 1) for i in starts for j in range(self.chunk)]
+
+    def commit(self, memory: ir.Value, fetched: list[Val], stage: Index) -> None:
+        if self.across > 1:
+            loads = [value.bitcast(f"i{8 * self.element_bytes}") for value in fetched]
+            blocks = [loads[start : start + self.chunk] for start in range(0, len(loads), self.chunk)]
+            fetched = [from_lanes([load[i] for load in block]) for block in blocks for i in range(self.across)]
+        for i, chunk in enumerate(fetched):
+            place = self._row(i % self.share), self.thread % CHUNKS + i // self.share * CHUNKS
+            self.frame.store(chunk.bitcast("i8"), memory, self.offset(stage, *place))
+
+    def read(self, memory: ir.Value, stage: Index, row: Index, chunk: Index) -> Val:
+        """One chunk, as bytes."""
+        return self.frame.load(memory, self.offset(stage, row, chunk))
+
+    def swizzled(self, row: Index, chunk: Index) -> Index:
+        """The chunk's place in its row. This is its own inverse."""
+        if self.chunk_bytes != CHUNK_BYTES:
+            return chunk
+        rows_in_banks = self.frame.target.banks * 4 // (CHUNKS * CHUNK_BYTES)
+        return self.frame.variable(self.frame.emit(chunk) ^ self.frame.emit(row // rows_in_banks % CHUNKS), CHUNKS)
+
+    def offset(self, stage: Index, row: Index, chunk: Index) -> Index:
+        place = (chunk // CHUNKS * self.rows + row) * CHUNKS + self.swizzled(row, chunk % CHUNKS)
+        return stage * self.stage_bytes + place * self.chunk_bytes + lane(self.chunk_bytes) + self.start
+
+
+@dataclass
+class DoubleBuffer:
+    """While one stage is read, the next is written from registers, and the loads for the one after are issued.
+
+    So each step needs a single barrier, and global memory has a whole step in which to answer. The caller's loop
+    carries the values that are on their way.
+    """
+
+    memory: ir.Value
+    tiles: list[StagedTile]
+    steps: int
+    fetch: Callable[[Index], list[Val]]
+    """What each of the tiles fetches for a step, one after the other."""
+
+    def start(self) -> list[Val]:
+        self._commit(self.fetch(Index()), Index())
+        return self.fetch(Index.of(1)) if self.steps > 1 else []
+
+    def advance(self, step: Index, fetched: list[Val]) -> list[Val]:
+        """Once `step` has been read. The last steps fetch the last tile again, which is cheaper than a branch."""
+        if not fetched:
+            return []
+        self._commit(fetched, step + 1)
+        return self.fetch((step + 2).clamp(0, self.steps - 1))
+
+    def _commit(self, fetched: list[Val], step: Index) -> None:
+        values = iter(fetched)
+        for tile in self.tiles:
+            tile.commit(self.memory, list(islice(values, tile.loads)), step % STAGES)

@@ -1,0 +1,187 @@
+"""One small function for each of Hopper's instructions. Addresses in shared memory are 32-bit integers."""
+
+from collections.abc import Sequence
+
+from mlir import ir
+from mlir.dialects import builtin, llvm, memref, nvvm
+
+from nibble.lowering.emit.ssa import Val, bits_of, constant, type_of
+from nibble_runtime.executable import TENSOR_MAP_BYTES
+
+WARPGROUP = 128
+
+STEP_BYTES = 32
+"""The k of one `wgmma`."""
+
+_SUSPEND_NANOSECONDS = 10_000_000
+
+
+def _nvvm(text: str) -> ir.Attribute:
+    return ir.Attribute.parse(f"#nvvm.{text}")
+
+
+def _word(number: Val | int) -> ir.Value:
+    return (number.cast("i32") if isinstance(number, Val) else constant(number, "i32")).ir
+
+
+def _shared(address: Val, space: int = 3) -> ir.Value:
+    pointer = llvm.inttoptr(type_of("!llvm.ptr<3>"), _word(address))
+    return pointer if space == 3 else llvm.addrspacecast(type_of(f"!llvm.ptr<{space}>"), pointer)
+
+
+def _pack(values: Sequence[Val]) -> ir.Value:
+    struct = llvm.mlir_undef(llvm.StructType.get_literal([value.ir.type for value in values]))
+    for place, value in enumerate(values):
+        struct = llvm.insertvalue(struct, value.ir, [place])
+    return struct
+
+
+def _unpack(struct: ir.Value, like: Sequence[Val]) -> list[Val]:
+    return [Val(llvm.extractvalue(value.ir.type, struct, [place])) for place, value in enumerate(like)]
+
+
+def shared_address(memory: ir.Value) -> Val:
+    return Val(memref.extract_aligned_pointer_as_index(memory))
+
+
+def global_pointer(buffer: ir.Value, offset: Val) -> ir.Value:
+    """An index has 32 bits here, too few for an address; so the pointer is taken from the memref's descriptor."""
+    descriptor = type_of("!llvm.struct<(ptr, ptr, i32, array<1 x i32>, array<1 x i32>)>")
+    base = llvm.extractvalue(type_of("!llvm.ptr"), builtin.unrealized_conversion_cast([descriptor], [buffer]), [1])
+    return llvm.addrspacecast(type_of("!llvm.ptr<1>"), advance(base, offset, buffer.type.element_type))
+
+
+def advance(pointer: ir.Value, count: Val | int, element: ir.Type) -> ir.Value:
+    dynamic = ir.ShapedType.get_dynamic_size() >> 32
+    return llvm.getelementptr(pointer.type, pointer, [_word(count)], [dynamic], element, None)
+
+
+def follow_previous_kernel() -> Val:
+    """A kernel may start before the one ahead of it ends. This waits for that one, and lets the next one start.
+
+    It returns true, but opaquely: compilers move read-only loads above the wait unless they stand under a condition.
+    """
+    text = (
+        "{ .reg .u64 now; griddepcontrol.wait; griddepcontrol.launch_dependents; "
+        "mov.u64 now, %clock64; setp.ne.u64 $0, now, -1; }"
+    )
+    return Val(llvm.inline_asm(type_of("i1"), [], text, "=b,~{memory}", has_side_effects=True))
+
+
+def uniform(value: Val) -> Val:
+    """Lane 0's value, which tells `ptxas` that the whole warp has the same."""
+    arguments = _word(-1), _word(value), _word(0), _word(31)
+    return Val(nvvm.shfl_sync(type_of("i32"), *arguments, nvvm.ShflKind.idx)).cast(value.element)
+
+
+def in_every_lane(condition: Val) -> Val:
+    return Val(nvvm.vote_sync(type_of("i1"), _word(-1), condition.ir, nvvm.VoteSyncKind.all))
+
+
+def set_registers(count: int, *, increase: bool) -> None:
+    nvvm.setmaxregister(count, nvvm.SetMaxRegisterAction.increase if increase else nvvm.SetMaxRegisterAction.decrease)
+
+
+def initialize_barrier(barrier: Val, arrivals: int) -> None:
+    nvvm.mbarrier_init(_shared(barrier), _word(arrivals))
+
+
+def arrive(barrier: Val) -> None:
+    nvvm.mbarrier_arrive(None, _shared(barrier))
+
+
+def arrive_expecting(barrier: Val, size: int) -> None:
+    """The barrier then also waits for `size` bytes from the copy engine."""
+    nvvm.mbarrier_arrive_expect_tx(None, _shared(barrier), _word(size))
+
+
+def arrive_after_copies(barrier: Val) -> None:
+    """Arrives once this thread's `copy_chunk`s so far are done."""
+    nvvm.cp_async_mbarrier_arrive(_shared(barrier), noinc=True)
+
+
+def wait(barrier: Val, parity: Val) -> None:
+    """Until the phase of this parity is complete. A new barrier counts as having completed one of parity 1."""
+    nvvm.mbarrier_try_wait_parity(_shared(barrier), _word(parity), _word(_SUSPEND_NANOSECONDS))
+
+
+def acquire_map(tensor_map: ir.Value) -> None:
+    """Orders this thread's TMA copies after the host's write of a map in global memory. It needs PTX 8.3.
+
+    TMA reads maps through a cache of its own, which may still hold an earlier map from the same address.
+    """
+    nvvm.fence_proxy_acquire(_nvvm("mem_scope<sys>"), tensor_map, _word(TENSOR_MAP_BYTES))
+
+
+def prefetch_map(tensor_map: ir.Value) -> None:
+    nvvm.prefetch(tensor_map, tensormap=True)
+
+
+def prefetch(pointer: ir.Value) -> None:
+    """Into L2. It takes no register, so `ptxas` leaves it where it stands, and it is harmless on stale data."""
+    nvvm.prefetch(pointer, cache_level=nvvm.PrefetchCacheLevel.L2)
+
+
+def copy_box(destination: Val, tensor_map: ir.Value, corner: Sequence[Val], barrier: Val) -> None:
+    nvvm.cp_async_bulk_tensor_shared_cluster_global(
+        _shared(destination, space=7), tensor_map, list(map(_word, corner)), _shared(barrier), []
+    )
+
+
+def copy_chunk(destination: Val, source: ir.Value, size: Val) -> None:
+    """`size` bytes, and zeros up to 16."""
+    nvvm.cp_async_shared_global(_shared(destination), source, 16, nvvm.LoadCacheModifierKind.CG, cp_size=_word(size))
+
+
+def publish_shared() -> None:
+    """What threads have written to shared memory becomes visible to the tensor cores and the copy engine."""
+    nvvm.fence_proxy(_nvvm("proxy_kind<async.shared>"), space=_nvvm("shared_space<cta>"))
+
+
+def descriptor(address: Val, box_bytes: int = 16) -> Val:
+    """For `wgmma`, a tile of 128-byte rows, swizzled. If the rows run across k, the next box is `box_bytes` on.
+
+    In units of 16 bytes: the address at bit 0, `box_bytes` at 16, and the distance between groups of 8 rows at 32.
+    """
+    swizzle_128 = 1 << 62
+    return ((address & 0x3FFFF) >> 4).cast("i64") | (box_bytes >> 4 << 16 | 8 * 128 >> 4 << 32 | swizzle_128)
+
+
+def wgmma(element: str, steps: Sequence[tuple[Val, Val]], along_k: tuple[bool, bool], sums: list[Val]) -> list[Val]:
+    """Starts one group of products, each of 32 bytes of k from a pair of descriptors. See `finish_wgmma`."""
+    operand, result = ({"i8": "s8", "i32": "s32"}.get(name, name) for name in (element, sums[0].element))
+    attributes = [
+        _nvvm(f"shape<m = 64, n = {2 * len(sums)}, k = {8 * STEP_BYTES // bits_of(element)}>"),
+        *(_nvvm(f"wgmma_type<{name}>") for name in (operand, operand, result)),
+        *map(_nvvm, ["wgmma_scale_out<one>", "wgmma_scale_in<one>", "wgmma_scale_in<one>"]),
+        _nvvm("mma_layout<row>" if along_k[0] else "mma_layout<col>"),
+        _nvvm("mma_layout<col>" if along_k[1] else "mma_layout<row>"),
+    ]
+    registers = _pack(sums)
+    nvvm.wgmma_fence_aligned()
+    for a, b in steps:
+        registers = nvvm.wgmma_mma_async(registers.type, registers, a.ir, b.ir, *attributes)
+    nvvm.wgmma_commit_group_sync_aligned()
+    return _unpack(registers, sums)
+
+
+def finish_wgmma(in_flight: int = 0) -> None:
+    nvvm.wgmma_wait_group_sync_aligned(in_flight)
+
+
+def pinned(sums: list[Val]) -> list[Val]:
+    """The same values. LLVM does not know that `wgmma` runs on, and this keeps it from using its results early."""
+    letter = "f" if sums[0].is_float else "r"
+    constraints = ",".join([f"={letter}"] * len(sums) + list(map(str, range(len(sums)))))
+    type = llvm.StructType.get_literal([value.ir.type for value in sums])
+    return _unpack(llvm.inline_asm(type, [value.ir for value in sums], "", constraints, has_side_effects=True), sums)
+
+
+def mma(element: str, a: Sequence[Val], b: Sequence[Val], sums: Sequence[Val]) -> list[Val]:
+    """`mma.sync` of 16 by 8 by 16, on words of two elements. `nvvm.mma.sync` wants f16 and bf16 in different types."""
+    registers = "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$0,$1,$2,$3}"
+    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
+    type, operands = llvm.StructType.get_literal([type_of("f32")] * 4), [value.ir for value in (*a, *b, *sums)]
+    return _unpack(
+        llvm.inline_asm(type, operands, text, "=f,=f,=f,=f,r,r,r,r,r,r,0,1,2,3", has_side_effects=True), sums
+    )

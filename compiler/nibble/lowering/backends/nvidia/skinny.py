@@ -1,0 +1,150 @@
+"""The contraction form on Hopper for a few rows of bf16 times MXFP4 weights, where reading the weights is all the cost.
+
+The weights go from global memory straight to registers, are widened there, and become the left operand of `mma.sync`.
+A lane loads 16 bytes, which is one block with one scale. The warps of a workgroup split K, and add up at the end.
+"""
+
+from functools import partial, reduce
+from itertools import islice, product
+from typing import NamedTuple
+
+from nibble.graph.index import Index, unravel
+from nibble.graph.ops import MX_BLOCK
+from nibble.lowering.backends.gpu.frame import GpuFrame
+from nibble.lowering.backends.nvidia import instructions
+from nibble.lowering.backends.nvidia.plan import WARP_DEPTH
+from nibble.lowering.emit import numerics
+from nibble.lowering.emit.frame import lane, window
+from nibble.lowering.emit.ssa import Val, constant, maximum
+from nibble.lowering.kernel import forms
+from nibble.lowering.kernel.schedule import ceil_div
+from nibble.lowering.tiled.loops import Functions
+from nibble_runtime.errors import Error
+
+PREFETCH_BYTES = 128
+
+BOTH_HALVES = 0x10001
+EXPONENT_GAP = 126
+"""Between bf16's bias and E2M1's."""
+LARGEST_EXPONENT = 254
+
+
+class Block(NamedTuple):
+    words: Val
+    exponent: Val
+
+
+def widen(word: Val, factors: list[Val]) -> list[Val]:
+    """Eight fp4 numbers times 2^-126 and `factors`, as four words of bf16: numbers 0 and 4, 1 and 5, and so on.
+
+    One multiplication puts a nibble at bits 15 and 9 of its half. Of these, the sign and bits 8 to 6 are kept.
+    """
+    words = []
+    for source, shift in product((word, word >> 8), (0, 4)):
+        doubled = (source & (0xF << shift) * BOTH_HALVES) * ((1 << 12 | 1 << 6) >> shift)
+        words.append(reduce(Val.__mul__, factors, (doubled & 0x81C0 * BOTH_HALVES).bitcast("bf16")).bitcast("i32")[0])
+    return words
+
+
+class SkinnyContraction:
+    def __init__(self, frame: GpuFrame, form: forms.Contraction, functions: Functions) -> None:
+        self.frame, self.form, self.functions, tile = frame, form, functions, form.tile
+        if tile.m % 8 or tile.n % 16 or tile.k % WARP_DEPTH or functions(form.a.element).element != "bf16":
+            raise Error(f"scaled weights need bf16 rows, and a tile of multiples of 8 by 16 by {WARP_DEPTH}")
+        self.warps = tile.k // WARP_DEPTH
+        counts = form.batch, ceil_div(form.n, tile.n), ceil_div(form.m, tile.m)
+        workgroup, self.thread = frame.start(counts[0] * counts[1] * counts[2], self.warps * frame.target.wave, 1)
+        self.batch, column, row = unravel(workgroup, counts)
+        self.m, self.n = row * tile.m, column * tile.n
+        self.warp, self.group, self.quad = unravel(self.thread, (self.warps, 8, 4))
+
+    def _block(self, step: Index) -> Index:
+        return (step * self.warps + self.warp) * 4 + self.quad
+
+    def _prefetch(self) -> None:
+        """Asks for this warp's first step. Where the weights are packed, that is one run of bytes."""
+        frame, form, start = self.frame, self.form, self.warp * WARP_DEPTH
+        for name, per_byte in (form.b.element, 2), (form.b.scales[0], MX_BLOCK):
+            data, size = self.functions(name), WARP_DEPTH // per_byte
+            for first in range(0, form.tile.n * size, frame.target.wave * PREFETCH_BYTES) if data.only_loads else ():
+                byte = (self.group * 4 + self.quad) * PREFETCH_BYTES + first
+                n, k = self.n + byte // size, start // per_byte + byte % size
+                for _ in frame.when_below((byte, form.tile.n * size), (n, form.n), (k, form.k // per_byte)):
+                    buffer, offset = data.source(self.batch, n, k)
+                    instructions.prefetch(instructions.global_pointer(buffer, frame.emit(offset)))
+
+    def _load(self, step: Index, first: int) -> Block:
+        """This lane's block of one column."""
+        frame, form, block = self.frame, self.form, self._block(step)
+        size, pairs = MX_BLOCK // 2, form.k // 2
+        n = (self.n + self.group + first).clamp(0, form.n - 1)
+        codes = self.functions(form.b.element)(self.batch, n, window(block * size, size, pairs))
+        words = frame.unless_past(block * size + lane(size), pairs, codes, 0).splat(size).bitcast("i32")
+        exponent = self.functions(form.b.scales[0])(self.batch, n, block.clamp(0, ceil_div(form.k, MX_BLOCK) - 1))
+        return Block(words, exponent)
+
+    def _widened(self, block: Block, has_room: bool) -> list[Val]:
+        """A scale that has room for the gap takes it in, which saves one multiplication of two."""
+        words = [block.words[i] for i in range(4)]
+        if has_room:
+            factors = [((block.exponent.cast("i32") + EXPONENT_GAP) * (BOTH_HALVES << 7)).bitcast("bf16")]
+        else:
+            words = instructions.pinned(words)  # Or LLVM hoists what both branches share, and registers spill.
+            scale = numerics.widen(block.exponent, "f8E8M0FNU", self.frame.target).bitcast("i32") >> 16
+            factors = [constant(2.0**EXPONENT_GAP, "bf16"), scale.cast("i16").bitcast("bf16")]
+        return [pair for word in words for pair in widen(word, factors)]
+
+    def _rows(self, step: Index, first: int) -> list[Val]:
+        """This lane's 32 elements of one row, in words that pair them as `widen` does."""
+        form, words = self.form, []
+        m = (self.m + self.group + first).clamp(0, form.m - 1)
+        for k in (self._block(step) * MX_BLOCK + start for start in range(0, MX_BLOCK, 8)):
+            eight = self.functions(form.a.element)(self.batch, m, window(k, 8, form.k))
+            eight = self.frame.unless_past(k + lane(8), form.k, eight, 0).splat(8)
+            words += [eight.shuffle([i, i + 4]).bitcast("i32")[0] for i in range(4)]
+        return words
+
+    def _step(self, step: Index, sums: list[Val]) -> list[Val]:
+        rows = [self._rows(step, first) for first in range(0, self.form.tile.m, 8)]
+        blocks = [self._load(step, first) for first in range(0, self.form.tile.n, 8)]
+        largest = reduce(maximum, (block.exponent.cast("i32") for block in blocks))
+        has_room = instructions.in_every_lane(largest <= LARGEST_EXPONENT - EXPONENT_GAP)
+        return self.frame.choose(has_room, sums, partial(self._multiply, rows, blocks, sums))
+
+    def _multiply(self, rows: list[list[Val]], blocks: list[Block], carried: list[Val], has_room: bool) -> list[Val]:
+        columns, before, sums = [self._widened(block, has_room) for block in blocks], iter(carried), []
+        for (upper, lower), words in product(zip(columns[::2], columns[1::2], strict=True), rows):
+            totals = list(islice(before, 4))
+            for i in range(0, len(words), 2):
+                left = upper[i], lower[i], upper[i + 1], lower[i + 1]
+                totals = instructions.mma("bf16", left, words[i : i + 2], totals)
+            sums += totals
+        return sums
+
+    def write(self) -> None:
+        frame, tile = self.frame, self.form.tile
+        self._prefetch()
+        with frame.after_previous_kernel():
+            zeros = [constant(0, "f32")] * (tile.m * tile.n // frame.target.wave)
+            self._store(frame.fold(ceil_div(self.form.k, tile.k), zeros, self._step))
+
+    def _store(self, sums: list[Val]) -> None:
+        frame, form, tile = self.frame, self.form, self.form.tile
+        pitch = tile.n + 4  # So that the lanes of a warp write to different banks.
+        memory = frame.shared(4 * self.warps * tile.m * pitch)
+
+        def place(warp: Index | int, m: Index, n: Index) -> Index:
+            return ((m + warp * tile.m) * pitch + n) * 4 + lane(4)
+
+        places = product(range(0, tile.n, 16), range(0, tile.m, 8), (0, 8), (0, 1))
+        for (column, row, lower, odd), total in zip(places, sums, strict=True):
+            frame.store(
+                total.bitcast("i8"), memory, place(self.warp, self.quad * 2 + row + odd, self.group + column + lower)
+            )
+        frame.barrier()
+        for step in frame.loop(ceil_div(tile.m * tile.n, frame.launch.block)):
+            item = step * frame.launch.block + self.thread
+            m, n = item // tile.n, item % tile.n
+            for _ in frame.when_below((m, tile.m), (self.m + m, form.m), (self.n + n, form.n)):
+                parts = [frame.load(memory, place(warp, m, n)).bitcast("f32")[0] for warp in range(self.warps)]
+                self.functions(form.body).store(self.batch, self.m + m, self.n + n, reduce(Val.__add__, parts))

@@ -1,0 +1,211 @@
+"""Inlines a scalar function at symbolic indices, on as many lanes as those indices have.
+
+Indices stay symbolic until a load needs them, so the load sees which lanes are neighbours. What does not depend on the
+lane stays scalar. Narrow floats become their bits, and `numerics` converts them.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property, reduce
+from typing import TypeAlias
+
+from mlir import ir
+from mlir.dialects import arith, memref
+
+from nibble.graph.index import Index
+from nibble.lowering.backends.amd import workarounds
+from nibble.lowering.emit import numerics
+from nibble.lowering.emit.affine import from_affine
+from nibble.lowering.emit.frame import Frame, same_width
+from nibble.lowering.emit.ssa import Val, bits_of, constant, is_zero, select, type_of, unify
+from nibble.lowering.tiled.mx_store import store_mxfp4
+from nibble_dialects import Diagnostic
+from nibble_runtime.errors import Error
+from nibble_runtime.executable import Platform
+
+Known: TypeAlias = Val | Index | ir.Value
+"""A number, an index or a buffer."""
+
+_UNBOUNDED = 1 << 62
+
+
+def is_narrow(element: str) -> bool:
+    return not element.startswith("i") and bits_of(element) < 32
+
+
+def storage(element: str) -> str:
+    """The type that holds an `element` from this stage on."""
+    return f"i{max(bits_of(element), 8)}" if is_narrow(element) or element == "i4" else element
+
+
+def maximum(a: Val, b: Val) -> Val:
+    """NaN propagates. Unlike `arith.maximumf` it does not order the zeros, which is slow on x86."""
+    return select((a > b) | a.is_nan(), a, b)
+
+
+def minimum(a: Val, b: Val) -> Val:
+    return select((a < b) | a.is_nan(), a, b)
+
+
+FUNCTIONS = numerics.FUNCTIONS | {"arith.maximumf": maximum, "arith.minimumf": minimum}
+
+
+def apply(name: str, *operands: Val) -> Val:
+    """The op `name`, whose result has the type of its operands."""
+    operands = tuple(unify(*operands))
+    if name in FUNCTIONS:
+        return FUNCTIONS[name](*operands)
+    return Val(ir.Operation.create(name, [operands[0].ir.type], [x.ir for x in operands]))
+
+
+class Inliner:
+    """A scalar function, to be called with indices and values. Its buffers are the kernel's."""
+
+    def __init__(self, frame: Frame, function: ir.OpView, buffers: Sequence[ir.Value]) -> None:
+        self.frame, self.function, self.buffers = frame, function, list(buffers)
+        self.block = function.regions[0].blocks[0]
+
+    @property
+    def element(self) -> str:
+        """The type that the function returns, as it was before this stage."""
+        if len(results := self.function.type.results) != 1:
+            raise Diagnostic(self.function, "must return one value")
+        return str(results[0])
+
+    def __call__(self, *arguments: Index | Val) -> Val:
+        return self._run(arguments)[0]
+
+    def store(self, *arguments: Index | Val) -> None:
+        """Calls a function that stores, and returns nothing."""
+        self._run(arguments)
+
+    @cached_property
+    def _copied(self) -> tuple[ir.Value, list[ir.Value]]:
+        """The function gives this value where these conditions hold, and zero elsewhere."""
+        [value], conditions = self.block.operations[len(self.block.operations) - 1].operands, []
+        while isinstance(value.owner, arith.SelectOp) and is_zero(value.owner.false_value):
+            conditions.append(value.owner.condition)
+            value = value.owner.true_value
+        while isinstance(value.owner, arith.BitcastOp):
+            [value] = value.owner.operands
+        return value, conditions
+
+    @property
+    def only_loads(self) -> bool:
+        """Whether the function gives an element straight from memory, or zero, at an offset that needs no data."""
+        loads = [op for op in self.block.operations if isinstance(op, memref.LoadOp)]
+        return len(loads) == 1 and loads[0].result == self._copied[0]
+
+    @property
+    def is_conditional(self) -> bool:
+        return bool(self._copied[1])
+
+    def source(self, *indices: Index) -> tuple[ir.Value, Index]:
+        """The buffer and the offset that such a function loads from. Nothing is emitted."""
+        if not self.only_loads:
+            raise Diagnostic(self.function, "must only load, as its operand is not staged")
+        known = self._bind(indices)
+        buffer, offset = (self._demand(operand, known) for operand in self._copied[0].owner.operands)
+        assert isinstance(offset, Index)
+        return buffer, offset
+
+    def condition(self, *indices: Index) -> Val | None:
+        """Whether such a function loads at all; None if it always does."""
+        known = self._bind(indices)
+        tests = [self._value(self._demand(test, known)) for test in self._copied[1]]
+        return reduce(Val.__and__, tests) if tests else None
+
+    def _demand(self, value: ir.Value, known: dict[ir.Value, Known]) -> Known | None:
+        if value not in known:
+            op = value.owner.operation
+            known[value] = self._step(op, [self._demand(operand, known) for operand in op.operands])
+        return known[value]
+
+    def _bind(self, arguments: Sequence[Index | Val]) -> dict[ir.Value, Known]:
+        given: list[Known] = [*self.buffers, *arguments]
+        if len(given) != len(self.block.arguments):
+            raise Diagnostic(self.function, f"must take {len(given)} arguments")
+        return dict(zip(self.block.arguments, given, strict=True))
+
+    def _run(self, arguments: Sequence[Index | Val]) -> list[Val]:
+        known = self._bind(arguments)
+        *body, terminator = (op.operation for op in self.block.operations)
+        for op in body:
+            try:
+                with op.location:
+                    result = self._step(op, [known[operand] for operand in op.operands])
+            except Error as error:
+                raise Diagnostic(op, str(error)) from None
+            if result is not None:
+                known[op.result] = result
+        return [self._value(known[operand]) for operand in terminator.operands]
+
+    def _value(self, x: Known) -> Val:
+        return self.frame.emit(x) if isinstance(x, Index) else x
+
+    def _step(self, op: ir.Operation, operands: list[Known]) -> Known | None:
+        match op.name, operands:
+            case "memref.get_global", []:
+                return memref.get_global(op.result.type, op.attributes["name"].value)
+            case "memref.load", [buffer, Index() as offset]:
+                return self.frame.load(buffer, offset)
+            case "memref.store", [Val() as value, buffer, Index() as offset]:
+                self.frame.store(value, buffer, offset)
+                return None
+            case "kernel.store_mxfp4", [Val() as number, buffer, Index() as position]:
+                store_mxfp4(self.frame, number, buffer, position)
+                return None
+            case name, _ if len(op.results) == 1 and name.startswith(("arith.", "math.", "affine.apply")):
+                element = str(op.result.type)
+                return self._index(op, operands) if element == "index" else self._number(op, element, operands)
+        raise Error("is not supported in a scalar function")
+
+    def _index(self, op: ir.Operation, operands: list[Known]) -> Index:
+        match op.name, operands:
+            case "arith.constant", []:
+                return Index.of(op.attributes["value"].value)
+            case "affine.apply", _:
+                return from_affine(op.attributes["map"].value.results[0], [x for x in operands if isinstance(x, Index)])
+            case "arith.maxsi", [Index() as index, Index((), bound)]:
+                return index.clamp(bound, _UNBOUNDED)
+            case "arith.minsi", [Index() as index, Index((), bound)]:
+                return index.clamp(-_UNBOUNDED, bound)
+            case "arith.index_castui", [Val() as number] if "below" in op.attributes:
+                return self.frame.variable(number, op.attributes["below"].value)
+        raise Error("gives an index that is not affine, clamped, or cast with a bound")
+
+    def _number(self, op: ir.Operation, element: str, operands: list[Known]) -> Val:
+        target = self.frame.target
+        source = str(op.operands[0].type) if operands else element
+        values = [self.frame.exact(x) if isinstance(x, Index) else x for x in operands]
+        if source == "index":
+            values = same_width(*values)
+        if target.platform is Platform.AMD:
+            values = workarounds.guarded_operands(op, values)
+        match op.name, values:
+            case "arith.constant", [] if is_narrow(element):
+                return numerics.narrow(constant(op.attributes["value"].value, "f32"), element, target)
+            case "arith.constant", []:
+                return constant(op.attributes["value"].value, storage(element))
+            case "arith.extf", [x] if is_narrow(source):
+                return numerics.widen(x, source, target).cast(element)
+            case "arith.truncf", [x] if is_narrow(element):
+                return numerics.narrow(numerics.widen(x, source, target) if is_narrow(source) else x, element, target)
+            case "arith.bitcast", [x]:
+                return x.bitcast(storage(element))
+            case "arith.select", [condition, a, b]:
+                return select(condition, a, b)
+            case "arith.trunci", [x] if element == "i4":
+                return x.cast("i8") & 0xF
+            case "arith.extui", [x]:
+                return x.cast(element)
+            case _ if is_narrow(element) or is_narrow(source):
+                raise Error("must compute in f32 or wider")
+            case name, values if name in FUNCTIONS:
+                return apply(name, *values)
+            case name, values:
+                values = unify(*values)
+                attributes = {key: op.attributes[key] for key in op.attributes}
+                return Val(
+                    ir.Operation.create(name, [type_of(element, values[0].lanes)], [x.ir for x in values], attributes)
+                )
+        raise AssertionError

@@ -1,0 +1,87 @@
+"""Functions of the `migraphx` dialect that come from outside, and so may need several launches."""
+
+from collections import Counter
+
+from mlir import ir
+from mlir.dialects.func import FuncOp
+
+from nibble.graph import ElementType, Value, ops
+from nibble.graph.access import under_views
+from nibble.graph.mx import is_fp4
+from nibble.lowering.kernel import forms
+from nibble.lowering.kernel.perf_configs import perf_config_of, set_perf_config
+from nibble.lowering.module_attributes import STAGE, TARGET, attribute, set_attribute, target_of
+from nibble.lowering.signatures import SIGNATURES, Signature, describe
+from nibble.lowering.translate.from_mlir import raise_function
+from nibble.lowering.translate.function_attributes import chip_of, is_kernel
+from nibble.lowering.translate.to_mlir import add_function
+from nibble.passes.rewriting import rewrite
+from nibble.plan import calling_convention
+from nibble.plan.kernels import KernelSource
+from nibble.plan.storage import held
+from nibble.targets import Machine
+from nibble_dialects import Diagnostic
+from nibble_runtime.errors import Error
+
+
+def functions(module: ir.Module) -> list[FuncOp]:
+    return [op for op in module.body.operations if isinstance(op, FuncOp)]
+
+
+def named_target(module: ir.Module) -> str | None:
+    return attribute(module, TARGET) or next(filter(None, map(chip_of, functions(module))), None)
+
+
+def _plainly_repeated(x: Value) -> Value:
+    """A stride of 0 as a broadcast, where the passes can see it: it may be what makes a scale one for each block."""
+    return held(x, x.shape.strides).broadcast_to(x.lens)
+
+
+def _cast_scales(value: Value) -> Value | None:
+    match value:
+        case Value(ops.QuantDot(), [a, b, *scales]) if is_fp4(a) and any(x.type is ElementType.F32 for x in scales):
+            return value.op(a, b, *(under_views(scale, lambda x: x.convert(ElementType.E8M0)) for scale in scales))
+    return None
+
+
+def meaning(function: FuncOp, ours: bool) -> calling_convention.Function:
+    """In a kernel of rocMLIR's, the f32 scales of an fp4 product are cast to E8M0. Our own kernels spell that out."""
+    graph = raise_function(function)
+    graph = graph.returning(graph.inline(*map(_plainly_repeated, graph.parameters)))
+    if is_kernel(function) and not ours:
+        graph = rewrite(graph, _cast_scales)
+    return calling_convention.Function(
+        graph.parameters, graph.outputs, graph.name, perf_config=perf_config_of(function)
+    )
+
+
+def migraphx_to_launches(module: ir.Module, fast_math: bool = True) -> None:
+    """The pass that leaves a function for each launch, and says in the module how they are to be called."""
+    if (stage := attribute(module, STAGE)) not in (None, "migraphx"):
+        raise Diagnostic(module.operation, f"is at the stage {stage}, and cannot go back to migraphx")
+    if SIGNATURES in module.operation.attributes:
+        return
+    if not (written := functions(module)):
+        raise Diagnostic(module.operation, "holds no function")
+    target = target_of(module)
+    plans = [_plan(function, target, stage is not None, fast_math) for function in written]
+    sources = [source for _, own in plans for source in own]
+    if repeated := [name for name, count in Counter(x.module.name for x in sources).items() if count > 1]:
+        raise Diagnostic(module.operation, f"would have two kernels named {repeated[0]!r}; rename a function")
+    for op in list(module.body.operations):
+        op.erase()
+    for source in sources:
+        kernel = add_function(module, source.module, arch=target.name)
+        if source.perf_config:
+            set_perf_config(kernel, source.perf_config)
+    module.operation.attributes[SIGNATURES] = forms.to_attribute(tuple(signature for signature, _ in plans))
+    set_attribute(module, STAGE, "migraphx")
+
+
+def _plan(function: FuncOp, target: Machine, ours: bool, fast_math: bool) -> tuple[Signature, list[KernelSource]]:
+    graph = meaning(function, ours)
+    try:
+        fused = calling_convention.fuse(graph, target, fast_math)
+        return describe(function.type, fused), calling_convention.kernel_sources(graph, fused, target)
+    except Error as error:
+        raise Diagnostic(function, f"cannot be compiled: {error}") from None

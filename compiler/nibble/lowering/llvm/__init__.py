@@ -1,0 +1,1 @@
+"""The `llvm` stage, and code generation from it."""

@@ -1,0 +1,1 @@
+"""Between the graph and the `migraphx` dialect, in both directions."""

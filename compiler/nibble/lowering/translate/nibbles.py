@@ -1,0 +1,72 @@
+"""Four-bit numbers, which the graph knows only in pairs within a byte."""
+
+from math import prod
+
+from mlir import ir
+
+from nibble.graph import ElementType, Shape, ShapeError, Value, int4, ops
+from nibble.graph.mx import round_to_fp4
+from nibble.graph.value import parameter
+from nibble.lowering.translate.element_types import HOLDERS
+from nibble.plan.storage import Storage
+from nibble_dialects.migraphx import Role, Shaped, operator_of
+from nibble_dialects.migraphx.shaped import CARRIER, FP4
+
+
+def carriers(block: ir.Block) -> set[ir.Value]:
+    """The fp8 values whose bytes reach a `migraphx.unpack` unchanged."""
+    found: set[ir.Value] = set()
+    for op in reversed(list(block.operations)):
+        if not (operator := operator_of(op)):
+            continue
+        if operator.name == "unpack" and Shaped.of(op.operands[0]).element == CARRIER:
+            found.add(op.operands[0])
+        elif operator.role is not Role.COMPUTES and op.result in found:
+            found.update(op.operands if operator.role is Role.JOINS else [op.operands[0]])
+    return found
+
+
+def unpack(pairs: Value, axis: int) -> Value:
+    """The numbers in each byte of fp4x2 or of 8-bit integers, low nibble first. Signed integers keep their sign."""
+    return ops.UnpackFp4(axis)(pairs) if pairs.type is ElementType.FP4X2 else int4.unpack(pairs, axis)
+
+
+def rounded(x: Value) -> Value:
+    """The nearest fp4 numbers."""
+    return round_to_fp4(x, x.rank - 1) if x.rank else rounded(x.reshape((1,))).reshape(())
+
+
+def _paired_axis(type: Shaped) -> int | None:
+    """The axis whose neighbours share a byte, if every other stride is a whole number of bytes."""
+    odd = [axis for axis, stride in enumerate(type.strides) if stride % 2]
+    if len(odd) > 1:
+        odd = [axis for axis in odd if type.lens[axis] > 1]
+    return odd[0] if len(odd) == 1 and type.strides[odd[0]] == 1 else None
+
+
+def _in_bytes(type: Shaped, axis: int) -> Shape:
+    lens = [(length + 1) // 2 if other == axis else length for other, length in enumerate(type.lens)]
+    return Shape(_pair_type(type), lens, [1 if other == axis else n // 2 for other, n in enumerate(type.strides)])
+
+
+def _pair_type(type: Shaped) -> ElementType:
+    return ElementType.FP4X2 if type.element == FP4 else HOLDERS[type.element]
+
+
+def argument(name: str, type: Shaped) -> tuple[Value, Value]:
+    """A parameter over the bytes of a 4-bit argument, and the argument's numbers."""
+    if (axis := _paired_axis(type)) is not None:
+        pairs = parameter(name, _in_bytes(type, axis))
+        return pairs, unpack(pairs, axis).slice(axis, 0, type.lens[axis])
+    if not (storage := Storage.of(type.lens, type.strides)):
+        raise ShapeError(f"the strides of {type} overlap or interleave")
+    count = prod(storage.block)
+    pairs = parameter(name, Shape(_pair_type(type), [(count + 1) // 2]))
+    return pairs, storage.load(unpack(pairs, 0).slice(0, 0, count))
+
+
+def result(x: Value, type: Shaped) -> tuple[Value, Shape]:
+    """The bytes of an fp4 result, and their layout."""
+    if type.element != FP4 or (axis := _paired_axis(type)) is None:
+        raise ShapeError(f"a 4-bit result must be {FP4}, with one stride of 1 and the others even, unlike {type}")
+    return ops.PackFp4(axis)(x.pad_end(axis, x.lens[axis] % 2)), _in_bytes(type, axis)

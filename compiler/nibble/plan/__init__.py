@@ -1,0 +1,1 @@
+"""The launch plan: which kernels run, in what order, on which buffers."""

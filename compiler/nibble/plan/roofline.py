@@ -1,0 +1,138 @@
+"""Estimates from a chip's peak rates: `bound` from what a kernel did in the emulator, and `place` from its graph."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from nibble.graph import Module, Value, ops
+from nibble.plan.memory import size_of
+from nibble.targets.description import AmdGpu, Cpu, Gpu, Machine
+from nibble_runtime.devices.device import Usage
+from nibble_runtime.element_type import ElementType
+from nibble_runtime.executable import Launch
+
+_MATRIX = re.compile(r"v_(?:mfma|wmma)_\w*16x16x\d+_?([a-z0-9]+)\w*")
+_OPERANDS = {"f32": "float", "f16": "half", "bf16": "bf16", "i8": "int8", "iu8": "int8", "f8f6f4": "fp4x2"}
+"""By the end of a mnemonic. The rest are fp8, which is as quick as int8; `f8f6f4` is taken at its quickest."""
+
+NOMINAL_CLOCK, NOMINAL_BANDWIDTH = 3e9, 20e9
+"""Of one core of a CPU. A target names an instruction set, which says nothing of either."""
+
+
+@dataclass(frozen=True, order=True)
+class Bound:
+    """No launch is quicker than `seconds`, in which the part named by `limit` would never rest."""
+
+    seconds: float
+    limit: str
+
+
+def bound(target: AmdGpu, launch: Launch, usage: Usage) -> Bound:
+    """Memory is taken to move each byte once, whatever the caches hold; and a SIMD without a wave to do nothing."""
+    counters, simds = usage.counters, min(usage.counters.waves, target.compute_units * target.simd.count)
+    *inputs, result = launch.arguments
+    moved = min(counters.bytes_read["global"], sum(buffer.size for buffer in set(inputs))) + result.size
+    matrix = sum(count * _cycles(target, opcode) for opcode, count in counters.opcodes.items())
+    vector = counters.instructions["valu"] * target.wave // target.simd.lanes
+    return max(
+        Bound(moved / target.bandwidth, "memory"),
+        Bound(matrix / simds / target.clock, "matrix"),
+        Bound(vector / simds / target.clock, "valu"),
+    )
+
+
+def _cycles(target: AmdGpu, opcode: str) -> int:
+    found = _MATRIX.fullmatch(opcode)
+    instruction = found and target.matrix_instruction(ElementType.parse(_OPERANDS.get(found[1], "int8")))
+    return instruction.cycles if instruction else 0
+
+
+def occupancy(target: AmdGpu, launch: Launch, usage: Usage) -> float:
+    return waves_that_fit(target, launch.kernel.block, usage.registers, usage.lds)
+
+
+def waves_that_fit(target: AmdGpu, block: int, registers: int, lds: int) -> float:
+    """The waves that a SIMD has room for, by registers and by LDS."""
+    simd, waves = target.simd, -(-block // target.wave)
+    blocks = max(-(-registers // simd.register_block), 1)
+    by_registers = min(simd.registers // (blocks * simd.register_block), simd.waves)
+    return min(by_registers, target.shared_memory // lds * waves / simd.count) if lds else by_registers
+
+
+@dataclass(frozen=True)
+class Roof:
+    """The peak operations a second of the `matrix` or the `vector` unit, and the peak bytes a second of memory."""
+
+    unit: str
+    rate: float
+    bandwidth: float
+
+    @property
+    def ridge(self) -> float:
+        return self.rate / self.bandwidth
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a kernel stands under its roof."""
+
+    roof: Roof
+    operations: int
+    bytes: int
+    busy: float
+    """The share of the chip's SIMDs that get a wave."""
+
+    @property
+    def intensity(self) -> float:
+        return self.operations / self.bytes
+
+    @property
+    def bound(self) -> Bound:
+        computing = self.operations / (self.roof.rate * self.busy)
+        return max(Bound(self.bytes / self.roof.bandwidth, "memory"), Bound(computing, self.roof.unit))
+
+
+def roof(target: Machine, operands: Sequence[ElementType] = ()) -> Roof:
+    """Of the matrix instruction for the slowest of `operands`; with none, of f32 multiply-adds."""
+    if isinstance(target, Cpu):
+        multiply_adds = 2 * target.vector_bytes // ElementType.F32.size
+        return Roof("vector", 2 * multiply_adds * NOMINAL_CLOCK, NOMINAL_BANDWIDTH)
+    assert isinstance(target, Gpu)
+    rates = [16 * 16 * x.k / x.cycles for x in target.matrix_instructions if x.operand in operands]
+    in_a_cycle = 2 * min(rates, default=target.simd.lanes) * target.compute_units * target.simd.count
+    return Roof("matrix" if rates else "vector", in_a_cycle * target.clock, target.bandwidth)
+
+
+def place(target: Machine, kernel: Module, operands: Sequence[ElementType], grid: int, block: int) -> Place:
+    """`operands` are the types that its matrix instructions take. Beside a product, no other operator is counted."""
+    needed, busy = _needed_elements(kernel), 1.0
+    products = [_product_operations(value) for value in kernel.values if isinstance(value.op, ops.Product)]
+    elementwise = [needed[value] for value in kernel.values if isinstance(value.op, ops.Elementwise)]
+    sums = [needed[value.inputs[-1]] for value in kernel.values if isinstance(value.op, ops.Reduce | ops.Serial)]
+    moved = sum(min(needed[x], x.shape.span) * x.type.size for x in kernel.parameters) + size_of(kernel.outputs[0])
+    if isinstance(target, Gpu):
+        waves = min(-(-block // target.wave), target.simd.count)
+        busy = min(grid * waves / (target.compute_units * target.simd.count), 1)
+    return Place(roof(target, operands), sum(products or elementwise + sums), moved, busy)
+
+
+def _needed_elements(kernel: Module) -> Counter[Value]:
+    """At most how many of each value go into the result. A slice or a gather reads only a part of its input."""
+    needed = Counter({value: value.shape.elements for value in kernel.outputs})
+    for value in reversed(kernel.values):
+        reads_one = isinstance(value.op, ops.View | ops.Elementwise | ops.Gather | ops.Pad | ops.Concat)
+        for x in value.inputs:
+            needed[x] = min(needed[x] + needed[value], x.shape.elements) if reads_one else x.shape.elements
+    return needed
+
+
+def _product_operations(product: Value) -> int:
+    a, b, *_ = product.inputs
+    match product.op:
+        case ops.Convolution():
+            return 2 * product.shape.elements * prod(b.lens[1:])
+        case ops.Attention():
+            return 2 * (a.shape.elements + product.shape.elements) * b.lens[-1]
+    return 2 * product.shape.elements * a.lens[-1]

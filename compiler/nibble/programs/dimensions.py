@@ -1,0 +1,101 @@
+"""Which axes of a model's inputs stay open, and which of those is the batch."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from nibble.frontends.onnx.options import ImportOptions, Range
+from nibble_runtime.errors import Error
+
+Declared = Mapping[str, tuple[int | str, ...] | None]
+"""As a model has them: a name, possibly empty, for each open axis, and None for an open rank."""
+
+Dims = Mapping[str, tuple[int | Range, ...] | None]
+
+MAX_BATCH = 1024
+"""Padding is shown to be right for one batch size at a time, so their number is limited."""
+
+MAX_PROGRAMS = 64
+
+NO_BATCH = "batch sizes need an ONNX model with an input whose first axis is open; --dyn-input-dim opens one"
+
+
+def powers_of_two(largest: int) -> tuple[int, ...]:
+    """Up to `largest`, and then `largest` itself."""
+    return (*(1 << power for power in range((largest - 1).bit_length())), largest)
+
+
+def batch_size(place: str, word: str) -> int:
+    digits = word.strip()
+    if not (digits.isascii() and digits.isdecimal() and len(digits) < 10 and 1 <= int(digits) <= MAX_BATCH):
+        raise Error(f"{place}: a batch size is a whole number from 1 to {MAX_BATCH}, not {word!r}")
+    return int(digits)
+
+
+def batch_sizes(place: str, words: str) -> tuple[int, ...]:
+    """From a list such as `1,4,12`."""
+    if len(sizes := {batch_size(place, word) for word in words.split(",")}) > MAX_PROGRAMS:
+        raise Error(f"{place}: a program holds at most {MAX_PROGRAMS} batch sizes, not {len(sizes)}")
+    return tuple(sorted(sizes))
+
+
+def open_dims(declared: Declared, options: ImportOptions) -> Dims:
+    """Each input's lengths under `options`, with a `Range` for those that each run decides."""
+    if unknown := [name for name in options.input_ranges if name not in declared]:
+        raise Error(f"there is no input {unknown[0]!r}; the inputs are {', '.join(map(repr, declared)) or 'none'}")
+    dims = {name: _input_dims(name, lens, options) for name, lens in declared.items()}
+    if not options.batch_sizes:
+        return dims
+    batch = Range(optimals=options.batch_sizes, name="batch")
+    axes = _batch_axes(declared, options)
+    return {
+        name: lens and tuple(batch if axis in axes[name] else n for axis, n in enumerate(lens))
+        for name, lens in dims.items()
+    }
+
+
+def _input_dims(
+    name: str, declared: tuple[int | str, ...] | None, options: ImportOptions
+) -> tuple[int | Range, ...] | None:
+    if name in options.input_ranges:
+        return tuple(options.input_ranges[name])
+    if name in options.map_input_dims:
+        return tuple(options.map_input_dims[name])
+    if declared is None:
+        return None if options.default_range else ()
+    return tuple(_open_axis(n, options) if isinstance(n, str) else n for n in declared)
+
+
+def _open_axis(name: str, options: ImportOptions) -> int | Range:
+    if name in options.dim_params:
+        return options.dim_params[name]
+    if lengths := options.named_ranges.get(name, options.default_range):
+        return replace(lengths, name=name)
+    return options.default_dim_value or 1
+
+
+def _batch_axes(declared: Declared, options: ImportOptions) -> dict[str, list[int]]:
+    """Every open first axis, even of an input whose lengths are given, and any other axis with the name of one."""
+    stated: dict[str, tuple[int | str | Range, ...]]
+    stated = {name: options.input_ranges.get(name) or lens or () for name, lens in declared.items()}
+    firsts = [lens[0] for lens in stated.values() if lens]
+    leading = [n for n in firsts if isinstance(n, Range) or (isinstance(n, str) and n not in options.dim_params)]
+    names = [n for n in leading if n and isinstance(n, str)]
+    return {
+        name: [axis for axis, n in enumerate(lens) if n in (names if axis else leading)]
+        for name, lens in stated.items()
+    }
+
+
+def unfixed_inputs(declared: Declared, options: ImportOptions) -> list[str]:
+    """Those with a length, other than a batch of given sizes, that nothing fixes."""
+    if not options.default_dim_value:
+        options = replace(options, default_range=Range())
+    return [
+        name
+        for name, lens in open_dims(declared, options).items()
+        if lens is None or any(isinstance(n, Range) and not _is_batch(n, options) for n in lens)
+    ]
+
+
+def _is_batch(lengths: Range, options: ImportOptions) -> bool:
+    return bool(options.batch_sizes) and lengths == Range(optimals=options.batch_sizes, name="batch")

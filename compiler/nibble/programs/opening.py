@@ -1,0 +1,58 @@
+"""Tells what an ONNX file holds under the user's options: a compiled context, a dynamic model or a fixed one."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import cast
+
+from onnx import ValueInfoProto
+
+from nibble.frontends.onnx.model import Model
+from nibble.frontends.onnx.options import ImportOptions, Range
+from nibble.frontends.onnx.report import Problem, Refusal, Report, text_of
+from nibble.frontends.onnx.source import Origin, declared_lens, read
+from nibble.frontends.onnx.source import Source as ModelFile
+from nibble.programs import context
+from nibble.programs.dimensions import Declared, open_dims, unfixed_inputs
+from nibble.programs.dynamic import Dynamic
+from nibble.programs.sources import Imported, Precompiled, Source, from_model
+from nibble_runtime.errors import Error
+
+
+def open_model(file: ModelFile, options: ImportOptions) -> Source:
+    try:
+        if any(map(context.is_context, file.nodes)):
+            return Precompiled(context.load_model(file))
+        dims = open_dims(_declared(file.inputs), options)
+    except Error as error:
+        raise Refusal(Report(file.name, (Problem("file", "", str(error)),))) from None
+    if any(lens is None or any(isinstance(n, Range) for n in lens) for lens in dims.values()):
+        return Dynamic(file, options, dims)
+    given = {name: cast(tuple[int, ...], dims[name]) for name in options.input_ranges}
+    return from_model(Model(file, replace(options, map_input_dims={**options.map_input_dims, **given})))
+
+
+def _declared(inputs: Iterable[ValueInfoProto]) -> Declared:
+    return {text_of(value.name): declared_lens(value) for value in inputs}
+
+
+def require_fixed_shapes(inputs: Iterable[ValueInfoProto], options: ImportOptions, ways_forward: str) -> None:
+    """A context has no compiler behind it, so it cannot wait for a run to learn its shapes, nor should it guess."""
+    if names := unfixed_inputs(declared := _declared(inputs), options):
+        shapes = ", ".join(f"{name!r} {_show(options.input_ranges.get(name, declared[name]))}" for name in names)
+        raise Error(f"an EPContext needs fixed shapes, and these inputs are dynamic: {shapes}; {ways_forward}")
+
+
+def _show(lens: object) -> str:
+    return f"[{', '.join(str(n if n != '' else '?') for n in lens)}]" if isinstance(lens, tuple) else "(of any rank)"
+
+
+def survey(origin: Origin, options: ImportOptions) -> Report:
+    """As `nibble.onnx.check.check`, for contexts and dynamic models too."""
+    file = read(origin, options)
+    try:
+        source = open_model(file, options)
+        source.check()
+    except Refusal as refusal:
+        return refusal.report
+    model = source.example if isinstance(source, Dynamic) else source.model if isinstance(source, Imported) else None
+    return Report(file.name, deciding=tuple(sorted(model.deciding if model else ())))

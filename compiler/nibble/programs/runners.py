@@ -1,0 +1,147 @@
+"""What a program becomes when it is compiled: something that turns inputs into outputs."""
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import cached_property
+from threading import Lock
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from nibble.graph import Array, ElementType, Module, reference
+from nibble.programs.dynamic import Dynamic
+from nibble.programs.sources import Dependent, Fixed, Precompiled, Source
+from nibble.targets import REFERENCE, Target
+from nibble_runtime import Program, selection
+from nibble_runtime.executable import Executable
+
+if TYPE_CHECKING:
+    from nibble_runtime.session import Session
+
+MAX_SPECIALIZATIONS = 32
+
+
+class Output(NamedTuple):
+    name: str
+    type: ElementType
+    array: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """Evaluates the graph in NumPy."""
+
+    module: Module
+
+    def run(self, inputs: Mapping[str, object]) -> list[Output]:
+        source = Fixed(self.module)
+        arrays = reference.run(self.module, list(source.checked(inputs).values()))
+        return list(map(Output, source.output_names, [value.type for value in self.module.outputs], arrays))
+
+
+@dataclass(frozen=True, eq=False)
+class Native:
+    """Runs machine code. The device is opened at the first run, so compiling needs none."""
+
+    executable: Executable
+    device: int | None = None
+    """The number of the GPU to run on, if the user named one."""
+
+    @cached_property
+    def session(self) -> "Session":
+        from nibble_runtime.session import Session
+
+        return Session(self.executable, self.device)
+
+    def run(self, inputs: Mapping[str, object]) -> list[Output]:
+        results = zip(self.executable.outputs, self.session.run(inputs), strict=True)
+        return [Output(tensor.name, tensor.type, array) for tensor, array in results]
+
+
+class Batched:
+    """Runs the executables that a saved program holds for several batch sizes."""
+
+    def __init__(self, executables: tuple[Executable, ...], device: int | None = None) -> None:
+        self.executables, self._program = executables, Program(executables, device=device)
+
+    def run(self, inputs: Mapping[str, object]) -> list[Output]:
+        results = zip(self._program.outputs, self._program.run(inputs), strict=True)
+        return [Output(tensor.name, tensor.type, array) for tensor, array in results]
+
+
+class Specializing:
+    """Compiles when the deciding inputs are known, and keeps the programs that were used last."""
+
+    def __init__(self, source: Dependent, target: Target, fast_math: bool) -> None:
+        self.source, self.target, self.fast_math = source, target, fast_math
+        self._compiled: dict[frozenset[tuple[str, bytes]], Reference | Native] = {}
+        self._lock = Lock()
+
+    def run(self, inputs: Mapping[str, object]) -> list[Output]:
+        if self._halves:
+            head, tail = self._halves
+            return tail.run({output.name: output.array for output in head.run(inputs)})
+        return self.specialization(inputs).run(inputs)
+
+    @cached_property
+    def _halves(self) -> "tuple[Reference | Native, Specializing] | None":
+        """What comes before the data that decides a shape is compiled only once."""
+        if not (halves := self.source.model.halves()):
+            return None
+        head, tail = halves
+        rest = Specializing(Dependent(tail), self.target, self.fast_math)
+        return compile_graph(head, self.target, self.fast_math), rest
+
+    def specialization(self, inputs: Mapping[str, object]) -> Reference | Native:
+        arrays = self.source.checked(inputs)
+        with self._lock:
+            if (runner := self._compiled.pop(self._key(arrays), None)) is None:
+                copies = {name: array.copy() for name, array in arrays.items()}  # Some become the graph's literals.
+                runner = compile_graph(self.source.model.module(copies, self._evaluate), self.target, self.fast_math)
+            self._compiled[self._key(arrays)] = runner  # Making the graph may have shown that more inputs decide.
+            if len(self._compiled) > MAX_SPECIALIZATIONS:
+                del self._compiled[next(iter(self._compiled))]
+            return runner
+
+    def _key(self, inputs: Mapping[str, Array]) -> frozenset[tuple[str, bytes]]:
+        return frozenset((name, inputs[name].tobytes()) for name in self.source.model.deciding)
+
+    def _evaluate(self, part: Module, inputs: Mapping[str, Array]) -> list[Array]:
+        return [output.array for output in compile_graph(part, self.target, self.fast_math).run(inputs)]
+
+
+class Runner(Protocol):
+    def run(self, inputs: Mapping[str, object]) -> list[Output]: ...
+
+
+def load_executables(executables: tuple[Executable, ...], device: int | None = None) -> Native | Batched:
+    """They are all for one target."""
+    return Batched(executables, device) if executables[0].batch else Native(executables[0], device)
+
+
+def compile_graph(
+    module: Module, target: Target, fast_math: bool, debug: bool = False, executor: Executor | None = None
+) -> Reference | Native:
+    if target is REFERENCE:
+        return Reference(module)
+    from nibble.compilation.compiler import Options, compile_function, compile_module
+    from nibble.plan.calling_convention import Function
+
+    options = Options(fast_math=fast_math, debug=debug, executor=executor)
+    if isinstance(module, Function):
+        return Native(compile_function(module, target, options), target.device)
+    return Native(compile_module(module, target, options), target.device)
+
+
+def compile_source(
+    source: Source, target: Target, fast_math: bool, debug: bool = False, executor: Executor | None = None
+) -> Runner:
+    """What is compiled later, during a run, does without the `executor`, which may be shut down by then."""
+    if isinstance(source, Precompiled):
+        return load_executables(selection.for_target(source.executables, str(target)), target.device)
+    if isinstance(source, Dynamic):
+        from nibble.programs.resizing import Resizing
+
+        return Resizing(source, lambda fixed: compile_source(fixed, target, fast_math, debug))
+    if isinstance(source, Dependent):
+        return Specializing(source, target, fast_math)
+    return compile_graph(source.graph(), target, fast_math, debug, executor)

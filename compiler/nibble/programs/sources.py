@@ -1,0 +1,160 @@
+"""What a program is compiled from: a graph, an ONNX model, MLIR text, or machine code."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
+
+from nibble.graph import Array, Module, Shape
+from nibble_runtime import batching, selection
+from nibble_runtime.arguments import check_arguments
+from nibble_runtime.errors import Error
+from nibble_runtime.executable import Executable, Tensor
+
+if TYPE_CHECKING:
+    from nibble.builders.folding import Evaluate
+
+
+class Replayable(Protocol):
+    """What builds its graph anew for the values of some inputs. An ONNX `Model` is one."""
+
+    inputs: dict[str, Shape]
+    deciding: frozenset[str]
+
+    @property
+    def refusal(self) -> Error | None: ...
+
+    @property
+    def output_names(self) -> tuple[str, ...]: ...
+
+    def halves(self) -> "tuple[Module, Replayable] | None": ...
+
+    def module(self, known: Mapping[str, Array] = ..., evaluate: "Evaluate | None" = None) -> Module: ...
+
+
+class Source:
+    def graph(self) -> Module:
+        """Raises `Error` if there is none."""
+        raise NotImplementedError
+
+    def graph_for(self, inputs: Mapping[str, Array]) -> Module:
+        return self.graph()
+
+    def transformed(self, change: Callable[[Module], Module]) -> "Source":
+        return Fixed(change(self.graph()))
+
+    def check(self) -> None:
+        """Raises `Error` for a model that does not work at the lengths that it was given."""
+
+    @property
+    def inputs(self) -> Mapping[str, Shape]:
+        return {name: value.shape for name, value in self.graph().named_parameters.items()}
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self.graph().output_labels
+
+    def checked(self, given: Mapping[str, object]) -> dict[str, Array]:
+        """One array of the right type and lengths for each input, in the order of `inputs`."""
+        tensors = [Tensor(name, shape.type, shape.lens, shape.strides) for name, shape in self.inputs.items()]
+        return dict(zip(self.inputs, check_arguments(tensors, given), strict=True))
+
+
+@dataclass(frozen=True)
+class Fixed(Source):
+    module: Module
+
+    def graph(self) -> Module:
+        return self.module
+
+
+@dataclass(frozen=True)
+class Imported(Source):
+    """An ONNX model. Its inputs are known even if it has no graph at their present lengths."""
+
+    model: Replayable
+
+    def graph(self) -> Module:
+        return self.model.module()
+
+    def graph_for(self, inputs: Mapping[str, Array]) -> Module:
+        return self.model.module(inputs)
+
+    def check(self) -> None:
+        if self.model.refusal:
+            raise self.model.refusal
+
+    @property
+    def inputs(self) -> Mapping[str, Shape]:
+        return self.model.inputs
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self.model.output_names
+
+
+class Dependent(Imported):
+    """A program in which the values of some inputs decide a shape."""
+
+    def graph(self) -> Module:
+        raise Error(f"the model has no graph until it is run: {self}")
+
+    def __str__(self) -> str:
+        return f"its shapes depend on the values of input {', '.join(map(repr, sorted(self.model.deciding)))}"
+
+
+@dataclass(frozen=True)
+class Mlir(Source):
+    """The text of an MLIR stage. It is raised to a graph only if one is asked for."""
+
+    text: str
+    filename: str
+
+    @cached_property
+    def raised(self) -> tuple[Module, str | None]:
+        """The graph, and the target that the text names."""
+        from nibble.compilation.stages import raise_text
+
+        return raise_text(self.text, self.filename)
+
+    def graph(self) -> Module:
+        return self.raised[0]
+
+
+@dataclass(frozen=True)
+class Precompiled(Source):
+    """The executables of a saved program. Its inputs are those of the batch in `lens`, or else of the largest."""
+
+    executables: tuple[Executable, ...]
+    lens: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    offload_copy: bool = True
+    """As it was given to `program.compile` before the program was saved."""
+    device: int | None = None
+    """The number of the GPU to run on, if the user named one."""
+
+    def graph(self) -> Module:
+        raise Error("a saved program that is compiled holds no graph; use the model that it was compiled from")
+
+    @cached_property
+    def preferred(self) -> tuple[Executable, ...]:
+        """The executables to run unless a target is named."""
+        return selection.for_target(self.executables, None, self.device, quiet=True)
+
+    @property
+    def inputs(self) -> Mapping[str, Shape]:
+        executable, size = selection.for_batch(self.preferred, self.lens)
+        if (tensors := batching.inputs_at(executable, size)) is executable.inputs:
+            return {tensor.name: shape_of(tensor) for tensor in tensors}
+        return {tensor.name: Shape(tensor.type, tensor.lens) for tensor in tensors}
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(tensor.name for tensor in self.executables[0].outputs)
+
+
+def from_model(model: Replayable) -> Source:
+    return Dependent(model) if model.deciding and not model.refusal else Imported(model)
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    return Shape(tensor.type, tensor.lens, tensor.strides)

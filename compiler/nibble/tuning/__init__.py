@@ -1,1 +1,0 @@
-"""Times the tiles that each product may have, and remembers the fastest."""

@@ -1,0 +1,29 @@
+// RUN: nibble compile %s --target gfx950 --emit asm -o %t.s
+// RUN: FileCheck %s < %t.s
+// RUN: %python %S/../../../../benchmarks/amd.py --loop %t.s | FileCheck %s --check-prefix=RATIO
+
+// RATIO: {{^0\.[0-9]+}} other instructions for each of 128 MFMAs, {{[0-9]+}} registers, 0 bytes of scratch
+
+// Nothing is written to LDS from registers, the sums never move, and one barrier serves a step.
+// CHECK:          {{^}}.LBB0_1:
+// CHECK-NOT:      {{ds_write|v_accvgpr|vmcnt|s_barrier}}
+// CHECK:          s_waitcnt vmcnt(0) lgkmcnt(0)
+// CHECK:          s_barrier
+// CHECK-NOT:      {{ds_write|v_accvgpr|vmcnt|s_barrier}}
+
+// The loads are dealt out among the matrix instructions.
+// CHECK:          buffer_load_dwordx4 {{.*}} offen lds
+// CHECK-NOT:      buffer_load
+// CHECK:          v_mfma_f32_16x16x32_f16 a[
+// CHECK:          buffer_load_dwordx4 {{.*}} offen lds
+// CHECK-NOT:      {{ds_write|v_accvgpr|vmcnt|s_barrier}}
+// CHECK:          s_cbranch_scc1 .LBB0_1
+// CHECK-COUNT-32: global_store_dwordx4
+// CHECK-NOT:      global_store
+
+module: "main"
+a = @param:a -> half_type, {8192, 8192}, {8192, 1}
+b = @param:b -> half_type, {8192, 8192}, {8192, 1}
+@2 = transpose[permutation={1, 0}](b) -> half_type, {8192, 8192}, {1, 8192}
+@3 = dot(a,@2) -> half_type, {8192, 8192}, {8192, 1}
+@4 = @return(@3)

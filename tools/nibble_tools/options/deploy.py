@@ -1,0 +1,88 @@
+"""The options of `nibble compile` that shape what is saved: several targets, batch sizes, and EPContext models."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from nibble import Error
+from nibble.programs import dimensions
+from nibble.programs.documents import Document, DynamicDocument, OnnxDocument, to_saved
+from nibble.programs.dynamic import Dynamic
+from nibble.programs.runners import compile_source
+from nibble.programs.sources import Precompiled, Source
+from nibble.targets import REFERENCE, Target
+from nibble_runtime.executable import Batch
+from nibble_runtime.saved import SavedProgram
+from nibble_tools import output
+from nibble_tools.options.program import choose_targets
+
+_WAYS_FORWARD = (
+    "fix them with --input-dim or --dim-param, or leave just the batch open with --max-dynamic-batch or --batch-sizes"
+)
+
+
+def add_deploying_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("saved programs", "--target may list several, as in cpu,gfx950")
+    sizes = group.add_mutually_exclusive_group()
+    sizes.add_argument("--max-dynamic-batch", metavar="N", help="save the batches that are powers of two, up to N")
+    sizes.add_argument("--batch-sizes", metavar="N,N...", help="save these batches")
+    group.add_argument("--ep-context", metavar="OUT.onnx", help="write an EPContext model, and the program beside it")
+    group.add_argument("--embed", action="store_true", help="put the program inside the EPContext model")
+
+
+def check_deploying_options(arguments: Namespace) -> None:
+    if arguments.embed and arguments.ep_context is None:
+        raise Error("--embed needs --ep-context")
+    if arguments.ep_context is not None and (arguments.emit or arguments.output):
+        raise Error("--ep-context names the output itself, so it takes neither --emit nor -o")
+    if arguments.ep_context == "" or (arguments.ep_context and Path(arguments.ep_context).is_dir()):
+        raise Error(f"--ep-context takes the name of a file, not {arguments.ep_context!r}")
+    if (
+        arguments.ep_context not in (None, "-")
+        and Path(arguments.ep_context).resolve() == Path(arguments.file).resolve()
+    ):
+        raise Error("the context would overwrite the model; name another file")
+    if arguments.format and (arguments.emit or arguments.ep_context):
+        raise Error(f"--{arguments.format} chooses what is written, so it takes neither --emit nor --ep-context")
+    if arguments.emit and batch_sizes(arguments):
+        raise Error("--emit prints one batch size; choose it with --batch")
+
+
+def batch_sizes(arguments: Namespace) -> tuple[int, ...]:
+    if arguments.max_dynamic_batch is not None:
+        return dimensions.powers_of_two(dimensions.batch_size("--max-dynamic-batch", arguments.max_dynamic_batch))
+    return () if arguments.batch_sizes is None else dimensions.batch_sizes("--batch-sizes", arguments.batch_sizes)
+
+
+def saved_program(source: Source, targets: list[Target], arguments: Namespace) -> SavedProgram:
+    if batch_sizes(arguments) and not isinstance(source, Dynamic):
+        raise Error(dimensions.NO_BATCH)
+    programs = [to_saved(compile_source(source, target, arguments.fast_math, arguments.debug)) for target in targets]
+    if isinstance(source, Dynamic):
+        _note_gaps([executable.batch for executable in programs[0].executables if executable.batch], arguments)
+    if len(names := [x.executables[0].target for x in programs if x.executables]) != len(set(names)):
+        raise Error(f"a saved program holds each chip once, not {', '.join(names)}")
+    executables = tuple(x for program in programs for x in program.executables)
+    offload_copy = source.offload_copy if isinstance(source, Precompiled) else True
+    return replace(programs[0], executables=executables, offload_copy=offload_copy)
+
+
+def _note_gaps(batches: list[Batch], arguments: Namespace) -> None:
+    served = {size for batch in batches for size in (batch.size, *batch.pads)}
+    if batch_sizes(arguments) and len(served) < max(served):
+        sizes = ", ".join(map(str, sorted(served)))
+        output.note(f"padding a batch might change this model's results, so it will run only batch sizes {sizes}")
+
+
+def write_context(document: Document, arguments: Namespace) -> None:
+    """On standard output a context has no folder, so its program goes to the model's."""
+    from nibble.programs.context import context_model
+    from nibble.programs.opening import require_fixed_shapes
+
+    if isinstance(document, OnnxDocument | DynamicDocument):
+        require_fixed_shapes(document.file.inputs, document.options, _WAYS_FORWARD)
+    if REFERENCE in (targets := choose_targets(arguments, document)):
+        raise Error("an EPContext holds machine code, which target ref does not have")
+    executables = saved_program(document.source, targets, arguments).executables
+    beside = Path(arguments.file if arguments.ep_context == "-" else arguments.ep_context)
+    output.write(context_model(executables, None if arguments.embed else beside), arguments.ep_context)
