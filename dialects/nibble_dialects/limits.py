@@ -6,7 +6,7 @@ from math import prod
 from mlir import ir
 
 from nibble_dialects.diagnostics import Diagnostic
-from nibble_dialects.source import COMMENT, STRING, Source, punctuation
+from nibble_dialects.source import COMMENT, STRING, SourceText, punctuation
 
 MAX_NESTING = 200
 MAX_DIGITS = 1000
@@ -22,7 +22,7 @@ _SUSPECTS = re.compile(
 )
 
 
-def check_limits(source: Source) -> None:
+def check_limits(source: SourceText) -> None:
     if binary := re.search("[\0\ud800-\udfff]", source.text):
         raise Diagnostic(source.place(binary.start()), "this is not UTF-8 text")
     for match, depth in punctuation(source.text, 0):

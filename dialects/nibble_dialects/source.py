@@ -33,7 +33,7 @@ def split_list(text: str) -> list[str]:
     return list(filter(None, items))
 
 
-class Source:
+class SourceText:
     def __init__(self, text: str, filename: str) -> None:
         self.text, self.filename = text, filename
 
@@ -49,7 +49,7 @@ class Source:
 class Rewritten:
     """Text put together from pieces, each of which stands for some offset in a source."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceText) -> None:
         self.source = source
         self._pieces: list[str] = []
         self._starts: list[int] = []
@@ -69,8 +69,8 @@ class Rewritten:
         self._length += len(text)
 
     @cached_property
-    def result(self) -> Source:
-        return Source("".join(self._pieces), self.source.filename)
+    def result(self) -> SourceText:
+        return SourceText("".join(self._pieces), self.source.filename)
 
     def original(self, line: int, column: int) -> Place:
         """The place in the source that this line and column of the result stand for. MLIR counts columns in bytes."""

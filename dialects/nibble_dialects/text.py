@@ -8,7 +8,7 @@ from nibble_dialects import migraphx
 from nibble_dialects.diagnostics import Diagnostic, Message
 from nibble_dialects.limits import check_limits
 from nibble_dialects.registry import register, verify
-from nibble_dialects.source import Rewritten, Source
+from nibble_dialects.source import Rewritten, SourceText
 from nibble_dialects.traversal import blocks, walk
 
 _UNNAMED = "-"
@@ -18,7 +18,7 @@ _UNNAMED = "-"
 def parse(text: str, filename: str = "<stdin>") -> ir.Module:
     """The verified module, in the current context, with locations in `filename`. Raises `Diagnostic`."""
     register(ir.Context.current)
-    source = Source(text.removeprefix("\ufeff"), filename.encode(errors="replace").decode())
+    source = SourceText(text.removeprefix("\ufeff"), filename.encode(errors="replace").decode())
     check_limits(source)
     generic = migraphx.to_generic(source)
     try:

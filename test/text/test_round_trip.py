@@ -69,7 +69,7 @@ names = st.sampled_from(AWKWARD) | st.text(max_size=5) | st.text("a1:./-@=", max
 def test_names_stay_text(inputs, output, origin, kernel_name):
     a, b, inner = (parameter(name, Shape(F32, [2])) for name in [*inputs, inputs[0]])
     with originating(origin):
-        first, second = (ops.Kernel(Module((inner,), (body,), kernel_name)) for body in (-inner, inner * 2))
+        first, second = (ops.KernelCall(Module((inner,), (body,), kernel_name)) for body in (-inner, inner * 2))
         y = first(a) - second(b)
     module = read_back(Module((a, b), (y,), output_names=(output,))).module
     assert (list(module.named_parameters), module.output_names) == (inputs, (output,))
@@ -99,7 +99,7 @@ def test_attributes_survive(op):
 
 
 def test_every_operator_has_defaults_that_text_can_leave_out():
-    computed = [name for name, op in OPERATORS.items() if op not in (ops.Parameter, ops.Literal, ops.Kernel)]
+    computed = [name for name, op in OPERATORS.items() if op not in (ops.Parameter, ops.Literal, ops.KernelCall)]
     assert [Op.create(name, {}).name for name in computed] == computed
 
 

@@ -23,7 +23,7 @@ def projections(x, widths, quantize=lambda weights: mx.fake_quantize(weights, 0)
 
 def products(target, results):
     kernels = [value.op for value in fuse_for(module_of(*results), get_target(target)).values]
-    inside = [x for kernel in kernels if isinstance(kernel, ops.Kernel) for x in kernel.module.values]
+    inside = [x for kernel in kernels if isinstance(kernel, ops.KernelCall) for x in kernel.module.values]
     return [x.lens[1] for x in inside if isinstance(x.op, ops.Dot | ops.QuantDot)]
 
 

@@ -218,4 +218,4 @@ def _fingerprint(main: Block) -> object:
 def _definition(op: Op) -> object:
     if isinstance(op, ops.Literal):
         return op.type, op.data.shape, op.data.tobytes()
-    return _fingerprint(Block.of(op.module)) if isinstance(op, ops.Kernel) else op
+    return _fingerprint(Block.of(op.module)) if isinstance(op, ops.KernelCall) else op

@@ -15,7 +15,7 @@ from nibble.graph.value import broadcast, literal
 _speculative: ContextVar[bool] = ContextVar("speculative", default=False)
 
 
-def widened(x: Value) -> Value:
+def at_least_f32(x: Value) -> Value:
     """A float narrower than f32 as f32, in which sums and chains of steps are computed; anything else as it is."""
     return x.convert(ElementType.F32) if x.type.is_float and x.type.size < 4 else x
 

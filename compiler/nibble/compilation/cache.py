@@ -32,17 +32,17 @@ _DEFAULT_SIZE = "1G"
 
 
 @dataclass(frozen=True)
-class Settings:
+class CacheSettings:
     folder: Path | None = None
     """In place of the one that the environment names."""
     enabled: bool = True
 
 
-_settings: ContextVar[Settings | None] = ContextVar("settings", default=None)
+_settings: ContextVar[CacheSettings | None] = ContextVar("settings", default=None)
 
 
 @contextmanager
-def using(settings: Settings) -> Iterator[None]:
+def using(settings: CacheSettings) -> Iterator[None]:
     """These settings hold for what the calling thread compiles inside the block."""
     token = _settings.set(settings)
     try:
@@ -51,8 +51,8 @@ def using(settings: Settings) -> Iterator[None]:
         _settings.reset(token)
 
 
-def _current() -> Settings:
-    return _settings.get() or Settings()
+def _current() -> CacheSettings:
+    return _settings.get() or CacheSettings()
 
 
 def folder() -> Path:

@@ -16,7 +16,7 @@ from nibble.graph import Array, ElementType, Module, Value, ops
 from nibble.passes import tracing
 from nibble.passes.pipeline import fuse_for
 from nibble.plan import calling_convention
-from nibble.plan.calling_convention import Function
+from nibble.plan.calling_convention import MlirFunction
 from nibble.plan.kernels import CompiledKernel, KernelSource, launched
 from nibble.plan.memory import check_sizes, plan_arena, size_of
 from nibble.plan.packing import Packing
@@ -186,7 +186,7 @@ def with_progress(results: Iterator[Item], count: int) -> Iterable[Item]:
     return track(results, "Compiling kernels", total=count, console=Console(stderr=True), transient=True)
 
 
-def plan_function(function: Function, target: Machine, options: Options) -> tuple[Module, list[KernelSource]]:
+def plan_function(function: MlirFunction, target: Machine, options: Options) -> tuple[Module, list[KernelSource]]:
     """As `plan_kernels`. A `perf_config` counts for more than the tuning file."""
     with reproducing_graph_passes(function, target, options):
         fused = calling_convention.fuse(function, target, options.fast_math)
@@ -196,7 +196,7 @@ def plan_function(function: Function, target: Machine, options: Options) -> tupl
     return fused, sources if function.perf_config else tuned(sources, target, options)
 
 
-def compile_function(function: Function, target: Target, options: Options) -> Executable:
+def compile_function(function: MlirFunction, target: Target, options: Options) -> Executable:
     """Compiles an MLIR function to an executable, keeping its calling convention."""
     assert isinstance(target, Machine)
     fused, sources = plan_function(function, target, options)

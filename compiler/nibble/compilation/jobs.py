@@ -10,7 +10,7 @@ from nibble.compilation.inspection import inspector
 from nibble.compilation.stages import Emission, between, file_name
 from nibble.graph import Module
 from nibble.lowering import external_functions
-from nibble.lowering.emit.frame import Launch
+from nibble.lowering.emit.frame import LaunchConfig
 from nibble.lowering.kernel import forms
 from nibble.lowering.kernel.conversion import choices
 from nibble.lowering.kernel.perf_configs import set_perf_config
@@ -49,7 +49,7 @@ def _translate(kernels: Sequence[KernelSource], target: Machine) -> ir.Module:
     module = ir.Module.create()
     set_attribute(module, STAGE, "migraphx")
     set_attribute(module, TARGET, target)
-    if target.copies_boxes and not any(isinstance(kernel, NamedSource) for kernel in kernels):
+    if target.has_tma and not any(isinstance(kernel, NamedSource) for kernel in kernels):
         module.operation.attributes[MAPS_BY_VALUE] = ir.UnitAttr.get()
     for kernel in kernels:
         function = add_function(module, kernel.module, arch=target.name, constants=kernel.constants)
@@ -110,7 +110,7 @@ def compile_kernel(source: KernelSource, target: Machine) -> CompiledKernel:
         return CompiledKernel(kernel, packings, offered)
 
 
-def compile_text(text: str) -> tuple[bytes, dict[str, Launch]]:
+def compile_text(text: str) -> tuple[bytes, dict[str, LaunchConfig]]:
     """The binary of a module that names its target, and how each of its kernels is launched."""
     with _context():
         module = parse(text, "<module>")

@@ -42,7 +42,7 @@ class Candidates:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TuningResult:
     problem: str
     seconds: dict[str, float]
     """For all the program's launches of this problem, the default first. Infinite where the values were wrong."""
@@ -78,7 +78,7 @@ def compile_candidates(module: Module, target: Target, options: Options = DEFAUL
     ]
 
 
-def tune(module: Module, target: Target, path: Path, options: Options = DEFAULTS) -> Iterator[Outcome]:
+def tune(module: Module, target: Target, path: Path, options: Options = DEFAULTS) -> Iterator[TuningResult]:
     """Each winner is in the file at `path` by the time it is given, so that an interruption loses little."""
     if isinstance(target, Gpu):
         _require_gpu(target)
@@ -88,7 +88,7 @@ def tune(module: Module, target: Target, path: Path, options: Options = DEFAULTS
         by_problem[candidates.problem].append(candidates)
     assert isinstance(target, Machine)
     for problem, kernels in by_problem.items():
-        outcome = Outcome(problem, _total_seconds(kernels, target))
+        outcome = TuningResult(problem, _total_seconds(kernels, target))
         if outcome.seconds[outcome.winner] == inf:
             raise InternalError(f"every kernel for {problem} gives wrong values on {target}")
         tuning_file.update(path, target, {problem: outcome.winner})
@@ -119,7 +119,7 @@ def _seconds(candidates: Candidates, target: Machine) -> dict[str, float]:
     known = dict(zip(alone.parameters, inputs.values(), strict=True))
     *arrays, want = reference.evaluate([*operands, *alone.outputs], known)
 
-    assert isinstance(call.op, ops.Kernel)
+    assert isinstance(call.op, ops.KernelCall)
     sessions = {
         name: Session(assemble(alone, alone, [kernel], target), target.device)
         for name, kernel in candidates.compiled.items()

@@ -162,7 +162,7 @@ def get_binary(module: ir.Module, function: str | None = None) -> Binary:
 
 
 def _launch(call: Call, kernels: ir.DictAttr) -> Launch:
-    sizes = forms.from_attribute(kernels[call.symbol], frame.Launch, _KERNELS, least=0)
+    sizes = forms.from_attribute(kernels[call.symbol], frame.LaunchConfig, _KERNELS, least=0)
     return Launch(call.symbol, sizes.grid, sizes.block, call.arguments, sizes.shared, sizes.maps)
 
 

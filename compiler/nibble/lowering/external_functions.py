@@ -44,13 +44,13 @@ def _cast_scales(value: Value) -> Value | None:
     return None
 
 
-def meaning(function: FuncOp, ours: bool) -> calling_convention.Function:
+def meaning(function: FuncOp, ours: bool) -> calling_convention.MlirFunction:
     """In a kernel of rocMLIR's, the f32 scales of an fp4 product are cast to E8M0. Our own kernels spell that out."""
     graph = raise_function(function)
     graph = graph.returning(graph.inline(*map(_plainly_repeated, graph.parameters)))
     if is_kernel(function) and not ours:
         graph = rewrite(graph, _cast_scales)
-    return calling_convention.Function(
+    return calling_convention.MlirFunction(
         graph.parameters, graph.outputs, graph.name, perf_config=perf_config_of(function)
     )
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from nibble.graph import Module, Value
-from nibble.lowering.emit.frame import Launch
+from nibble.lowering.emit.frame import LaunchConfig
 from nibble.lowering.kernel import forms
 from nibble.lowering.tiled.conversion import LAUNCH
 from nibble.plan.kernels import KernelSource, launched
@@ -78,7 +78,7 @@ def signatures_of(module: ir.Module) -> tuple[Signature, ...]:
     return forms.from_attribute(attributes[SIGNATURES], tuple[Signature, ...], SIGNATURES, least=0)
 
 
-def launch_sizes(module: ir.Module) -> dict[str, Launch]:
+def launch_sizes(module: ir.Module) -> dict[str, LaunchConfig]:
     """By kernel, from the `tiled` stage on."""
     kernels = [op.attributes for op in walk(module.operation) if LAUNCH in op.attributes]
-    return {x["sym_name"].value: forms.from_attribute(x[LAUNCH], Launch, LAUNCH, least=0) for x in kernels}
+    return {x["sym_name"].value: forms.from_attribute(x[LAUNCH], LaunchConfig, LAUNCH, least=0) for x in kernels}

@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from nibble.frontends.onnx.model import ImportOptions, load
-from nibble.frontends.onnx.report import Refusal, Report
+from nibble.frontends.onnx.report import ImportReport, Refusal
 from nibble.frontends.onnx.source import true_inputs
 from nibble.frontends.onnx.types import CARRIERS, numpy_type
 from nibble.graph import Array
@@ -93,7 +93,7 @@ run_node = NibbleBackend.run_node
 supports_device = NibbleBackend.supports_device
 
 
-def _obstacles(model: ModelProto) -> Report:
+def _obstacles(model: ModelProto) -> ImportReport:
     """What stops the model whatever the lengths of its inputs."""
     report = check(model)
     return replace(report, problems=tuple(problem for problem in report.problems if problem.kind != "node"))

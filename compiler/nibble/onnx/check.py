@@ -1,13 +1,16 @@
 """Can this model run, and if not, why not."""
 
 from nibble.frontends.onnx.model import ImportOptions, Model
-from nibble.frontends.onnx.report import Problem, Refusal, Report
+from nibble.frontends.onnx.report import ImportReport, Problem, Refusal
 from nibble.frontends.onnx.source import Origin, read
 
-__all__ = ["Problem", "Report", "check"]
+__all__ = ["ImportReport", "Problem", "Report", "check"]
+
+Report = ImportReport
+"""An earlier name, which programs may still use."""
 
 
-def check(origin: Origin, options: ImportOptions | None = None) -> Report:
+def check(origin: Origin, options: ImportOptions | None = None) -> ImportReport:
     """The report with which `load` would refuse the model, or an empty one. A file that is no model is an `Error`."""
     options = options or ImportOptions()
     source = read(origin, options)
@@ -15,4 +18,4 @@ def check(origin: Origin, options: ImportOptions | None = None) -> Report:
         model = Model(source, options)
     except Refusal as refusal:
         return refusal.report
-    return model.refusal.report if model.refusal else Report(source.name, deciding=tuple(sorted(model.deciding)))
+    return model.refusal.report if model.refusal else ImportReport(source.name, deciding=tuple(sorted(model.deciding)))

@@ -16,18 +16,18 @@ WIDEST_CONCAT = 8
 """A kernel reads every input of a concatenation for each element, so wider ones become trees."""
 
 
-def widened(x: Value) -> Value:
+def in_accumulator_type(x: Value) -> Value:
     return x.convert(x.type.accumulator)
 
 
 def inline_kernel(value: Value) -> Value | None:
-    return value.op.module.inline(*value.inputs)[0] if isinstance(value.op, ops.Kernel) else None
+    return value.op.module.inline(*value.inputs)[0] if isinstance(value.op, ops.KernelCall) else None
 
 
 def expand_softmax(value: Value) -> Value | None:
     match value:
         case Value(ops.Softmax(axis) | ops.LogSoftmax(axis), [x]):
-            shifted = widened(x) - ops.ReduceMax((axis,))(widened(x))
+            shifted = in_accumulator_type(x) - ops.ReduceMax((axis,))(in_accumulator_type(x))
             weights = ops.Exp()(shifted)
             total = ops.ReduceSum((axis,))(weights)
             result = weights * ops.Recip()(total) if isinstance(value.op, ops.Softmax) else shifted - ops.Log()(total)
@@ -39,7 +39,7 @@ def expand_reduction(value: Value) -> Value | None:
     """Leaves only sums, products, maxima and minima, each in an accumulator's type."""
     match value:
         case Value(ops.ReduceMean(axes), [x]):
-            wide = widened(x) if x.type.is_float else x.convert(ElementType.F64)
+            wide = in_accumulator_type(x) if x.type.is_float else x.convert(ElementType.F64)
             return (ops.ReduceSum(axes)(wide) / prod(x.lens[axis] for axis in axes)).convert(x.type)
         case Value(ops.ReduceAll(axes) | ops.ReduceAny(axes), [x]):
             extreme = ops.ReduceMin if isinstance(value.op, ops.ReduceAll) else ops.ReduceMax
@@ -47,10 +47,12 @@ def expand_reduction(value: Value) -> Value | None:
         case Value(ops.Reduce(), [x]) if x.lens == value.lens:
             return x
         case Value(ops.Reduce() | ops.PrefixScanSum() as op, [x]) if x.type is not x.type.accumulator:
-            return op(widened(x)).convert(x.type)
+            return op(in_accumulator_type(x)).convert(x.type)
         case Value(ops.ArgExtreme(axis, last), [x]):
             extreme = ops.ReduceMax if isinstance(value.op, ops.Argmax) else ops.ReduceMin
-            found = ops.Equal()(*broadcast(widened(x), extreme((axis,))(widened(x)))).convert(ElementType.BOOL)
+            found = ops.Equal()(*broadcast(in_accumulator_type(x), extreme((axis,))(in_accumulator_type(x)))).convert(
+                ElementType.BOOL
+            )
             found = ops.LogicalOr()(found, ops.IsNan()(x)) if x.type.is_float else found
             places = ops.Broadcast(axis, x.lens)(literal(np.arange(x.lens[axis])))
             candidates = ops.Where()(*broadcast(found, places, 0 if last else x.lens[axis]))
@@ -81,11 +83,11 @@ def expand_pooling(value: Value) -> Value | None:
     if op.mode is ops.PoolingMode.max:
         return pooled(ops.ReduceMax, x, *[ops.extremes(x.type)[0]] * 2)
     if op.mode is ops.PoolingMode.lpnorm:
-        total = pooled(ops.ReduceSum, ops.Pow()(*broadcast(ops.Abs()(widened(x)), op.lp_order)), 0, 0)
+        total = pooled(ops.ReduceSum, ops.Pow()(*broadcast(ops.Abs()(in_accumulator_type(x)), op.lp_order)), 0, 0)
         return ops.Pow()(*broadcast(total, 1 / op.lp_order)).convert(x.type)
     ones = literal(np.ones((1, 1, *x.lens[2:])), x.type.accumulator)
     counts = pooled(ops.ReduceSum, ones, op.count_include_pad, 0)
-    return (pooled(ops.ReduceSum, widened(x), 0, 0) / counts).convert(x.type)
+    return (pooled(ops.ReduceSum, in_accumulator_type(x), 0, 0) / counts).convert(x.type)
 
 
 def expand_movement(value: Value) -> Value | None:

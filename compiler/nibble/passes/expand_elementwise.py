@@ -4,7 +4,7 @@ from math import inf, prod
 
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import broadcast
-from nibble.passes.decompose import widened
+from nibble.passes.decompose import in_accumulator_type
 from nibble.passes.layout import to_first, to_last
 
 
@@ -33,11 +33,11 @@ def expansion(value: Value) -> Value | None:
         case ops.MxScale():
             result = _mx_scale(*value.inputs)
         case ops.Not():
-            result = ops.Equal()(*broadcast(widened(value.inputs[0]), 0))
+            result = ops.Equal()(*broadcast(in_accumulator_type(value.inputs[0]), 0))
         case ops.LogicalAnd() | ops.LogicalOr() | ops.LogicalXor():
             result = _BITWISE[type(value.op)]()(*(x.convert(ElementType.BOOL) for x in value.inputs))
         case op if isinstance(op, _ARITHMETIC):
-            result = _arithmetic(op, *map(widened, value.inputs))
+            result = _arithmetic(op, *map(in_accumulator_type, value.inputs))
         case _:
             return None
     return result.convert(value.type)
@@ -95,7 +95,7 @@ def _clip(x: Value, low: Value | float, high: Value | float) -> Value:
 
 
 def _quantize(result: ElementType, x: Value, scale: Value, zero_point: Value | None = None) -> Value:
-    quotient = widened((widened(x) / widened(scale)).convert(x.type))
+    quotient = in_accumulator_type((in_accumulator_type(x) / in_accumulator_type(scale)).convert(x.type))
     if not result.is_float:
         quotient = ops.Nearbyint()(quotient.convert(ElementType.F64) if result.size >= 4 else quotient)
     shifted = quotient + zero_point.convert(quotient.type) if zero_point else quotient
@@ -103,9 +103,9 @@ def _quantize(result: ElementType, x: Value, scale: Value, zero_point: Value | N
 
 
 def _dequantize(x: Value, scale: Value, zero_point: Value | None = None) -> Value:
-    scale = widened(scale)
+    scale = in_accumulator_type(scale)
     if zero_point:
-        exact = ElementType.I64 if x.type.is_integer and x.type.size >= 4 else widened(x).type
+        exact = ElementType.I64 if x.type.is_integer and x.type.size >= 4 else in_accumulator_type(x).type
         x = x.convert(exact) - zero_point.convert(exact)
     return x.convert(scale.type) * scale
 

@@ -214,7 +214,7 @@ def fuse(module: Module) -> Module:
     for value in filter(groups.__contains__, module.values):
         body, arguments = _outline(groups[value])
         name = kernel_name(body)
-        kernel = ops.Kernel(Module(body.parameters, body.outputs, f"{name}_{names[name]}" if names[name] else name))
+        kernel = ops.KernelCall(Module(body.parameters, body.outputs, f"{name}_{names[name]}" if names[name] else name))
         names[name] += 1
         with originating(value.origin):
             results[value] = kernel(*(results.get(x, x) for x in arguments))

@@ -61,7 +61,7 @@ def graph_passes(target: Target, fast_math: bool) -> list[Pass]:
         decompose,
         *([fold_batch_norm] if fast_math else []),
         fuse_horizontal,
-        *([widen_weights] if target.copies_boxes else []),
+        *([widen_weights] if target.has_tma else []),
         partial(layout_convolution, copy_padded=isinstance(target, Cpu)),
         *(_amd_passes(target, fast_math) if isinstance(target, AmdGpu) else []),
         fuse,

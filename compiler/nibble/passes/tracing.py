@@ -121,7 +121,7 @@ def _show_graph(module: Module) -> str:
 
 
 @dataclass
-class Log:
+class TraceLog:
     """Receives the events of a trace: writes its dumps as they come, and adds up the times of each pass."""
 
     write: Callable[[str], None]

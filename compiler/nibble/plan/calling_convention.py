@@ -36,7 +36,7 @@ _ADD_LAUNCHES = (layout_convolution, split_k, widen_weights)
 
 
 @dataclass(frozen=True, eq=False)
-class Function(Module):
+class MlirFunction(Module):
     """The graph of an MLIR function. Its parameters and outputs have the strides that the function's type states."""
 
     perf_config: str = ""
@@ -51,8 +51,8 @@ class NamedSource(KernelSource):
 
 
 def fuse(module: Module, target: Target, fast_math: bool = True) -> Module:
-    """The `fused` stage, of a `Function` or of any other module."""
-    if not isinstance(module, Function):
+    """The `fused` stage, of a `MlirFunction` or of any other module."""
+    if not isinstance(module, MlirFunction):
         return fuse_for(module, target, fast_math)
     simplified = rewrite(module, join_softmax)  # MIGraphX spells it out, in types that the first passes would widen.
     for run in graph_passes(target, fast_math):
@@ -64,7 +64,7 @@ def fuse(module: Module, target: Target, fast_math: bool = True) -> Module:
     return _as_one_launch(fused, symbol) or _as_several_launches(fused, symbol)
 
 
-def kernel_sources(function: Function, fused: Module, target: Machine) -> list[KernelSource]:
+def kernel_sources(function: MlirFunction, fused: Module, target: Machine) -> list[KernelSource]:
     """One for each launch of `fused`."""
     check_sizes(calls := launched(fused), target)
     return [
@@ -88,7 +88,7 @@ def _laid_out_like(value: Value, declared: Value) -> Value:
 
 
 def _body(call: Value) -> Module:
-    assert isinstance(call.op, ops.Kernel)
+    assert isinstance(call.op, ops.KernelCall)
     return call.op.module
 
 
@@ -131,8 +131,8 @@ def _kernel_of(call: Value, arguments: Sequence[Value], name: str) -> Value:
     copies = {x: parameter(f"x{place}", x.shape) for place, x in enumerate(arguments)}
     for value in in_order([call], stop=set(arguments).__contains__):
         if value not in copies:
-            is_call = isinstance(value.op, ops.Kernel)
+            is_call = isinstance(value.op, ops.KernelCall)
             copies[value] = _body(value).inline(*(copies[x] for x in value.inputs))[0] if is_call else value
     body = replace(_body(call), parameters=tuple(copies[x] for x in arguments), outputs=(copies[call],), name=name)
     with originating(call.origin):
-        return ops.Kernel(body)(*arguments)
+        return ops.KernelCall(body)(*arguments)

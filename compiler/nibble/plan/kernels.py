@@ -22,7 +22,7 @@ class KernelSource:
 
     @staticmethod
     def of(call: Value, debug: bool = False) -> "KernelSource":
-        assert isinstance(call.op, ops.Kernel)
+        assert isinstance(call.op, ops.KernelCall)
         constants = tuple(place for place, x in enumerate(call.inputs) if isinstance(x.op, ops.Literal))
         return KernelSource(call.op.module, constants, debug=debug)
 
@@ -65,7 +65,7 @@ def _plain(attribute: object) -> object:
 
 def launched(fused: Module) -> list[Value]:
     """The calls of kernels that have anything to compute, in order."""
-    return [value for value in fused.values if isinstance(value.op, ops.Kernel) and value.shape.elements]
+    return [value for value in fused.values if isinstance(value.op, ops.KernelCall) and value.shape.elements]
 
 
 def distinct_kernels(fused: Module) -> list[KernelSource]:

@@ -75,7 +75,7 @@ class Roof:
 
 
 @dataclass(frozen=True)
-class Place:
+class RooflinePoint:
     """Where a kernel stands under its roof."""
 
     roof: Roof
@@ -105,7 +105,7 @@ def roof(target: Machine, operands: Sequence[ElementType] = ()) -> Roof:
     return Roof("matrix" if rates else "vector", in_a_cycle * target.clock, target.bandwidth)
 
 
-def place(target: Machine, kernel: Module, operands: Sequence[ElementType], grid: int, block: int) -> Place:
+def place(target: Machine, kernel: Module, operands: Sequence[ElementType], grid: int, block: int) -> RooflinePoint:
     """`operands` are the types that its matrix instructions take. Beside a product, no other operator is counted."""
     needed, busy = _needed_elements(kernel), 1.0
     products = [_product_operations(value) for value in kernel.values if isinstance(value.op, ops.Product)]
@@ -115,7 +115,7 @@ def place(target: Machine, kernel: Module, operands: Sequence[ElementType], grid
     if isinstance(target, Gpu):
         waves = min(-(-block // target.wave), target.simd.count)
         busy = min(grid * waves / (target.compute_units * target.simd.count), 1)
-    return Place(roof(target, operands), sum(products or elementwise + sums), moved, busy)
+    return RooflinePoint(roof(target, operands), sum(products or elementwise + sums), moved, busy)
 
 
 def _needed_elements(kernel: Module) -> Counter[Value]:

@@ -9,8 +9,7 @@ from pathlib import Path
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from nibble.frontends.onnx.report import quoted, text_of
-from nibble.frontends.onnx.source import MAX_FILE_BYTES
-from nibble.frontends.onnx.source import Source as ModelFile
+from nibble.frontends.onnx.source import MAX_FILE_BYTES, ModelFile
 from nibble_runtime import __version__, saved
 from nibble_runtime.atomic import write_atomically
 from nibble_runtime.errors import Error

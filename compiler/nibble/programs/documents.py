@@ -28,7 +28,7 @@ from nibble_runtime.errors import Error
 
 if TYPE_CHECKING:
     from nibble.frontends.onnx.model import Model
-    from nibble.frontends.onnx.source import Source as ModelFile
+    from nibble.frontends.onnx.source import ModelFile
 
 _SAMPLE_SIZE = 4096
 _CONTROL_BYTES = frozenset(range(32)) - frozenset(b"\t\n\v\f\r")

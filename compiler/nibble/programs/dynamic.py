@@ -18,7 +18,7 @@ from nibble_runtime.errors import Error
 
 if TYPE_CHECKING:
     from nibble.frontends.onnx.model import Model
-    from nibble.frontends.onnx.source import Source as ModelFile
+    from nibble.frontends.onnx.source import ModelFile
 
 Lengths = Mapping[str, tuple[int, ...]]
 

@@ -8,9 +8,8 @@ from onnx import ValueInfoProto
 
 from nibble.frontends.onnx.model import Model
 from nibble.frontends.onnx.options import ImportOptions, Range
-from nibble.frontends.onnx.report import Problem, Refusal, Report, text_of
-from nibble.frontends.onnx.source import Origin, declared_lens, read
-from nibble.frontends.onnx.source import Source as ModelFile
+from nibble.frontends.onnx.report import ImportReport, Problem, Refusal, text_of
+from nibble.frontends.onnx.source import ModelFile, Origin, declared_lens, read
 from nibble.programs import context
 from nibble.programs.dimensions import Declared, open_dims, unfixed_inputs
 from nibble.programs.dynamic import Dynamic
@@ -24,7 +23,7 @@ def open_model(file: ModelFile, options: ImportOptions) -> Source:
             return Precompiled(context.load_model(file))
         dims = open_dims(_declared(file.inputs), options)
     except Error as error:
-        raise Refusal(Report(file.name, (Problem("file", "", str(error)),))) from None
+        raise Refusal(ImportReport(file.name, (Problem("file", "", str(error)),))) from None
     if any(lens is None or any(isinstance(n, Range) for n in lens) for lens in dims.values()):
         return Dynamic(file, options, dims)
     given = {name: cast(tuple[int, ...], dims[name]) for name in options.input_ranges}
@@ -46,7 +45,7 @@ def _show(lens: object) -> str:
     return f"[{', '.join(str(n if n != '' else '?') for n in lens)}]" if isinstance(lens, tuple) else "(of any rank)"
 
 
-def survey(origin: Origin, options: ImportOptions) -> Report:
+def survey(origin: Origin, options: ImportOptions) -> ImportReport:
     """As `nibble.onnx.check.check`, for contexts and dynamic models too."""
     file = read(origin, options)
     try:
@@ -55,4 +54,4 @@ def survey(origin: Origin, options: ImportOptions) -> Report:
     except Refusal as refusal:
         return refusal.report
     model = source.example if isinstance(source, Dynamic) else source.model if isinstance(source, Imported) else None
-    return Report(file.name, deciding=tuple(sorted(model.deciding if model else ())))
+    return ImportReport(file.name, deciding=tuple(sorted(model.deciding if model else ())))

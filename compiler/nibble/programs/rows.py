@@ -27,18 +27,18 @@ class RowsMix(Exception):
 
 
 @dataclass(frozen=True)
-class Rows:
+class BatchRows:
     """Where a tensor has the batch: row `r` is every element whose index on `axis` has `index // run % size == r`."""
 
     axis: int
     run: int
     size: int
 
-    def on(self, axis: int) -> "Rows":
-        return Rows(axis, self.run, self.size)
+    def on(self, axis: int) -> "BatchRows":
+        return BatchRows(axis, self.run, self.size)
 
 
-Part = tuple[Value, Rows | None]
+Part = tuple[Value, BatchRows | None]
 """One row of a value, or with None, all of it."""
 
 
@@ -53,7 +53,7 @@ def growing_axes(small: Module, large: Module) -> Axes:
 def row_digest(module: Module, size: int, input_axes: Mapping[str, int | None], output_axes: Axes) -> list[bytes]:
     """Equal for two graphs only if they do the same to each row of their batches. Raises `RowsMix`."""
     wanted = [(y, _leading(y, axis, size)) for y, axis in zip(module.outputs, output_axes, strict=True)]
-    needs: dict[Value, dict[Rows | None, list[Part]]] = {value: {} for value in module.values}
+    needs: dict[Value, dict[BatchRows | None, list[Part]]] = {value: {} for value in module.values}
     for value, rows in wanted:
         needs[value][rows] = []
     for value in reversed(module.values):
@@ -71,16 +71,16 @@ def row_digest(module: Module, size: int, input_axes: Mapping[str, int | None], 
     return [digests[part] for part in wanted]
 
 
-def _leading(value: Value, axis: int | None, size: int) -> Rows | None:
+def _leading(value: Value, axis: int | None, size: int) -> BatchRows | None:
     """Rows that lie one after another along `axis`. A batch of one is its own only row."""
     if axis is None or size == 1:
         return None
     if value.lens[axis] % size or not value.shape.elements:
         raise RowsMix(value)
-    return Rows(axis, value.lens[axis] // size, size)
+    return BatchRows(axis, value.lens[axis] // size, size)
 
 
-def _sources(value: Value, rows: Rows | None) -> Sequence[Rows | None]:
+def _sources(value: Value, rows: BatchRows | None) -> Sequence[BatchRows | None]:
     """What one row of `value` needs of each input."""
     if rows is None or not value.inputs:
         return [None] * len(value.inputs)
@@ -108,13 +108,13 @@ def _sources(value: Value, rows: Rows | None) -> Sequence[Rows | None]:
     raise RowsMix(value)
 
 
-def _before_reshaping(value: Value, rows: Rows) -> Rows:
+def _before_reshaping(value: Value, rows: BatchRows) -> BatchRows:
     """Rows keep their place in row-major order, but must still lie along a single axis."""
     lens, run = value.inputs[0].lens, rows.run * prod(value.lens[rows.axis + 1 :])
     for axis, length in enumerate(lens):
         stride = prod(lens[axis + 1 :])
         if run and stride and run % stride == 0 and length % (run // stride * rows.size) == 0:
-            return Rows(axis, run // stride, rows.size)
+            return BatchRows(axis, run // stride, rows.size)
     raise RowsMix(value)
 
 
@@ -173,7 +173,7 @@ def _action(part: Part) -> object:
     return value.op
 
 
-def _common_row(value: Value, data: Array, rows: Rows) -> Array:
+def _common_row(value: Value, data: Array, rows: BatchRows) -> Array:
     bits = data.view(f"u{data.itemsize}").reshape(-1, rows.size, rows.run * prod(value.lens[rows.axis + 1 :]))
     if (bits != bits[:, :1]).any():
         raise RowsMix(value)

@@ -10,7 +10,7 @@ from nibble.frontends.onnx.model import load_unfitted
 from nibble.frontends.onnx.options import ImportOptions
 from nibble.frontends.onnx.types import element_type
 from nibble.programs.context import OPERATOR, PROVIDER, is_context, maker
-from nibble.provider.graphs import Graph, Node
+from nibble.provider.graphs import OrtGraph, OrtNode
 from nibble_runtime.errors import Error
 
 _log = logging.getLogger(__package__)
@@ -27,9 +27,9 @@ _RANDOM = {
 _MEASURING = {"Shape", "Size"}
 
 
-def partitions(graph: Graph) -> list[list[Node]]:
+def partitions(graph: OrtGraph) -> list[list[OrtNode]]:
     """Each becomes one program. The log says why any other node is left."""
-    taken: set[Node] = set()
+    taken: set[OrtNode] = set()
     foreseeable: set[str] = set()  # What follows from constants and from the lengths of tensors.
     for node in graph.nodes:
         if node.operator in _MEASURING or all(x in foreseeable or graph.is_constant(x) for x in node.reads):
@@ -43,7 +43,7 @@ def partitions(graph: Graph) -> list[list[Node]]:
     return [*([node] for node in contexts), *_group(graph.nodes, taken.difference(contexts))]
 
 
-def _check(graph: Graph, node: Node, foreseeable: Container[str]) -> None:
+def _check(graph: OrtGraph, node: OrtNode, foreseeable: Container[str]) -> None:
     """Raises `Error` unless Nibble computes the node as ONNX Runtime would, and without compiling at every run."""
     if node.is_taken:
         raise Error("another provider has claimed it")
@@ -66,10 +66,10 @@ def _check_type(name: str, code: int) -> None:
     element_type(code)
 
 
-def _group(nodes: list[Node], taken: set[Node]) -> list[list[Node]]:
+def _group(nodes: list[OrtNode], taken: set[OrtNode]) -> list[list[OrtNode]]:
     """A node's stage counts the times that a path to it leaves the taken nodes, so none leaves a stage and returns."""
     made_at: dict[str, tuple[int, bool]] = {}
-    stages: defaultdict[int, list[Node]] = defaultdict(list)
+    stages: defaultdict[int, list[OrtNode]] = defaultdict(list)
     for node in nodes:
         sources = [made_at[name] for name in node.reads if name in made_at]
         stage = max((earlier + (by_us and node not in taken) for earlier, by_us in sources), default=0)

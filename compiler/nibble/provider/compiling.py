@@ -9,15 +9,14 @@ from onnx import NodeProto, ValueInfoProto
 
 from nibble.compilation import cache
 from nibble.frontends.onnx.options import ImportOptions, Range
-from nibble.frontends.onnx.source import Source as ModelFile
-from nibble.frontends.onnx.source import read
+from nibble.frontends.onnx.source import ModelFile, read
 from nibble.graph import Array
 from nibble.programs import context
 from nibble.programs.documents import to_saved
 from nibble.programs.opening import open_model, require_fixed_shapes
 from nibble.programs.runners import Runner, compile_source, load_executables
-from nibble.provider.graphs import Graph, Node
-from nibble.provider.settings import BATCHES_VARIABLE, MAX_BATCH_VARIABLE, Settings, read_settings
+from nibble.provider.graphs import OrtGraph, OrtNode
+from nibble.provider.settings import BATCHES_VARIABLE, MAX_BATCH_VARIABLE, ProviderSettings, read_settings
 from nibble.targets import REFERENCE, default_target
 from nibble_runtime import selection
 from nibble_runtime.errors import Error
@@ -36,7 +35,7 @@ class Partition:
     inputs: Sequence[str]
     outputs: Sequence[str]
     runner: Runner
-    cache: cache.Settings
+    cache: cache.CacheSettings
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         with cache.using(self.cache):  # A run with new shapes compiles.
@@ -52,7 +51,7 @@ class Provider:
     model_outputs: list[str] = field(default_factory=list)
 
     @cached_property
-    def settings(self) -> Settings:
+    def settings(self) -> ProviderSettings:
         """Read only for compiling. Of an error before then, ONNX Runtime makes a session without the provider."""
         return read_settings(self.configuration)
 
@@ -60,7 +59,7 @@ class Provider:
     def _options(self) -> ImportOptions:
         return ImportOptions(default_range=Range(), batch_sizes=self.settings.batch_sizes)
 
-    def compile(self, graphs: Sequence[Graph], fused: Sequence[Node]) -> tuple[list[Partition], list[NodeProto]]:
+    def compile(self, graphs: Sequence[OrtGraph], fused: Sequence[OrtNode]) -> tuple[list[Partition], list[NodeProto]]:
         """A partition for each graph, and if the session asks for them, a context node for each."""
         model_path = graphs[0].model_path
         contents = list(map(self._read, graphs, fused))
@@ -73,7 +72,7 @@ class Provider:
             ]
             return partitions, self._context_nodes(partitions, model_path) if self.settings.writes_context else []
 
-    def _read(self, graph: Graph, fused: Node) -> ModelFile | NodeProto:
+    def _read(self, graph: OrtGraph, fused: OrtNode) -> ModelFile | NodeProto:
         if context.is_context(first := graph.nodes[0].proto):
             return first
         places = {name: place for place, name in enumerate(self.model_outputs)}

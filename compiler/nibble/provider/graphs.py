@@ -19,7 +19,7 @@ def _name(value_info: Handle | None) -> str:
 
 
 @dataclass(frozen=True)
-class Node:
+class OrtNode:
     handle: Handle
 
     @cached_property
@@ -59,13 +59,13 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Graph:
+class OrtGraph:
     handle: Handle
 
     @cached_property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[OrtNode]:
         """Each after those that it reads."""
-        return list(map(Node, abi.items("Graph_GetNodes", self.handle)))
+        return list(map(OrtNode, abi.items("Graph_GetNodes", self.handle)))
 
     @property
     def inputs(self) -> list[ValueInfoProto]:
@@ -102,7 +102,7 @@ class Graph:
         abi.call("Graph_GetOperatorSets", self.handle, domains, versions, count)
         return list(map(helper.make_opsetid, domains, versions))
 
-    def model(self, nodes: Sequence[Node], outputs: Sequence[str]) -> ModelProto:
+    def model(self, nodes: Sequence[OrtNode], outputs: Sequence[str]) -> ModelProto:
         """These nodes, with a copy of their constants. Whatever else they read from outside is an input."""
         model = ModelProto(ir_version=onnx.IR_VERSION, opset_import=self._opsets)
         model.graph.node.extend(node.proto for node in nodes)

@@ -23,7 +23,7 @@ from typing import Any
 from nibble.provider import abi, claiming, shim, values
 from nibble.provider.abi import Handle
 from nibble.provider.compiling import Partition, Provider
-from nibble.provider.graphs import Graph, Node
+from nibble.provider.graphs import OrtGraph, OrtNode
 from nibble.provider.shim import API_VERSION
 from nibble_runtime.errors import Error
 
@@ -76,7 +76,7 @@ def _create_provider(
 
 
 def _claim(address: Handle, handle: Handle, support: Handle) -> None:
-    provider, graph = _providers[address], Graph(handle)
+    provider, graph = _providers[address], OrtGraph(handle)
     if graph.is_subgraph:
         return
     provider.model_inputs, provider.model_outputs = graph.inputs, graph.outputs
@@ -88,7 +88,9 @@ def _claim(address: Handle, handle: Handle, support: Handle) -> None:
 
 def _compile(address: Handle, graphs: Handle, fused: Handle, count: int, made: Handle, contexts: Handle) -> None:
     provider = _providers[address]
-    partitions, nodes = provider.compile([*map(Graph, _words(graphs)[:count])], [*map(Node, _words(fused)[:count])])
+    partitions, nodes = provider.compile(
+        [*map(OrtGraph, _words(graphs)[:count])], [*map(OrtNode, _words(fused)[:count])]
+    )
     for place, partition in enumerate(partitions):
         _words(made)[place] = computation = shim.new("computation")
         _partitions[computation] = partition

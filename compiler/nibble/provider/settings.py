@@ -23,25 +23,25 @@ BATCHES_VARIABLE = "ORT_MIGRAPHX_USE_SPECIFIC_BATCH"
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProviderSettings:
     target: Target | None
     device: int | None
-    cache: cache.Settings
+    cache: cache.CacheSettings
     batch_sizes: tuple[int, ...]
     writes_context: bool
     embeds: bool
     context_path: Path | None
 
 
-def read_settings(configuration: Mapping[str, str]) -> Settings:
+def read_settings(configuration: Mapping[str, str]) -> ProviderSettings:
     options = {key.removeprefix(_PREFIX): value for key, value in configuration.items() if key.startswith(_PREFIX)}
     if unknown := sorted(options.keys() - set(_OPTIONS)):
         raise Error(f"there is no provider option {unknown[0]!r}; the options are {', '.join(_OPTIONS)}")
     device = parse_device("device", options["device"]) if options.get("device") else None
-    return Settings(
+    return ProviderSettings(
         target=get_target(options["target"], device) if options.get("target") else None,
         device=device,
-        cache=cache.Settings(_path(options, "cache_dir"), enabled=not _flag(options, "disable_caching")),
+        cache=cache.CacheSettings(_path(options, "cache_dir"), enabled=not _flag(options, "disable_caching")),
         batch_sizes=_batch_sizes(),
         writes_context=configuration.get("ep.context_enable") == "1",
         embeds=configuration.get("ep.context_embed_mode") == "1",

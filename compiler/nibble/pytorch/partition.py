@@ -18,13 +18,13 @@ from nibble.frontends.aten.tensors import tensors_in
 from nibble.frontends.aten.translation import check, is_view
 from nibble.frontends.onnx.parser import require
 from nibble.pytorch.programs import Part
-from nibble.pytorch.settings import Settings
+from nibble.pytorch.settings import BackendSettings
 from nibble_runtime.errors import Error
 
 aten = torch.ops.aten
 
 
-def with_programs(whole: fx.GraphModule, weights: Collection[int], settings: Settings) -> Callable[..., Any]:
+def with_programs(whole: fx.GraphModule, weights: Collection[int], settings: BackendSettings) -> Callable[..., Any]:
     """`weights` are the places of those inputs that seldom change."""
     graph = whole.graph
     _tidy(graph)
@@ -64,7 +64,7 @@ def _drop_empty_parts(cat: fx.Node) -> None:
         cat.update_arg(0, kept)
 
 
-def _device(node: fx.Node, settings: Settings) -> torch.device | None:
+def _device(node: fx.Node, settings: BackendSettings) -> torch.device | None:
     """Where the node's tensors lie, or None if it is left to PyTorch."""
     try:
         check(node)
@@ -79,7 +79,7 @@ def _device(node: fx.Node, settings: Settings) -> torch.device | None:
 
 
 def _replace(
-    run: list[fx.Node], views: set[fx.Node], steady: set[fx.Node], device: torch.device, settings: Settings
+    run: list[fx.Node], views: set[fx.Node], steady: set[fx.Node], device: torch.device, settings: BackendSettings
 ) -> None:
     """Puts a program ahead of the run, and leaves the run's nodes without users."""
     graph, members = run[0].graph, set(run)

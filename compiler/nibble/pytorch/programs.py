@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from nibble.frontends.aten.tensors import dense_strides, from_array, memory_order, to_array
 from nibble.frontends.aten.translation import translate
 from nibble.programs.runners import Native, Reference, compile_graph
-from nibble.pytorch.settings import Settings, gpu_behind
+from nibble.pytorch.settings import BackendSettings, gpu_behind
 from nibble.pytorch.weights import Fingerprint, fingerprint
 from nibble_runtime.devices.gpu import GpuDevice
 from nibble_runtime.errors import Error
@@ -23,7 +23,7 @@ MOST_CHANGES = 3
 
 
 @dataclass(frozen=True)
-class Program:
+class CompiledPart:
     constants: dict[int, Fingerprint | None]
     """What the inputs at these places held when they were compiled in."""
     runner: Reference | Native | None
@@ -36,11 +36,13 @@ class Instance:
 
     watchers: list[weakref.ref[Tensor]]
     changes: Counter[int] = field(default_factory=Counter)
-    program: Program | None = None
+    program: CompiledPart | None = None
 
 
 class Part:
-    def __init__(self, graph: fx.Graph, weights: Sequence[int], device: torch.device, settings: Settings) -> None:
+    def __init__(
+        self, graph: fx.Graph, weights: Sequence[int], device: torch.device, settings: BackendSettings
+    ) -> None:
         self.module = fx.GraphModule(torch.nn.Module(), graph)
         self.weights, self.device, self.settings = weights, device, settings
         self.orders = [memory_order(node.meta["val"]) for node in graph.find_nodes(op="placeholder")]
@@ -81,7 +83,7 @@ class Part:
         loaded = runner.session.device
         return isinstance(loaded, GpuDevice) and loaded.driver.gpu == gpu_behind(self.device)
 
-    def _program(self, inputs: Sequence[Tensor]) -> Program:
+    def _program(self, inputs: Sequence[Tensor]) -> CompiledPart:
         instance = self._instance([inputs[place] for place in self.weights])
         if instance.program:
             watched = {} if self.settings.frozen else instance.program.constants
@@ -99,7 +101,7 @@ class Part:
             instances[key] = Instance([weakref.ref(x, lambda _: instances.pop(key, None)) for x in weights])
         return instances[key]
 
-    def _compile(self, constants: dict[int, Tensor]) -> Program:
+    def _compile(self, constants: dict[int, Tensor]) -> CompiledPart:
         settings = self.settings
         fingerprints = {place: None if settings.frozen else fingerprint(x) for place, x in constants.items()}
         arrays = {place: to_array(x.detach().to("cpu", copy=True)) for place, x in constants.items()}
@@ -108,6 +110,6 @@ class Part:
             runner = compile_graph(module, settings.target_for(self.device), settings.fast_math)
         except Error as error:
             settings.report._warn("a program", str(error))
-            return Program({}, None)
+            return CompiledPart({}, None)
         settings.report.programs += 1
-        return Program(fingerprints, None if settings.compile_only else runner)
+        return CompiledPart(fingerprints, None if settings.compile_only else runner)

@@ -16,7 +16,7 @@ from nibble_runtime.executable import Platform
 
 
 @dataclass(frozen=True)
-class Settings:
+class BackendSettings:
     target: str = ""
     fast_math: bool = True
     frozen: bool = False
@@ -24,8 +24,8 @@ class Settings:
     report: Report = field(default_factory=Report)
 
     @staticmethod
-    def of(options: Mapping[str, Any]) -> "Settings":
-        types: dict[str, Any] = {option.name: option.type for option in fields(Settings)}
+    def of(options: Mapping[str, Any]) -> "BackendSettings":
+        types: dict[str, Any] = {option.name: option.type for option in fields(BackendSettings)}
         for name, value in options.items():
             if name not in types:
                 raise Error(f"there is no option {name!r}; the options are {', '.join(types)}")
@@ -33,7 +33,7 @@ class Settings:
                 raise Error(f"option {name!r} must be a {types[name].__name__}, not {value!r}")
         if options.get("target"):
             _target(options["target"])
-        return Settings(**options)
+        return BackendSettings(**options)
 
     def target_for(self, device: torch.device) -> Target:
         """Raises `Error` if tensors on this device must stay with PyTorch."""

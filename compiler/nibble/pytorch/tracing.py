@@ -18,7 +18,7 @@ from nibble.frontends.aten.attention import keep_attention_whole
 from nibble.frontends.aten.converters import CONVERTERS
 from nibble.frontends.aten.tensors import tensors_in
 from nibble.pytorch.partition import with_programs
-from nibble.pytorch.settings import Settings
+from nibble.pytorch.settings import BackendSettings
 
 aten = torch.ops.aten
 
@@ -33,7 +33,7 @@ def backend(
     mode: str | None = None,
 ) -> Compiled:
     """What `torch.compile(backend="nibble")` calls. The modes are Inductor's, and change nothing here."""
-    settings = Settings.of(options or {})
+    settings = BackendSettings.of(options or {})
     results = [node.meta.get("example_value") for node in graph.graph.nodes if node.op != "placeholder"]
     if any(tensor.grad_fn for tensor in tensors_in(results)):
         settings.report._warn("a graph", "it records gradients; for inference, call it under torch.no_grad()")
@@ -55,12 +55,12 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: steps for op, steps in table.items() if op not in CONVERTERS and op not in unlike_eager}
 
 
-def _compile(settings: Settings, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
+def _compile(settings: BackendSettings, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Compiled:
     metadata = (context := TracingContext.try_get()) and context.fw_metadata
     weights = set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices) if metadata else set()
     inputs = enumerate(graph.graph.find_nodes(op="placeholder"))
     if varying := [place for place, node in inputs if node.users and _is_symbolic(node.meta.get("val"))]:
-        return make_boxed_func(Specializing(graph, varying, weights, settings))
+        return make_boxed_func(ShapeSpecializer(graph, varying, weights, settings))
     return make_boxed_func(with_programs(graph, weights, settings))
 
 
@@ -68,10 +68,12 @@ def _is_symbolic(example: object) -> bool:
     return isinstance(example, torch.Tensor | torch.SymInt | torch.SymFloat) and has_free_symbols(example)
 
 
-class Specializing:
+class ShapeSpecializer:
     """A graph with dynamic shapes. It is traced again for each set of shapes that it meets, up to Dynamo's limit."""
 
-    def __init__(self, graph: fx.GraphModule, varying: list[int], weights: Collection[int], settings: Settings) -> None:
+    def __init__(
+        self, graph: fx.GraphModule, varying: list[int], weights: Collection[int], settings: BackendSettings
+    ) -> None:
         self.graph, self.varying, self.weights, self.settings = graph, varying, weights, settings
         self._fixed: dict[tuple[object, ...], Compiled] = {}
         self._lock, self._is_full = Lock(), False

@@ -28,7 +28,7 @@ class Target:
         return ()
 
     @property
-    def copies_boxes(self) -> bool:
+    def has_tma(self) -> bool:
         """Whether a copy engine can fill shared memory while the tensor cores read from it."""
         return False
 
@@ -123,7 +123,7 @@ class Gpu(Machine):
         return tuple(x.operand for x in self.matrix_instructions if x.operand.is_float and x.operand.size in (2, 4))
 
     @property
-    def copies_boxes(self) -> bool:
+    def has_tma(self) -> bool:
         return any(instruction.family is Family.WGMMA for instruction in self.matrix_instructions)
 
     def matrix_instruction(self, operand: ElementType) -> MatrixInstruction | None:

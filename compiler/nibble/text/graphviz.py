@@ -20,7 +20,7 @@ def _label(value: Value, brief: bool) -> list[str]:
     match value.op:
         case ops.Parameter(name):
             title = quote(name)
-        case ops.Kernel(module):
+        case ops.KernelCall(module):
             title = quote(module.name)
         case op:
             title = op.name if brief or isinstance(op, ops.Literal) else operator_text(op)

@@ -123,9 +123,9 @@ class _ModuleReader:
         return ops.Literal(parse_elements(words, shape), shape.type), tail
 
     def operation(self, name: str, line: Scanner) -> tuple[Op, list[Value]]:
-        if name == ops.Kernel.name:
+        if name == ops.KernelCall.name:
             inputs = _tensors(self.inputs(line))
-            return ops.Kernel(self.called_module(line)), inputs
+            return ops.KernelCall(self.called_module(line)), inputs
         return Op.create(name, _attributes(line)), _tensors(self.inputs(line))
 
     def expanded(self, name: str, build: Callable[[list[Result]], Result], line: Scanner) -> Result:

@@ -32,7 +32,9 @@ class _Printer:
     def __init__(self, main: Module) -> None:
         self.main = main
         self.data = DataBlock()
-        self.labels = _labels([main, *(value.op.module for value in main.values if isinstance(value.op, ops.Kernel))])
+        self.labels = _labels(
+            [main, *(value.op.module for value in main.values if isinstance(value.op, ops.KernelCall))]
+        )
 
     def lines(self, module: Module) -> Iterator[str]:
         label = self.labels[module]
@@ -58,7 +60,7 @@ class _Printer:
                 return f"@literal{braces(format_elements(data, type))}"
             case ops.Literal(data):
                 return f"@literal[offset={self.data.add(data)}]"
-            case ops.Kernel(module):
+            case ops.KernelCall(module):
                 return f"kernel({inputs}), [{quote(self.labels[module])}]"
         return f"{operator_text(value.op)}({inputs})"
 

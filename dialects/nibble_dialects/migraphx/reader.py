@@ -12,7 +12,7 @@ from typing import NamedTuple
 from nibble_dialects.diagnostics import Diagnostic
 from nibble_dialects.migraphx.operators import OPERATORS, SEGMENT_SIZES, Operator
 from nibble_dialects.migraphx.shaped import MAX_DIGITS, PREFIX, Shaped, numbers
-from nibble_dialects.source import COMMENT, STRING, Rewritten, Source, closing
+from nibble_dialects.source import COMMENT, STRING, Rewritten, SourceText, closing
 
 _BLANK = rf"(?:\s|{COMMENT})*+"
 _VALUE = r"%[\w$.-]+(?:#\d+)?"
@@ -49,7 +49,7 @@ class _Entries(NamedTuple):
     end: int
 
 
-def to_generic(source: Source) -> Rewritten:
+def to_generic(source: SourceText) -> Rewritten:
     reader = _Reader(source)
     reader.convert(_ANYWHERE, 0, len(source.text))
     return reader.output
@@ -61,7 +61,7 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 
 
 class _Reader:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceText) -> None:
         self.source, self.text = source, source.text
         self.output = Rewritten(source)
         self.at = 0

@@ -42,7 +42,7 @@ class Descriptor(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class LoadedKernel:
     """A kernel that is loaded on a GPU."""
 
     name: str
@@ -65,7 +65,7 @@ class _Section(NamedTuple):
     link: int
 
 
-def load(data: bytes, chip: Chip, memory: GlobalMemory) -> dict[str, Kernel]:
+def load(data: bytes, chip: Chip, memory: GlobalMemory) -> dict[str, LoadedKernel]:
     """Map the code object into `memory`, where kernels find their constant tables, and return its kernels."""
     try:
         elf = _Elf(data)
@@ -82,9 +82,9 @@ def load(data: bytes, chip: Chip, memory: GlobalMemory) -> dict[str, Kernel]:
         raise Fault(f"the code object is damaged: {error}") from error
 
 
-def _kernel(entry: dict[str, Any], image: bytes, base: int, descriptor_at: int) -> Kernel:
+def _kernel(entry: dict[str, Any], image: bytes, base: int, descriptor_at: int) -> LoadedKernel:
     descriptor = Descriptor(*struct.unpack_from("<3I4xq24x2IH", image, descriptor_at))
-    return Kernel(
+    return LoadedKernel(
         name=entry[".name"],
         image=image,
         base=base,

@@ -9,7 +9,7 @@ import numpy as np
 
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.chips import Chip
-from nibble_runtime.emulator.code_object import Kernel
+from nibble_runtime.emulator.code_object import LoadedKernel
 from nibble_runtime.emulator.counters import Counters
 from nibble_runtime.emulator.faults import Fault
 from nibble_runtime.emulator.lds import Lds
@@ -32,7 +32,7 @@ class Dispatch:
     """One launch of a kernel."""
 
     chip: Chip
-    kernel: Kernel
+    kernel: LoadedKernel
     grid: Dimensions
     block: Dimensions
     dynamic_lds: int

@@ -7,7 +7,7 @@ import numpy as np
 from nibble_runtime.emulator import code_object
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.chips import CHIPS
-from nibble_runtime.emulator.code_object import Kernel
+from nibble_runtime.emulator.code_object import LoadedKernel
 from nibble_runtime.emulator.counters import Counters
 from nibble_runtime.emulator.dispatch import Dimensions, Dispatch
 from nibble_runtime.emulator.faults import Fault
@@ -40,13 +40,13 @@ class Gpu:
         """Copy bytes, all of which must have been written, from the GPU."""
         return self._memory.download(address, nbytes)
 
-    def load(self, data: bytes) -> dict[str, Kernel]:
+    def load(self, data: bytes) -> dict[str, LoadedKernel]:
         """The kernels of a linked code object, by name."""
         return code_object.load(bytes(data), self.chip, self._memory)
 
     def launch(
         self,
-        kernel: Kernel,
+        kernel: LoadedKernel,
         grid: Dimensions,
         block: Dimensions,
         arguments: Sequence[int],

@@ -10,7 +10,7 @@ import numpy as np
 
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.chips import Chip
-from nibble_runtime.emulator.code_object import Kernel
+from nibble_runtime.emulator.code_object import LoadedKernel
 from nibble_runtime.emulator.counters import Counters
 from nibble_runtime.emulator.lds import Lds, LdsWrite
 from nibble_runtime.emulator.memory import GlobalMemory, Scratch
@@ -23,7 +23,7 @@ class Batch:
     """Workgroups that run at the same time. Each has `waves_per_group` consecutive rows of the register files."""
 
     chip: Chip
-    kernel: Kernel
+    kernel: LoadedKernel
     group_ids: Array  # (workgroups, 3)
     waves_per_group: int
     scalars: Array  # (operand code, wave, 1)

@@ -11,7 +11,7 @@ from nibble.compilation import stages
 from nibble.compilation.compiler import compile_module
 from nibble.compilation.inspection.wording import quantity
 from nibble.devtools.explanation import diagram
-from nibble.devtools.explanation.report import Launch, report_on
+from nibble.devtools.explanation.report import LaunchReport, report_on
 from nibble.graph import ElementType, Module, ops
 from nibble.plan import roofline
 from nibble.targets import get_target
@@ -104,7 +104,7 @@ def test_every_edge_is_drawn_and_no_two_values_share_a_stretch_of_lane(choices):
     for a, b in choices:
         values.append(values[a % len(values)] + values[b % len(values)])
     fused = Module(tuple(values[:2]), tuple(values[2:]))
-    graph = diagram.draw(SimpleNamespace(fused=fused, launches=[Launch(0, value, None) for value in values[2:]]))
+    graph = diagram.draw(SimpleNamespace(fused=fused, launches=[LaunchReport(0, value, None) for value in values[2:]]))
 
     drawn = {(edge.source.value, edge.user.value) for edge in graph.edges}
     assert drawn == {(x, user) for user in values[2:] for x in (*user.inputs, user)}

@@ -138,7 +138,7 @@ def test_kernels_compile_on_a_dask_cluster(monkeypatch):
     with (
         distributed.LocalCluster(n_workers=1, threads_per_worker=1, **nowhere_else) as cluster,
         distributed.Client(cluster) as client,
-        cache.using(cache.Settings(enabled=False)),
+        cache.using(cache.CacheSettings(enabled=False)),
     ):
         (program := product()).compile(CPU, executor=client.get_executor())
     assert_multiplies(program)

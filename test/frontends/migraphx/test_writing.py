@@ -121,7 +121,7 @@ def test_fused_attention_is_spelt_out():
 
 def test_an_mx_network_comes_back_with_its_scaled_products():
     def products(module):
-        kernels = [value.op.module for value in fuse_for(module, target).values if isinstance(value.op, ops.Kernel)]
+        kernels = [value.op.module for value in fuse_for(module, target).values if isinstance(value.op, ops.KernelCall)]
         return [mx.suits_scaled_instruction(x) for k in kernels for x in k.values if isinstance(x.op, ops.Product)]
 
     module, target = mx_network(), nibble.get_target("gfx950")

@@ -25,7 +25,7 @@ def fused(model, target="gfx950"):
 
 
 def kernels(module):
-    return [value.op.module for value in module.values if isinstance(value.op, ops.Kernel)]
+    return [value.op.module for value in module.values if isinstance(value.op, ops.KernelCall)]
 
 
 def products(model):

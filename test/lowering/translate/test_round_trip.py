@@ -59,7 +59,7 @@ def assert_same(graph, raised, rng):
 
 
 def test_the_two_tables_of_operators_agree():
-    spelt_otherwise = (ops.Parameter, ops.Literal, ops.Kernel, ops.UnpackFp4, ops.Reshaping)
+    spelt_otherwise = (ops.Parameter, ops.Literal, ops.KernelCall, ops.UnpackFp4, ops.Reshaping)
     namesakes = {name for name, op in OPERATORS.items() if not issubclass(op, spelt_otherwise)} | {"reshape"}
     assert namesakes == set(migraphx.OPERATORS) - {"literal", "unpack", "backwards_data_convolution"}
     assert set(SPECIAL) <= set(migraphx.OPERATORS)
@@ -242,4 +242,4 @@ def test_a_long_concat_comes_back_as_one():
 def test_a_kernel_call_is_refused():
     x = parameter("x", Shape(F32, (2,)))
     with pytest.raises(Error, match="kernel has no counterpart"):
-        translated(Module((x,), (ops.Kernel(Module((x,), (-x,)))(x),)))
+        translated(Module((x,), (ops.KernelCall(Module((x,), (-x,)))(x),)))

@@ -144,10 +144,10 @@ def test_torch_compile_follows_the_tensors(several, monkeypatch):
         ("gfx942", "gfx942", 3),
         ("gfx950", "gfx950", None),
     ]:
-        target = settings.Settings(option).target_for(torch.device("cuda:3"))
+        target = settings.BackendSettings(option).target_for(torch.device("cuda:3"))
         assert (target.name, target.device) == (name, device)
     with pytest.raises(nibble.Error, match="cuda:0 is gfx1036, and Nibble compiles for gfx950"):
-        settings.Settings().target_for(torch.device("cuda:0"))
+        settings.BackendSettings().target_for(torch.device("cuda:0"))
 
 
 @pytest.mark.parametrize("device", [0, 4])

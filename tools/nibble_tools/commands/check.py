@@ -4,7 +4,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from nibble.api.scripts import run_script
-from nibble.frontends.onnx.report import Report
+from nibble.frontends.onnx.report import ImportReport
 from nibble.programs import documents
 from nibble_tools import output
 from nibble_tools.commands import AddCommand
@@ -25,7 +25,7 @@ def check(arguments: Namespace) -> Status:
     return Status.SUCCESS if report.ok else Status.CHECK_FAILED
 
 
-def _survey(arguments: Namespace) -> Report:
+def _survey(arguments: Namespace) -> ImportReport:
     content, name, options = documents.fetch(arguments.file), file_name(arguments), import_options(arguments)
     if documents.is_onnx(content, name):
         from nibble.programs.opening import survey
@@ -34,4 +34,4 @@ def _survey(arguments: Namespace) -> Report:
     _ = documents.read(
         content, name, options, run_script=run_script
     ).source.inputs  # Any other kind of file can run if it can be read.
-    return Report(name)
+    return ImportReport(name)

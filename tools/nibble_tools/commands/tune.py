@@ -38,7 +38,7 @@ def tune(arguments: Namespace) -> Status:
     return Status.SUCCESS
 
 
-def _report(outcome: tuning.Outcome) -> None:
+def _report(outcome: tuning.TuningResult) -> None:
     output.say(outcome.problem)
     for name, seconds in outcome.seconds.items():
         marks = "  default" * (name == outcome.default) + "  winner" * (name == outcome.winner)

@@ -88,4 +88,4 @@ def _write_launches(program: SavedProgram, destination: str | None) -> None:
 
 
 def _stage(module: Module) -> str:
-    return "fused" if any(isinstance(value.op, ops.Kernel) for value in module.values) else "program"
+    return "fused" if any(isinstance(value.op, ops.KernelCall) for value in module.values) else "program"

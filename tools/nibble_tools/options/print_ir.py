@@ -51,7 +51,7 @@ def watched(watch: Watch, arguments: Namespace) -> Iterator[None]:
     if not (watch.before or watch.after or arguments.mlir_timing):
         yield
         return
-    log = tracing.Log(_write)
+    log = tracing.TraceLog(_write)
     with tracing.recording(tracing.Trace(watch, log)):
         yield
     for name in sorted((watch.before | watch.after) - log.passes - {ALL}):

@@ -6,7 +6,7 @@ from typing import Any
 from nibble import Error
 from nibble.compilation import stages
 from nibble.targets import get_target
-from nibble_tools.options.unsupported import Refusal
+from nibble_tools.options.unsupported import RefuseOption
 
 _STAGES = {
     "migraphx": "migraphx",
@@ -50,7 +50,7 @@ def add_rocmlir_options(parser: ArgumentParser) -> None:
     for name in _ALWAYS_SO:
         add(name, action="store_true")
     for name, advice in _MEANINGLESS.items():
-        add(name, action=Refusal, nargs="?", const=f": {advice}")
+        add(name, action=RefuseOption, nargs="?", const=f": {advice}")
 
 
 def translate(arguments: Namespace) -> None:

@@ -71,10 +71,12 @@ def add_foreign_flags(parser: ArgumentParser, commands: Mapping[str, ArgumentPar
     for entry in FOREIGN:
         if flags := [word for word in entry.words.split() if word.startswith("-")]:
             for taker in [commands[name] for name in entry.commands] or [parser]:
-                taker.add_argument(*flags, action=Refusal, const=entry.advice, nargs="?", dest=SUPPRESS, help=SUPPRESS)
+                taker.add_argument(
+                    *flags, action=RefuseOption, const=entry.advice, nargs="?", dest=SUPPRESS, help=SUPPRESS
+                )
 
 
-class Refusal(Action):
+class RefuseOption(Action):
     """`const` is the rest of the message."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> NoReturn:

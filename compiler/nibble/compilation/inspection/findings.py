@@ -6,16 +6,16 @@ from nibble.graph import ElementType
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Observation:
     mnemonics: tuple[str, ...]
     """The instructions of one kind that a kernel's assembly has."""
     reason: str
 
 
 @dataclass(frozen=True)
-class Product:
-    matrix: Verdict
-    mx: Verdict
+class ProductFacts:
+    matrix: Observation
+    mx: Observation
     multiplied: tuple[ElementType, ...]
     """The types in which the hardware takes the two sides."""
 
@@ -25,7 +25,7 @@ class Inspection:
     form: str
     plan: dict[str, str]
     """Sizes and tiles, by their labels."""
-    product: Product | None
+    product: ProductFacts | None
     grid: int
     block: int
     shared: int

@@ -4,10 +4,10 @@ from mlir import ir
 
 from nibble.compilation.inspection import verdicts
 from nibble.compilation.inspection.findings import Inspection
+from nibble.lowering.integers import round_up
 from nibble.lowering.kernel import forms
 from nibble.lowering.kernel.conversion import writer_for
 from nibble.lowering.kernel.perf_configs import spelling
-from nibble.lowering.kernel.schedule import round_up
 from nibble.lowering.llvm.codegen import Code
 from nibble.lowering.module_attributes import target_of
 from nibble.lowering.pipeline import STAGE_PASSES, lower

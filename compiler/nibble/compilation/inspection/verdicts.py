@@ -5,7 +5,7 @@ The assembly answers the first. The functions that plan the product answer the s
 
 import re
 
-from nibble.compilation.inspection.findings import Product, Verdict
+from nibble.compilation.inspection.findings import Observation, ProductFacts
 from nibble.compilation.inspection.wording import listed, type_name
 from nibble.graph import ElementType, Module, Value, mx, ops
 from nibble.graph.module import in_order
@@ -19,13 +19,17 @@ _MATRIX = re.compile(r"^\t*(v_(?:mfma|wmma)_\w+|wgmma\.mma_async[\w.]+|mma\.sync
 _MX = re.compile(r"^\t*(v_mfma_scale_\w+) ", re.MULTILINE)
 
 
-def judge(kernel: Module, writer: KernelWriter, assembly: str) -> Product | None:
+def judge(kernel: Module, writer: KernelWriter, assembly: str) -> ProductFacts | None:
     """`kernel` is as fusion left it; in `writer`, a convolution has become a product of patches."""
     target, products = writer.target, [x for x in writer.graph.values if isinstance(x.op, ops.Product)]
     if not products:
         why = "A depthwise convolution has one filter for each channel, and so no matrix to multiply."
         is_depthwise = any(map(_weighs_windows, kernel.values))
-        return Product(Verdict((), why), Verdict((), "There is no matrix product."), ()) if is_depthwise else None
+        return (
+            ProductFacts(Observation((), why), Observation((), "There is no matrix product."), ())
+            if is_depthwise
+            else None
+        )
     multiplied: tuple[ElementType, ...]
     if isinstance((product := products[-1]).op, ops.Attention):
         multiplied, how = (product.type,), f"Both products run in {type_name(product.type)}."
@@ -39,12 +43,14 @@ def judge(kernel: Module, writer: KernelWriter, assembly: str) -> Product | None
     if not target.multiplies_mx:
         without_mx = f"{target.name} has no instruction that applies block scales."
     matrix = _verdict(_MATRIX, assembly, how, f"{how} {_offer(target)}")
-    return Product(matrix, _verdict(_MX, assembly, "The instruction applies the block scales.", without_mx), multiplied)
+    return ProductFacts(
+        matrix, _verdict(_MX, assembly, "The instruction applies the block scales.", without_mx), multiplied
+    )
 
 
-def _verdict(pattern: re.Pattern[str], assembly: str, if_used: str, otherwise: str) -> Verdict:
+def _verdict(pattern: re.Pattern[str], assembly: str, if_used: str, otherwise: str) -> Observation:
     found = tuple(dict.fromkeys(pattern.findall(assembly)))
-    return Verdict(found, if_used if found else otherwise)
+    return Observation(found, if_used if found else otherwise)
 
 
 def _weighs_windows(value: Value) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, floor, log10
 
-from nibble.plan.roofline import Place, Roof
+from nibble.plan.roofline import Roof, RooflinePoint
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Chart:
     """Operations a second."""
     roofs: list[Roof]
 
-    def point(self, place: Place) -> tuple[float, float]:
+    def point(self, place: RooflinePoint) -> tuple[float, float]:
         return self.x(place.intensity), self.y(_rate(place))
 
     def outline(self, roof: Roof) -> str:
@@ -45,11 +45,11 @@ class Chart:
         return f"{slope}H{self.x.end}"
 
 
-def _rate(place: Place) -> float:
+def _rate(place: RooflinePoint) -> float:
     return place.operations / place.bound.seconds
 
 
-def chart_of(places: Sequence[Place]) -> Chart | None:
+def chart_of(places: Sequence[RooflinePoint]) -> Chart | None:
     """Of those that compute anything, if any do."""
     if not (places := [place for place in places if place.operations]):
         return None

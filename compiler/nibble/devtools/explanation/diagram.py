@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from nibble.devtools.explanation.report import Launch, Report
+from nibble.devtools.explanation.report import Explanation, LaunchReport
 from nibble.graph import Value
 
 WIDTH, HEIGHT, GAP = 264, 40, 14
@@ -17,7 +17,7 @@ class Box:
 
     row: int
     value: Value
-    launch: Launch | None = None
+    launch: LaunchReport | None = None
     role: str = ""
     name: str = ""
 
@@ -56,7 +56,7 @@ class Diagram:
         return len(self.boxes) * (HEIGHT + GAP)
 
 
-def draw(report: Report) -> Diagram:
+def draw(report: Explanation) -> Diagram:
     boxes = _boxes(report)
     sources = {box.value: box for box in boxes if box.role != "output"}
     links = [(sources[x], box) for box in boxes for x in dict.fromkeys(_reads(box)) if x in sources]
@@ -66,7 +66,7 @@ def draw(report: Report) -> Diagram:
     return Diagram(boxes, edges)
 
 
-def _boxes(report: Report) -> list[Box]:
+def _boxes(report: Explanation) -> list[Box]:
     """An input stands just above its first user, and an output just below its launch, so that edges stay short."""
     fused, boxes = report.fused, list[Box]()
     inputs = {value: name for name, value in fused.named_parameters.items()}

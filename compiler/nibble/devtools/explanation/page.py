@@ -10,14 +10,14 @@ from nibble.compilation.inspection import wording
 from nibble.devtools.explanation import diagram
 from nibble.devtools.explanation.chart import chart_of
 from nibble.devtools.explanation.highlighting import packed
-from nibble.devtools.explanation.report import Report
+from nibble.devtools.explanation.report import Explanation
 from nibble.plan import roofline
 from nibble.targets import Gpu, Machine
 from nibble.text import quote
 from nibble_runtime import __version__
 
 
-def render(report: Report, title: str) -> str:
+def render(report: Explanation, title: str) -> str:
     environment = Environment(
         loader=PackageLoader(__package__, "assets"),
         autoescape=True,

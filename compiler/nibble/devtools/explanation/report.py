@@ -20,22 +20,22 @@ from nibble.devtools.explanation.resources import resources
 from nibble.graph import Module, Value, ops
 from nibble.passes.fusion import is_free
 from nibble.plan import roofline
-from nibble.plan.calling_convention import Function
+from nibble.plan.calling_convention import MlirFunction
 from nibble.plan.kernels import KernelSource, launched
 from nibble.targets import Machine, Target
 from nibble_runtime.errors import Error
 
 
 @dataclass(eq=False)
-class Kernel:
+class KernelReport:
     """One piece of code, which equal layers share."""
 
     number: int
     module: Module
     found: Inspection
     resources: dict[str, str]
-    place: roofline.Place
-    launches: list["Launch"] = field(default_factory=list)
+    place: roofline.RooflinePoint
+    launches: list["LaunchReport"] = field(default_factory=list)
 
     @property
     def title(self) -> str:
@@ -65,14 +65,14 @@ class Kernel:
 
 
 @dataclass(eq=False)
-class Launch:
+class LaunchReport:
     number: int
     call: Value
-    kernel: Kernel
+    kernel: KernelReport
 
     @cached_property
     def _steps(self) -> list[Value]:
-        assert isinstance(self.call.op, ops.Kernel)
+        assert isinstance(self.call.op, ops.KernelCall)
         return [value for value in self.call.op.module.values if value.inputs]
 
     @property
@@ -93,11 +93,11 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Report:
+class Explanation:
     target: Machine
     fused: Module
-    kernels: list[Kernel]
-    launches: list[Launch]
+    kernels: list[KernelReport]
+    launches: list[LaunchReport]
     vanished: list[str]
     """The model's nodes that no launch names."""
 
@@ -106,27 +106,27 @@ class Report:
         return sum(kernel.seconds for kernel in self.kernels)
 
 
-def report_on(module: Module, target: Target, options: Options = DEFAULTS) -> Report:
+def report_on(module: Module, target: Target, options: Options = DEFAULTS) -> Explanation:
     if not isinstance(target, Machine):
         raise Error(f"target {target.name} has no kernels to explain; name another with --target")
     fused, sources = _as_compiled(module, target, options)
     kernels = _kernels(list({source.structure: source for source in sources}.values()), target)
     launches = []
     for number, (call, source) in enumerate(zip(launched(fused), sources, strict=True), 1):
-        launches.append(launch := Launch(number, call, kernels[source.structure]))
+        launches.append(launch := LaunchReport(number, call, kernels[source.structure]))
         launch.kernel.launches.append(launch)
     named = {"", *(name for launch in launches for name in launch.nodes)}
     vanished = dict.fromkeys(value.origin for value in module.values if value.inputs and value.origin not in named)
-    return Report(target, fused, list(kernels.values()), launches, list(vanished))
+    return Explanation(target, fused, list(kernels.values()), launches, list(vanished))
 
 
 def _as_compiled(module: Module, target: Machine, options: Options) -> tuple[Module, list[KernelSource]]:
-    if isinstance(module, Function):
+    if isinstance(module, MlirFunction):
         return plan_function(module, target, options)
     return plan_kernels(module, target, options)
 
 
-def _kernels(sources: Sequence[KernelSource], target: Machine) -> dict[str, Kernel]:
+def _kernels(sources: Sequence[KernelSource], target: Machine) -> dict[str, KernelReport]:
     """By their structures."""
     with local_pool(max(len(sources), 1)) as pool:
         inspections = list(with_progress(pool.map(partial(_inspect, target), sources), len(sources)))
@@ -134,7 +134,7 @@ def _kernels(sources: Sequence[KernelSource], target: Machine) -> dict[str, Kern
     for number, (source, found) in enumerate(zip(sources, inspections, strict=True), 1):
         operands = found.product.multiplied if found.product and found.product.matrix.mnemonics else ()
         place = roofline.place(target, source.module, operands, found.grid, found.block)
-        kernels[source.structure] = Kernel(number, source.module, found, resources(found, target), place)
+        kernels[source.structure] = KernelReport(number, source.module, found, resources(found, target), place)
     return kernels
 
 

@@ -11,7 +11,7 @@ from nibble.devtools.quantization.layers import Activation
 from nibble.frontends.onnx.model import Model
 from nibble.frontends.onnx.options import ImportOptions
 from nibble.frontends.onnx.report import quoted, text_of
-from nibble.frontends.onnx.source import Source, declared_lens
+from nibble.frontends.onnx.source import ModelFile, declared_lens
 from nibble.graph import Array
 from nibble.programs.runners import compile_source
 from nibble.programs.sources import from_model
@@ -22,7 +22,7 @@ Run = dict[str, Array]
 """One array for each input."""
 
 
-def split_into_runs(source: Source, batches: Sequence[Mapping[str, ArrayLike]]) -> list[Run]:
+def split_into_runs(source: ModelFile, batches: Sequence[Mapping[str, ArrayLike]]) -> list[Run]:
     """Where the model fixes the length of its first axis, a longer batch is cut into runs of that length."""
     declared = {text_of(value.name): declared_lens(value) for value in source.inputs}
     runs = []
@@ -63,7 +63,7 @@ def lens_of(run: Run) -> dict[str, tuple[int, ...]]:
 
 
 def gram_matrices(
-    source: Source, activations: Iterable[Activation], runs: Sequence[Run], options: ImportOptions
+    source: ModelFile, activations: Iterable[Activation], runs: Sequence[Run], options: ImportOptions
 ) -> dict[Activation, Array]:
     """For each activation, the sum of `x' x` over every row `x` that is multiplied by the weights."""
     grams = {activation: np.zeros((activation.depth,) * 2) for activation in activations}
@@ -78,7 +78,7 @@ def gram_matrices(
     return grams
 
 
-def _observe(source: Source, names: list[str], runs: Sequence[Run], options: ImportOptions) -> Iterator[Run]:
+def _observe(source: ModelFile, names: list[str], runs: Sequence[Run], options: ImportOptions) -> Iterator[Run]:
     """The tensors `names` in each run. The model is compiled for the CPU once for each set of lengths."""
     probe = replace(source, outputs=names)
     for lens, alike in groupby(sorted(runs, key=lambda run: list(lens_of(run).values())), lens_of):

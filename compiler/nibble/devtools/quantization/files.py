@@ -11,7 +11,7 @@ from onnx.shape_inference import InferenceError
 from nibble.frontends.onnx.functions import canonical_domain, find_schema, opset_versions
 from nibble.frontends.onnx.report import quoted
 from nibble.frontends.onnx.schedule import names_read, nested_nodes, subgraphs
-from nibble.frontends.onnx.source import MAX_FILE_BYTES, Source
+from nibble.frontends.onnx.source import MAX_FILE_BYTES, ModelFile
 from nibble.frontends.onnx.types import bit_width
 from nibble_runtime.atomic import atomic_file, write_atomically
 from nibble_runtime.errors import Error
@@ -31,7 +31,7 @@ ALIGNMENT = 4096
 _ASIDE = helper.make_opsetid("nibble.aside", 1)
 
 
-def working_copy(source: Source) -> ModelProto:
+def working_copy(source: ModelFile) -> ModelProto:
     """The model with its functions inlined, its external data inside, and nothing that its outputs do not need."""
     graph = source.proto.graph
     read = {*source.outputs, *(name for node in source.nodes for name in names_read(node))}
@@ -50,7 +50,7 @@ def working_copy(source: Source) -> ModelProto:
     return model
 
 
-def _outline(source: Source, tensors: list[TensorProto]) -> ModelProto:
+def _outline(source: ModelFile, tensors: list[TensorProto]) -> ModelProto:
     """The model with its weights as inputs, because ONNX's tools copy it several times, and stop at 2 GiB."""
     graph = source.proto.graph
     hidden = [(tensor.name, tensor.data_type, tensor.dims) for tensor in tensors if _is_large(tensor)]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nibble.builders.basic import equal, where, widened
+from nibble.builders.basic import at_least_f32, equal, where
 from nibble.builders.folding import Folder
 from nibble.graph import ElementType, Module, Value, ops, originating, reference
 from nibble.graph.access import beneath_views, under_views
@@ -52,7 +52,7 @@ def _is_wide(product: Value) -> bool:
 
 
 def _largest(x: Value) -> Value:
-    return ops.ReduceMax(tuple(range(x.rank)))(ops.Abs()(widened(x))).reshape(())
+    return ops.ReduceMax(tuple(range(x.rank)))(ops.Abs()(at_least_f32(x))).reshape(())
 
 
 def _calibrated(
@@ -77,5 +77,5 @@ def _rounded(x: Value, largest: Value, type: ElementType) -> Value:
     scale = where(equal(largest, 0), 1, largest / type.limits[1])
     if isinstance(largest.op, ops.Literal):
         scale = literal(reference.evaluate([scale])[0])
-    wide, scale = broadcast(widened(x), scale)
+    wide, scale = broadcast(at_least_f32(x), scale)
     return ops.DequantizeLinear()(ops.QuantizeLinear(type)(wide, scale), scale).convert(x.type)

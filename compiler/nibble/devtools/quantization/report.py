@@ -38,7 +38,7 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
-class Report:
+class QuantizationReport:
     recipe: Recipe
     target: Target
     layers: tuple[LayerReport, ...]
@@ -98,5 +98,5 @@ def relative_error(got: Array, want: Array, gram: Array | None = None) -> float:
 
 def native_nodes(module: Module, target: Target) -> set[str]:
     """The nodes whose products the compiler gives to the target's scaled instruction."""
-    kernels = [value.op.module for value in fuse_for(module, target).values if isinstance(value.op, ops.Kernel)]
+    kernels = [value.op.module for value in fuse_for(module, target).values if isinstance(value.op, ops.KernelCall)]
     return set(Origins.of(x for kernel in kernels for x in kernel.values if mx.suits_scaled_instruction(x)).nodes)

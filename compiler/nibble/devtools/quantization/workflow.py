@@ -14,10 +14,10 @@ from nibble.devtools.quantization import calibration, files, onnx_writer, roundi
 from nibble.devtools.quantization.gptq import gptq
 from nibble.devtools.quantization.layers import Layer, Weights, choose_layers
 from nibble.devtools.quantization.recipe import Method, Recipe
-from nibble.devtools.quantization.report import LayerReport, Outcome, Report, native_nodes, relative_error
+from nibble.devtools.quantization.report import LayerReport, Outcome, QuantizationReport, native_nodes, relative_error
 from nibble.frontends.onnx.model import Model
 from nibble.frontends.onnx.options import ImportOptions
-from nibble.frontends.onnx.source import Source, read
+from nibble.frontends.onnx.source import ModelFile, read
 from nibble.graph import Array
 from nibble.targets import Target
 
@@ -28,14 +28,14 @@ Progress = Callable[[Sequence[list[Layer]]], Iterable[list[Layer]]]
 @dataclass(frozen=True)
 class Quantized:
     model: ModelProto
-    report: Report
+    report: QuantizationReport
 
     def save(self, path: str | Path) -> None:
         files.save(self.model, Path(path))
 
 
 def quantize(
-    source: Source,
+    source: ModelFile,
     recipe: Recipe,
     batches: Sequence[Mapping[str, ArrayLike]],
     target: Target,
@@ -68,7 +68,9 @@ def quantize(
 
     native = _native_nodes(model, target, options)
     lines = tuple(_layer_report(layer, outcomes, native) for layer in layers)
-    report = Report(recipe, target, lines, tuple(outcomes.values()), bytes_before, files.stored_bytes(model))
+    report = QuantizationReport(
+        recipe, target, lines, tuple(outcomes.values()), bytes_before, files.stored_bytes(model)
+    )
     return Quantized(model, report)
 
 

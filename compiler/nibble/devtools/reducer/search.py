@@ -78,7 +78,7 @@ class Reducer:
 
 
 def _kernels(case: Case) -> list[Value]:
-    return [value for value in case.operators if isinstance(value.op, ops.Kernel)]
+    return [value for value in case.operators if isinstance(value.op, ops.KernelCall)]
 
 
 def _bypassable(case: Case, place: int) -> list[Value]:

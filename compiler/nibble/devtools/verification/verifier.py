@@ -30,12 +30,12 @@ def label(value: Value, module: Module) -> str:
     """How a value of `module` is found in its text."""
     if isinstance(value.op, ops.Parameter):
         return f"input {quote(value.op.parameter)}"
-    name = f"kernel {quote(value.op.module.name)}" if isinstance(value.op, ops.Kernel) else value.op.name
+    name = f"kernel {quote(value.op.module.name)}" if isinstance(value.op, ops.KernelCall) else value.op.name
     return f"{name} (@{module.values.index(value)})"
 
 
 def nodes_of(value: Value) -> tuple[str, ...]:
-    parts = [x for x in value.op.module.values if x.inputs] if isinstance(value.op, ops.Kernel) else []
+    parts = [x for x in value.op.module.values if x.inputs] if isinstance(value.op, ops.KernelCall) else []
     return Origins.of((*parts, value)).nodes
 
 
@@ -135,7 +135,9 @@ def _slots(value: Value) -> tuple[Value, ...]:
 
 def _body(value: Value) -> Module:
     """What `value` computes, as a module that takes its operands."""
-    return value.op.module if isinstance(value.op, ops.Kernel) else Module(slots := _slots(value), (value.op(*slots),))
+    return (
+        value.op.module if isinstance(value.op, ops.KernelCall) else Module(slots := _slots(value), (value.op(*slots),))
+    )
 
 
 def _computes(value: Value) -> bool:

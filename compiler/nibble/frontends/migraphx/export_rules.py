@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from nibble.builders.basic import concat, equal, less, maximum, move_axis, where, widened
+from nibble.builders.basic import at_least_f32, concat, equal, less, maximum, move_axis, where
 from nibble.graph import Array, ElementType, Op, Value, ops
 from nibble.graph.value import broadcast, literal
 from nibble_runtime.errors import Error
@@ -30,8 +30,8 @@ def respelt(value: Value, inputs: list[Value]) -> Value | None:
         case ops.ShiftRight(), [x, count]:
             return _shifted_right(x, count)
         case ops.Attention(scale), [q, k, v, bias, keep]:
-            scores = where(keep, ops.Dot()(widened(q), widened(k)).convert(F32) * scale + bias, bias)
-            return ops.Dot()(ops.Softmax(-1)(scores).convert(widened(v).type), widened(v)).convert(value.type)
+            scores = where(keep, ops.Dot()(at_least_f32(q), at_least_f32(k)).convert(F32) * scale + bias, bias)
+            return ops.Dot()(ops.Softmax(-1)(scores).convert(at_least_f32(v).type), at_least_f32(v)).convert(value.type)
         case ops.Windows() as windows, [x]:
             return _gathered_windows(windows, x)
         case ops.Pad(ops.PadMode.constant) as pad, [x] if not _is_float_attribute(pad, x.type):

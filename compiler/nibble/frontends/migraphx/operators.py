@@ -26,7 +26,7 @@ from nibble_runtime.errors import Error
 
 Function = TypeVar("Function", bound=Callable[..., Result])
 
-SOURCES = (ops.Parameter, ops.Literal, ops.Kernel)
+SOURCES = (ops.Parameter, ops.Literal, ops.KernelCall)
 
 _ONNX_OPSET = 21
 
@@ -198,7 +198,7 @@ def plain_attributes(operator: Operator) -> dict[str, Any]:
     match operator:
         case ops.Parameter(name):
             return {"parameter": name}
-        case ops.Literal() | ops.Kernel():
+        case ops.Literal() | ops.KernelCall():
             return {}
         case Op():
             operator = Op.create(operator.name, operator.attributes())  # A parser may have given 1 for True.

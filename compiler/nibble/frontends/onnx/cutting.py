@@ -9,12 +9,12 @@ from onnx import helper
 
 from nibble.frontends.onnx.main_graph import MainGraph
 from nibble.frontends.onnx.schedule import names_read
-from nibble.frontends.onnx.source import Source
+from nibble.frontends.onnx.source import ModelFile
 from nibble.frontends.onnx.types import data_type
 from nibble.graph import Module, Value
 
 
-def cut(graph: MainGraph) -> tuple[Module, Source] | None:
+def cut(graph: MainGraph) -> tuple[Module, ModelFile] | None:
     """What `graph` could build, and the waiting nodes as a model that takes its outputs.
 
     None if no computed tensor crosses the cut, or something that could not be an input does.

@@ -11,10 +11,10 @@ from nibble.builders.limits import check_size
 from nibble.frontends.onnx.functions import FunctionKey, opset_versions
 from nibble.frontends.onnx.importer import Importer, NodeError
 from nibble.frontends.onnx.options import ImportOptions
-from nibble.frontends.onnx.report import Kind, Problem, Refusal, Report, quoted, text_of
+from nibble.frontends.onnx.report import ImportReport, Kind, Problem, Refusal, quoted, text_of
 from nibble.frontends.onnx.schedule import names_read
 from nibble.frontends.onnx.scope import Scope
-from nibble.frontends.onnx.source import Source, input_shape, is_assumed
+from nibble.frontends.onnx.source import ModelFile, input_shape, is_assumed
 from nibble.frontends.onnx.types import UnsupportedType, as_data_type
 from nibble.graph import Module, Shape, Value, originating
 from nibble.graph.value import parameter
@@ -22,7 +22,7 @@ from nibble_runtime.errors import Error
 
 
 class MainGraph:
-    def __init__(self, source: Source, options: ImportOptions, folder: Folder) -> None:
+    def __init__(self, source: ModelFile, options: ImportOptions, folder: Folder) -> None:
         self.source, self.options = source, options
         self.importer = Importer(source.functions, source.tensors, options, folder, source.proto)
         self.scope = Scope(opset_versions(source.proto.opset_import))
@@ -44,7 +44,7 @@ class MainGraph:
         outputs = tuple(self.outputs([name for name in names if name not in self.blocked]))
         if self.problems:
             assumed = (text_of(value.name) for value in self.source.inputs if is_assumed(value, self.options))
-            raise Refusal(Report.of(self.source.name, self.problems, assumed), self.parsed())
+            raise Refusal(ImportReport.of(self.source.name, self.problems, assumed), self.parsed())
         if len(outputs) < len(names):
             return None
         return Module(tuple(self.parameters.values()), outputs, output_names=tuple(map(text_of, names)))

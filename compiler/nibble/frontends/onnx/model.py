@@ -10,7 +10,7 @@ from nibble.frontends.onnx.cutting import cut
 from nibble.frontends.onnx.main_graph import MainGraph
 from nibble.frontends.onnx.options import ImportOptions
 from nibble.frontends.onnx.report import Refusal, text_of
-from nibble.frontends.onnx.source import Origin, Source, declared_lens, read
+from nibble.frontends.onnx.source import ModelFile, Origin, declared_lens, read
 from nibble.graph import Array, Module, Shape
 
 __all__ = ["ImportOptions", "Model", "load", "load_unfitted"]
@@ -26,7 +26,7 @@ class Model:
     refusal: Refusal | None
     """Set if the model does not work at the lengths assumed for its open axes. It may work once `resized`."""
 
-    def __init__(self, source: Source, options: ImportOptions) -> None:
+    def __init__(self, source: ModelFile, options: ImportOptions) -> None:
         self._source, self._options = source, options
         folder = Folder({})
         graph = MainGraph(source, options, folder)

@@ -53,7 +53,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Report:
+class ImportReport:
     file: str
     problems: tuple[Problem, ...] = ()
     deciding: tuple[str, ...] = ()
@@ -104,7 +104,7 @@ class Report:
 class Refusal(Error):
     """The model cannot run, for the reasons in `report`. `parsed` may hold the text of the nodes that could be read."""
 
-    def __init__(self, report: Report, parsed: str = "") -> None:
+    def __init__(self, report: ImportReport, parsed: str = "") -> None:
         super().__init__(report)
         self.report, self.parsed = report, parsed
 

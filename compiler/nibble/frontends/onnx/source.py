@@ -11,7 +11,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProt
 from nibble.builders.limits import check_steps
 from nibble.frontends.onnx.functions import FunctionKey, function_key, inlined_size, opset_versions
 from nibble.frontends.onnx.options import ImportOptions
-from nibble.frontends.onnx.report import Problem, Refusal, Report, quoted
+from nibble.frontends.onnx.report import ImportReport, Problem, Refusal, quoted
 from nibble.frontends.onnx.schedule import schedule
 from nibble.frontends.onnx.tensors import TensorReader
 from nibble.frontends.onnx.types import UnsupportedType, element_type
@@ -25,7 +25,7 @@ MAX_FILE_BYTES = (1 << 31) - 1
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFile:
     name: str
     proto: ModelProto
     inputs: list[ValueInfoProto]
@@ -43,7 +43,7 @@ def true_inputs(graph: GraphProto) -> list[ValueInfoProto]:
     return [value for value in graph.input if value.name not in constants]
 
 
-def read(origin: Origin, options: ImportOptions, lean: bool = False) -> Source:
+def read(origin: Origin, options: ImportOptions, lean: bool = False) -> ModelFile:
     """If `lean`, the weights are in memory once and not twice, but the proto cannot be used without its reader."""
     path = None if isinstance(origin, bytes | ModelProto) else Path(origin)
     name = str(path or "<model>")
@@ -59,8 +59,8 @@ def read(origin: Origin, options: ImportOptions, lean: bool = False) -> Source:
         functions = {function_key(function): function for function in proto.functions}
         check_steps(inlined_size(nodes, functions))
     except Error as error:
-        raise Refusal(Report(name, (Problem("file", "", str(error)),))) from None
-    return Source(name, proto, true_inputs(proto.graph), outputs, nodes, functions, tensors)
+        raise Refusal(ImportReport(name, (Problem("file", "", str(error)),))) from None
+    return ModelFile(name, proto, true_inputs(proto.graph), outputs, nodes, functions, tensors)
 
 
 def declared_lens(value: ValueInfoProto) -> tuple[int | str, ...] | None:

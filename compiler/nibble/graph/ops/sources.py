@@ -47,7 +47,7 @@ class Literal(Op, name="@literal"):
         return Literal, (self.data, self.type)  # An `id` means nothing in another process.
 
 
-class Kernel(Op, name="kernel"):
+class KernelCall(Op, name="kernel"):
     """One launch: a module with one output, applied to one input for each of its parameters."""
 
     module: Any  # A `Module`, which is itself defined in terms of operators.
@@ -62,3 +62,7 @@ class Kernel(Op, name="kernel"):
         from nibble.graph import reference
 
         return reference.run(self.module, inputs)[0]
+
+
+Kernel = KernelCall
+"""An earlier name, which programs may still use."""

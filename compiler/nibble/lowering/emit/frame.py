@@ -37,7 +37,7 @@ def window(start: Index, lanes: int, extent: int) -> Index:
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchConfig:
     grid: int
     block: int = 1
     shared: int = 0
@@ -47,7 +47,7 @@ class Launch:
 class Frame:
     """Subclasses say how work is shared out, and set `launch` when they do."""
 
-    launch: Launch
+    launch: LaunchConfig
 
     def __init__(self, target: Machine) -> None:
         self.target = target

@@ -6,11 +6,11 @@ from nibble.graph import Value, ops
 from nibble.graph.index import Index, unravel
 from nibble.lowering.backends.gpu.plan import ROW_BYTES
 from nibble.lowering.emit.ssa import Val, select
-from nibble.lowering.kernel import forms
-from nibble.lowering.kernel.contractions import operand, route, store
+from nibble.lowering.integers import ceil_div, round_up
+from nibble.lowering.kernel import epilogue, forms
+from nibble.lowering.kernel.contractions import operand
 from nibble.lowering.kernel.problem import Factor
 from nibble.lowering.kernel.scalars import Scalars
-from nibble.lowering.kernel.schedule import ceil_div, round_up
 from nibble.lowering.kernel.writer import KernelWriter
 from nibble.targets import Gpu
 from nibble_runtime.errors import Error
@@ -39,7 +39,7 @@ def attention(writer: KernelWriter, value: Value) -> forms.Attention:
         addend = scalars.element(bias, point)
         return select(scalars.element(keep, point).equals(0), addend, product * scale + addend)
 
-    finish = partial(store, route(value, writer.result), value.type.accumulator)
+    finish = partial(epilogue.store, writer, value, value.type.accumulator)
     left, middle, right = (operand(writer, name, x, value.type, staged=name != "q") for name, x in factors.items())
     return forms.Attention(
         batch,

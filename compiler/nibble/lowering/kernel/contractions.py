@@ -3,38 +3,18 @@
 from functools import partial
 
 from nibble.graph import ElementType, Value, ops
-from nibble.graph.access import reads
-from nibble.graph.index import Index, unravel, variables
+from nibble.graph.index import Index
 from nibble.lowering.backends.cpu import plan as cpu_plan
 from nibble.lowering.backends.gpu import plan as gpu_plan
 from nibble.lowering.backends.nvidia import plan as hopper_plan
 from nibble.lowering.emit.ssa import Val
-from nibble.lowering.kernel import arithmetic, forms, schedule
+from nibble.lowering.integers import ceil_div
+from nibble.lowering.kernel import arithmetic, epilogue, forms, thread_mapping
 from nibble.lowering.kernel.perf_configs import chosen_tile
 from nibble.lowering.kernel.problem import Factor, Plan, Problem, factors
 from nibble.lowering.kernel.scalars import Scalars
 from nibble.lowering.kernel.writer import KernelWriter
 from nibble.targets import Cpu, Gpu, Machine
-from nibble_runtime.errors import Error
-
-
-def route(product: Value, result: Value) -> list[Value]:
-    """Values from `product` up to `result`, each of which takes every element of the one before exactly once."""
-
-    def search(value: Value, seen: set[Value]) -> list[Value] | None:
-        if value is product:
-            return [value]
-        if value not in seen and isinstance(value.op, ops.Elementwise | ops.Bijection):
-            seen.add(value)
-            for x in value.inputs:
-                if below := search(x, seen):
-                    return [*below, value]
-        return None
-
-    places = [point for value, point in reads(result, variables("i", result.lens)) if value is product]
-    if len(places) > 1 or not (found := search(result, set())):
-        raise Error(f"one kernel cannot hold this {product.op.name}: its elements do not map one to one to the result")
-    return found
 
 
 def contraction(writer: KernelWriter, product: Value) -> forms.Contraction:
@@ -42,7 +22,7 @@ def contraction(writer: KernelWriter, product: Value) -> forms.Contraction:
     plan = _plan(writer.target, problem, chosen_tile(tiles(writer.target, problem), writer.perf_config))
     writer.packings = plan.packings
     sums = problem.operand.accumulator
-    finish = partial(store, route(product, writer.result), sums)
+    finish = partial(epilogue.store, writer, product, sums)
     return forms.Contraction(
         problem.batch,
         problem.m,
@@ -90,20 +70,10 @@ def operand(writer: KernelWriter, name: str, factor: Factor, type: ElementType, 
 
     _, row, k = factor.anywhere
     positions = [writer.storage(x).offset(place) for x, place in factor.sources()]
-    along_k = not positions or schedule.stride_along(positions[0], k) <= schedule.stride_along(positions[0], row)
+    along_k = not positions or thread_mapping.stride_along(positions[0], k) <= thread_mapping.stride_along(
+        positions[0], row
+    )
     elements = writer.function(name, (batch, rows, depth // 2 if factor.scale and not factor.type else depth), element)
-    blocks = schedule.ceil_div(depth, ops.MX_BLOCK)
+    blocks = ceil_div(depth, ops.MX_BLOCK)
     scales = (writer.function(f"{name}_scale", (batch, rows, blocks), scale),) if factor.scale else ()
     return forms.Operand(elements, scales, along_k, staged)
-
-
-def store(
-    route: list[Value], sums: ElementType, scalars: Scalars, batch: Index, m: Index, n: Index, total: Val
-) -> None:
-    product, result = route[0], route[-1]
-    point = (*unravel(batch, product.lens[:-2]), m, n)
-    for value in route:
-        if isinstance(value.op, ops.Bijection):
-            point = value.op.destination(point, value.inputs[0].shape)
-    scalars.give(product, arithmetic.convert(total, sums, product.type))
-    scalars.store(scalars.element(result, point), point)

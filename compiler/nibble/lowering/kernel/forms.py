@@ -15,7 +15,7 @@ MX_LANES = 8
 """The `lanes` of a map or a row whose body ends in `kernel.store_mxfp4`. A row has four `threads` or more."""
 
 
-class Function(str):
+class ScalarFunction(str):
     """The name of a scalar function."""
 
 
@@ -26,7 +26,7 @@ class Map:
     outer: int
     inner: int
     lanes: int
-    body: Function
+    body: ScalarFunction
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Reduction:
 
     length: int
     combine: str
-    element: Function
+    element: ScalarFunction
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Row:
     lanes: int
     across: bool
     reductions: tuple[Reduction, ...]
-    body: Function
+    body: ScalarFunction
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ class Operand:
     On AMD, an operand that is not staged promises that each 16 bytes along k are one aligned load, or all zeros.
     """
 
-    element: Function
-    scales: tuple[Function, ...]
+    element: ScalarFunction
+    scales: tuple[ScalarFunction, ...]
     along_k: bool
     staged: bool
 
@@ -95,7 +95,7 @@ class Contraction:
     tile: Tile
     a: Operand
     b: Operand
-    body: Function
+    body: ScalarFunction
 
 
 @dataclass(frozen=True)
@@ -114,14 +114,14 @@ class Attention:
     q: Operand
     k: Operand
     v: Operand
-    score: Function
-    body: Function
+    score: ScalarFunction
+    body: ScalarFunction
 
 
 @dataclass(frozen=True)
 class Phase:
     steps: int
-    body: Function
+    body: ScalarFunction
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def to_attribute(value: Any) -> ir.Attribute:
     match value:
         case tuple():
             return ir.ArrayAttr.get([to_attribute(item) for item in value])
-        case Function():
+        case ScalarFunction():
             return ir.FlatSymbolRefAttr.get(value)
         case str():
             return ir.StringAttr.get(value)
@@ -162,7 +162,7 @@ def to_attribute(value: Any) -> ir.Attribute:
     return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
 
 
-_KINDS = {Function: ir.FlatSymbolRefAttr, str: ir.StringAttr, bool: ir.BoolAttr, int: ir.IntegerAttr}
+_KINDS = {ScalarFunction: ir.FlatSymbolRefAttr, str: ir.StringAttr, bool: ir.BoolAttr, int: ir.IntegerAttr}
 
 
 def from_attribute(attribute: ir.Attribute, wanted: Any, name: str, least: int = 1) -> Any:

@@ -7,7 +7,8 @@ from nibble.graph import Value, ops
 from nibble.graph.access import Rows, reads, spread
 from nibble.graph.index import Index, Point, offset, ravel, unravel, variables
 from nibble.lowering.emit.ssa import Val
-from nibble.lowering.kernel import arithmetic, forms, schedule
+from nibble.lowering.integers import power_of_two_within
+from nibble.lowering.kernel import arithmetic, forms, thread_mapping
 from nibble.lowering.kernel.scalars import Scalars
 from nibble.lowering.kernel.writer import KernelWriter
 from nibble_runtime.errors import Error
@@ -26,7 +27,7 @@ _UPDATES = {"add": ops.Add(), "mul": ops.Mul(), "min": ops.Min(), "max": ops.Max
 
 
 def _accesses(result: Value, point: Point) -> list[Index]:
-    return [*schedule.offsets(result, point), offset(point, result.shape.strides)]
+    return [*thread_mapping.offsets(result, point), offset(point, result.shape.strides)]
 
 
 def _store(writer: KernelWriter, scalars: Scalars, point: Point) -> None:
@@ -39,14 +40,14 @@ def _store(writer: KernelWriter, scalars: Scalars, point: Point) -> None:
 
 def map_form(writer: KernelWriter) -> forms.Map:
     result = writer.result
-    outer, inner = schedule.split_domain(
+    outer, inner = thread_mapping.split_domain(
         result.lens, lambda position: _accesses(result, unravel(position, result.lens))
     )
 
     def body(scalars: Scalars, i: Index, j: Index) -> None:
         _store(writer, scalars, unravel(i * inner + j, result.lens))
 
-    lanes = forms.MX_LANES if writer.packs_mx else schedule.lanes_for(writer.target, inner, result.type)
+    lanes = forms.MX_LANES if writer.packs_mx else thread_mapping.lanes_for(writer.target, inner, result.type)
     return forms.Map(outer, inner, lanes, writer.function("body", (outer, inner), body))
 
 
@@ -67,8 +68,8 @@ def _is_contiguous(reduction: Value, rows: int, length: int) -> bool:
     """Judged at both ends, since in padding every column reads the same element."""
     column = Index.below("column", length)
     ends = (_column_point(reduction, Index.of(row), column) for row in (0, rows - 1))
-    largest = [position for point in ends for position in schedule.offsets(reduction.inputs[0], point)[:1]]
-    return all(schedule.stride_along(position, column) <= 1 for position in largest)
+    largest = [position for point in ends for position in thread_mapping.offsets(reduction.inputs[0], point)[:1]]
+    return all(thread_mapping.stride_along(position, column) <= 1 for position in largest)
 
 
 def _combiner(reduction: Value) -> str:
@@ -81,9 +82,11 @@ def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
     rows = _find_rows(result, reductions)
     lengths = [reduction.inputs[0].shape.elements // rows.count for reduction in reductions]
     anywhere = Index.below("place", rows.columns)
-    outer, inner = schedule.split_domain(rows.row_lens, lambda row: _accesses(result, rows.result_point(row, anywhere)))
+    outer, inner = thread_mapping.split_domain(
+        rows.row_lens, lambda row: _accesses(result, rows.result_point(row, anywhere))
+    )
 
-    def function(role: str, columns: int, known: list[Value], write: Callable[..., Val | None]) -> forms.Function:
+    def function(role: str, columns: int, known: list[Value], write: Callable[..., Val | None]) -> forms.ScalarFunction:
         def body(scalars: Scalars, i: Index, j: Index, column: Index, *results: Val) -> Val | None:
             row = i * inner + j
             for reduction, element in zip(known, results, strict=True):
@@ -103,13 +106,13 @@ def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
         for i, (x, length) in enumerate(zip(reductions, lengths, strict=True))
     )
     contiguous = _is_contiguous(reductions[0], rows.count, lengths[0])
-    mapping = schedule.row_mapping(
+    mapping = thread_mapping.row_mapping(
         writer.target, inner, [*lengths, *[rows.columns] * (rows.columns > 1)], contiguous, result.type
     )
     if writer.packs_mx:
         if not rows.are_blocks(ops.MX_BLOCK):
             raise Error("one kernel cannot hold these reductions: their rows are not made of whole MX blocks")
-        threads = schedule.power_of_two_within(min(rows.columns // forms.MX_LANES, _LEAST_WAVE))
+        threads = power_of_two_within(min(rows.columns // forms.MX_LANES, _LEAST_WAVE))
         mapping = threads, forms.MX_LANES, False
     return forms.Row(outer, inner, rows.columns, *mapping, steps, function("body", rows.columns, reductions, store))
 

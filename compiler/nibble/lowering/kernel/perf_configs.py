@@ -12,7 +12,7 @@ from nibble.graph.module import in_order
 from nibble.lowering.kernel.arithmetic import element_name
 from nibble.lowering.kernel.forms import Tile
 from nibble.lowering.kernel.problem import Factor, Problem
-from nibble.lowering.kernel.schedule import offsets, stride_along
+from nibble.lowering.kernel.thread_mapping import offsets, stride_along
 from nibble_dialects import Diagnostic
 from nibble_dialects.attributes import attributes_of, to_attribute
 from nibble_runtime.errors import Error

@@ -71,7 +71,7 @@ def _keeps_weights_packed(a: Value, target: Machine) -> bool:
     if isinstance(target, Cpu):
         is_exact = a.type in (ElementType.F32, ElementType.BF16)
         return target.shuffles_bytes and is_exact and rows <= MOST_SKINNY_CPU_ROWS and depth % ops.MX_BLOCK == 0
-    return target.copies_boxes and a.type is ElementType.BF16 and rows <= MOST_SKINNY_ROWS and depth % 2 == 0
+    return target.has_tma and a.type is ElementType.BF16 and rows <= MOST_SKINNY_ROWS and depth % 2 == 0
 
 
 def _is_widened(value: Value) -> bool:

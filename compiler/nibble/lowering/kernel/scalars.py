@@ -23,7 +23,7 @@ MOST_CHOICES = 4
 
 
 @dataclass(frozen=True)
-class Storage:
+class BufferLayout:
     """Where the elements of a kernel's argument lie in its flat buffer."""
 
     shape: Shape
@@ -46,7 +46,7 @@ class Scalars:
 
     def __init__(
         self,
-        buffers: Mapping[Value | None, tuple[Storage, ir.Value]],
+        buffers: Mapping[Value | None, tuple[BufferLayout, ir.Value]],
         indices: Mapping[Index, Val],
         table: Callable[[ops.Literal], ir.Value],
     ) -> None:

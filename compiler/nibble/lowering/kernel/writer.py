@@ -11,7 +11,7 @@ from nibble.graph import Module, Value, ops
 from nibble.graph.index import Index
 from nibble.lowering.emit.ssa import Val, type_of
 from nibble.lowering.kernel import forms
-from nibble.lowering.kernel.scalars import Scalars, Storage
+from nibble.lowering.kernel.scalars import BufferLayout, Scalars
 from nibble.lowering.kernel.tables import add_table
 from nibble.plan.packing import Packing
 from nibble.targets import Machine
@@ -38,13 +38,17 @@ class KernelWriter:
     def packs_mx(self) -> bool:
         return isinstance(self.graph.outputs[0].op, ops.PackMxfp4)
 
-    def storage(self, value: Value | None) -> Storage:
+    def storage(self, value: Value | None) -> BufferLayout:
         """A parameter's, or for `None` the result's."""
-        return Storage(self.graph.outputs[0].shape) if value is None else Storage(value.shape, self.packings.get(value))
+        return (
+            BufferLayout(self.graph.outputs[0].shape)
+            if value is None
+            else BufferLayout(value.shape, self.packings.get(value))
+        )
 
     def function(
         self, role: str, extents: Sequence[int], write: Callable[..., Val | None], values: Sequence[str] = ()
-    ) -> forms.Function:
+    ) -> forms.ScalarFunction:
         """A scalar function of one index for each of `extents`, and of further `values` of the types named.
 
         `write(scalars, *indices, *values)` writes the body, and returns the result if there is one.
@@ -68,7 +72,7 @@ class KernelWriter:
             results = [] if result is None else [result.ir]
             func.return_(results)
         function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, [x.type for x in results]))
-        return forms.Function(function.name.value)
+        return forms.ScalarFunction(function.name.value)
 
     def _table(self, user: func.FuncOp, literal: ops.Literal) -> ir.Value:
         if literal not in self.tables:

@@ -3,7 +3,7 @@
 from mlir import ir
 from mlir.dialects import llvm
 
-from nibble.lowering.emit.frame import Launch
+from nibble.lowering.emit.frame import LaunchConfig
 from nibble.lowering.emit.ssa import type_of
 from nibble.lowering.kernel import forms
 from nibble.lowering.module_attributes import MAPS_BY_VALUE, STAGE, set_attribute, target_of
@@ -42,7 +42,10 @@ def tiled_to_llvm(module: ir.Module) -> None:
 
 def _take_maps_by_value(kernel: ir.Operation) -> None:
     """Makes the kernel's tensor maps a `__grid_constant__` parameter, which a `gpu.func` cannot express."""
-    if size := len(forms.from_attribute(kernel.attributes[LAUNCH], Launch, LAUNCH, least=0).maps) * TENSOR_MAP_BYTES:
+    if (
+        size := len(forms.from_attribute(kernel.attributes[LAUNCH], LaunchConfig, LAUNCH, least=0).maps)
+        * TENSOR_MAP_BYTES
+    ):
         maps = ir.Attribute.parse(f"{{llvm.byval = !llvm.array<{size} x i8>, llvm.align = 64, nvvm.grid_constant}}")
         *buffers, _ = kernel.attributes["arg_attrs"]
         kernel.attributes["arg_attrs"] = ir.ArrayAttr.get([*buffers, maps])

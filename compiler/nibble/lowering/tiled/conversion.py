@@ -106,11 +106,11 @@ def _write_for_gpu(
 
 def _is_hoppers_own(form: forms.Form, target: Gpu) -> bool:
     """These kernels have work to do before they wait for the kernel ahead of them."""
-    return isinstance(form, forms.Contraction) and target.copies_boxes and not form.a.staged
+    return isinstance(form, forms.Contraction) and target.has_tma and not form.a.staged
 
 
 def _write(frame: Frame, form: forms.Form, functions: dict[str, func.FuncOp], buffers: list[ir.Value]) -> None:
-    def inliner(name: forms.Function) -> Inliner:
+    def inliner(name: forms.ScalarFunction) -> Inliner:
         if name not in functions:
             raise Error(f"there is no function @{name}")
         return Inliner(frame, functions[name], buffers)

@@ -8,11 +8,11 @@ from nibble.graph.index import Index
 from nibble.lowering.emit.frame import Frame, lane, lanes_of, window
 from nibble.lowering.emit.inlining import Inliner, apply
 from nibble.lowering.emit.ssa import Val, bits_of, constant, from_lanes
+from nibble.lowering.integers import ceil_div
 from nibble.lowering.kernel import forms
-from nibble.lowering.kernel.schedule import ceil_div
 from nibble_runtime.errors import Error
 
-Functions = Callable[[forms.Function], Inliner]
+Functions = Callable[[forms.ScalarFunction], Inliner]
 
 
 def write_map(frame: Frame, form: forms.Map, functions: Functions) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 from nibble.graph import ElementType, Module, mx, ops, reference
 from nibble.graph.value import literal
-from nibble.plan.calling_convention import Function
+from nibble.plan.calling_convention import MlirFunction
 from nibble.programs.runners import compile_graph
 from nibble.targets import get_target
 from nibble_runtime import saved
@@ -74,7 +74,7 @@ def test_every_code_times_every_scale_is_exact():
 
 
 @pytest.mark.parametrize("target", ["sm_90"])
-@pytest.mark.parametrize(("kind", "version"), [(Module, 2), (Function, 1)])
+@pytest.mark.parametrize(("kind", "version"), [(Module, 2), (MlirFunction, 1)])
 def test_tensor_maps_reach_a_saved_kernel_by_value_and_by_pointer(target, kind, version):
     a, b = tensor("a", "half", 200, 128), tensor("b", "half", 128, 96)
     module = kind((a, b), (ops.Dot()(a, b),))

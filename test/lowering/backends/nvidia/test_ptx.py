@@ -9,7 +9,7 @@ import numpy as np
 from nibble.compilation import stages
 from nibble.graph import ElementType, Module, mx, ops
 from nibble.graph.value import literal
-from nibble.plan.calling_convention import Function
+from nibble.plan.calling_convention import MlirFunction
 from nibble.programs.runners import compile_graph
 from nibble.targets import get_target
 from support.running import module_of, tensor
@@ -51,7 +51,7 @@ def test_a_model_passes_its_tensor_maps_as_a_grid_constant():
 
 
 def test_a_function_passes_them_by_pointer_and_fences_each_before_tma_reads_it(tmp_path):
-    kernel = kernel_of_a_product(Function)
+    kernel = kernel_of_a_product(MlirFunction)
     prologue, _, _ = kernel.code.partition(b"cp.async.bulk.tensor")
     assert not kernel.maps_by_value
     assert prologue.count(b"fence.proxy.tensormap::generic.acquire.sys") == len(kernel.maps) == 2

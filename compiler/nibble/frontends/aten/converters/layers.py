@@ -3,7 +3,7 @@
 from functools import partial
 from math import inf, prod
 
-from nibble.builders.basic import along, equal, full, where, widened
+from nibble.builders.basic import along, at_least_f32, equal, full, where
 from nibble.frontends.aten.attention import ATTENTION
 from nibble.frontends.aten.converters.pointwise import operands
 from nibble.frontends.aten.converters.registry import Axes, aten, converts
@@ -124,7 +124,7 @@ def group_norm(
 def batch_norm(
     out: Shape, x: Value, gain: Value | None, shift: Value | None, mean: Value, var: Value, momentum: float, eps: float
 ) -> list[Value]:
-    wide = widened(x)
+    wide = at_least_f32(x)
     parameters = (*_affine(gain, shift, mean.lens, x.type), mean, var)
     gain, shift, mean, var = (along(parameter.convert(wide.type), 1, x.rank) for parameter in parameters)
     return [(wide - mean) * (gain * ops.Rsqrt()(var + eps)) + shift]
@@ -150,7 +150,7 @@ def attention(
         lens = (1, 1, *x.lens)[-3:]
         return x.broadcast_to(batch + lens).reshape((prod(batch), *lens))
 
-    bias = mask and in_heads(heads.hiding(ops.Not()(mask)) if mask.type is ElementType.BOOL else widened(mask))
+    bias = mask and in_heads(heads.hiding(ops.Not()(mask)) if mask.type is ElementType.BOOL else at_least_f32(mask))
     if is_causal:
         bias = heads.windowed(heads.query_places(q.lens[-2], 0), heads.key_places(k.lens[-2]), -1, 0, bias)
     y = heads.attend(in_heads(q), in_heads(k), in_heads(v), bias, scale=scale).output

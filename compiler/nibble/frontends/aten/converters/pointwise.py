@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from nibble.builders.basic import clamp, equal, less, maximum, minimum, where, widened
+from nibble.builders.basic import at_least_f32, clamp, equal, less, maximum, minimum, where
 from nibble.frontends.aten.converters.registry import Checked, Operand, aten, cast, converts
 from nibble.frontends.aten.tensors import TYPES
 from nibble.frontends.onnx.parser import require
@@ -198,5 +198,5 @@ def leaky_relu(out: Shape, x: Value, slope: float = 0.01) -> Value:
 
 @converts(aten.elu)
 def elu(out: Shape, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
-    wide = widened(x)
+    wide = at_least_f32(x)
     return where(less(0, wide), wide, arithmetic.expm1(wide * input_scale) * alpha) * scale

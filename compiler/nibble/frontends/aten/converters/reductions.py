@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from math import inf, prod
 
-from nibble.builders.basic import flattened, widened
+from nibble.builders.basic import at_least_f32, flattened
 from nibble.frontends.aten.converters.registry import Axes, aten, cast, converts
 from nibble.frontends.onnx.parser import Ints, require
 from nibble.frontends.onnx.parsers import activations, reductions
@@ -65,7 +65,7 @@ def variance_and_mean(
     count = prod(x.lens[axis] for axis in _axes(x, axes))
     freedom = count - (1 if correction is None else correction)
     require(freedom > 0, "there are no degrees of freedom")
-    mean, _, spread = moments(widened(x), _axes(x, axes))
+    mean, _, spread = moments(at_least_f32(x), _axes(x, axes))
     return [(spread * (count / freedom)).reshape(out.lens), mean.reshape(out.lens)]
 
 

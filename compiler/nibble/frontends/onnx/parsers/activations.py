@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import pi, sqrt
 from typing import Literal
 
-from nibble.builders.basic import along, as_matrix, clamp, equal, less, maximum, positions, where, widened
+from nibble.builders.basic import along, as_matrix, at_least_f32, clamp, equal, less, maximum, positions, where
 from nibble.frontends.onnx.parser import Floats, parses, require
 from nibble.frontends.onnx.parsers.arithmetic import log1p
 from nibble.graph import ElementType, Value, ops
@@ -23,7 +23,7 @@ def prelu(x: Value, slope: Value) -> Value:
 
 @parses("ThresholdedRelu")
 def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
-    return where(less(alpha, widened(x)), x, 0)
+    return where(less(alpha, at_least_f32(x)), x, 0)
 
 
 @parses("Elu")
@@ -33,18 +33,18 @@ def elu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @parses("Selu")
 def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
-    return (ops.Elu(alpha)(widened(x)) * gamma).convert(x.type)
+    return (ops.Elu(alpha)(at_least_f32(x)) * gamma).convert(x.type)
 
 
 @parses("Celu")
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
     require(alpha, "alpha must not be 0")
-    return (ops.Elu()(widened(x) / alpha) * alpha).convert(x.type)
+    return (ops.Elu()(at_least_f32(x) / alpha) * alpha).convert(x.type)
 
 
 @parses("Gelu")
 def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
-    wide = widened(x)
+    wide = at_least_f32(x)
     if approximate == "tanh":
         curve = ops.Tanh()((wide + wide * wide * wide * 0.044715) * sqrt(2 / pi))
     else:
@@ -54,43 +54,43 @@ def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
 
 @parses("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return clamp(widened(x) * alpha + beta, 0, 1).convert(x.type)
+    return clamp(at_least_f32(x) * alpha + beta, 0, 1).convert(x.type)
 
 
 @parses("HardSwish")
 def hard_swish(x: Value) -> Value:
-    wide = widened(x)
+    wide = at_least_f32(x)
     return (wide * hard_sigmoid(wide, alpha=1 / 6)).convert(x.type)
 
 
 @parses("Swish")
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
-    wide = widened(x)
+    wide = at_least_f32(x)
     return (wide * ops.Sigmoid()(wide * alpha)).convert(x.type)
 
 
 @parses("Softplus")
 def softplus(x: Value) -> Value:
     """Written so that the exponential never overflows."""
-    wide = widened(x)
+    wide = at_least_f32(x)
     return (maximum(wide, 0) + log1p(ops.Exp()(-ops.Abs()(wide)))).convert(x.type)
 
 
 @parses("Mish")
 def mish(x: Value) -> Value:
-    wide = widened(x)
+    wide = at_least_f32(x)
     return (wide * ops.Tanh()(softplus(wide))).convert(x.type)
 
 
 @parses("Softsign")
 def softsign(x: Value) -> Value:
-    wide = widened(x)
+    wide = at_least_f32(x)
     return (wide / (ops.Abs()(wide) + 1)).convert(x.type)
 
 
 @parses("Shrink")
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    wide = widened(x) if x.type.is_float else x.convert(ElementType.F64)
+    wide = at_least_f32(x) if x.type.is_float else x.convert(ElementType.F64)
     return where(less(wide, -lambd), wide + bias, where(less(lambd, wide), wide - bias, 0)).convert(x.type)
 
 
@@ -123,7 +123,7 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
 @parses("LogSoftmax", since=13)
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
     """The largest weight is exactly 1. Summing the rest apart from it keeps a log-probability near 0 accurate."""
-    wide, total = widened(x), ops.ReduceSum((axis,))
+    wide, total = at_least_f32(x), ops.ReduceSum((axis,))
     shifted = wide - ops.ReduceMax((axis,))(wide)
     weights = ops.Exp()(shifted)
     ones = ops.Floor()(weights)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Literal
 
-from nibble.builders.basic import both, clamp, either, equal, less, maximum, minimum, where, widened
+from nibble.builders.basic import at_least_f32, both, clamp, either, equal, less, maximum, minimum, where
 from nibble.frontends.onnx.parser import parses, require
 from nibble.graph import ElementType, Op, Value, ops
 from nibble.graph.value import broadcast
@@ -56,7 +56,7 @@ def erf(x: Value) -> Value:
 @parses("Log1p")
 def log1p(x: Value) -> Value:
     """Near 0 the sum would round `x` away, so there it is `2 atanh(x / (x + 2))`."""
-    wide = widened(x)
+    wide = at_least_f32(x)
     near_zero = 2 * ops.Atanh()(wide / (wide + 2))
     return where(less(ops.Abs()(wide), 0.5), near_zero, ops.Log()(wide + 1)).convert(x.type)
 
@@ -64,7 +64,7 @@ def log1p(x: Value) -> Value:
 @parses("Expm1")
 def expm1(x: Value) -> Value:
     """Near 0 the subtraction would cancel, so there it is `2t / (1 - t)` with `t = tanh(x / 2)`."""
-    wide = widened(x)
+    wide = at_least_f32(x)
     t = ops.Tanh()(wide * 0.5)
     return where(less(ops.Abs()(wide), 0.5), 2 * t / (1 - t), ops.Exp()(wide) - 1).convert(x.type)
 
@@ -74,7 +74,7 @@ def power(x: Value, exponent: Value) -> Value:
     if x.type is exponent.type:
         return ops.Pow()(*broadcast(x, exponent))
     if x.type.is_float:
-        common = exponent.type if exponent.type is ElementType.F64 else widened(x).type
+        common = exponent.type if exponent.type is ElementType.F64 else at_least_f32(x).type
     else:
         common = ElementType.F64 if exponent.type.is_float else ElementType.I64
     return ops.Pow()(*broadcast(x.convert(common), exponent.convert(common))).convert(x.type)
@@ -117,7 +117,7 @@ def mean(first: Value, *rest: Value) -> Value:
 
 def _wide_sum(first: Value, *rest: Value) -> Value:
     require(all(x.type is first.type for x in rest), f"every input must have the type of the first, {first.type}")
-    return sum(map(widened, rest), widened(first))
+    return sum(map(at_least_f32, rest), at_least_f32(first))
 
 
 @parses("Clip", since=11)
@@ -131,7 +131,7 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
 @parses("Clip")
 def clip_by_attributes(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
     lowest, highest = ElementType.F32.limits
-    return clamp(widened(x), lowest if min is None else min, highest if max is None else max).convert(x.type)
+    return clamp(at_least_f32(x), lowest if min is None else min, highest if max is None else max).convert(x.type)
 
 
 @parses("Equal")

@@ -5,7 +5,7 @@ from typing import Literal
 
 from onnx import TensorProto
 
-from nibble.builders.basic import concat, equal, less, where, widened
+from nibble.builders.basic import at_least_f32, concat, equal, less, where
 from nibble.frontends.onnx.parser import parses, require
 from nibble.frontends.onnx.parsers.heads import (
     attend,
@@ -80,5 +80,5 @@ def _additive(mask: Value, keys: int) -> Value:
     if mask.type is ElementType.BOOL:
         bias = hiding(ops.Not()(mask))
     else:
-        bias = widened(mask) if mask.type.is_float else mask.convert(ElementType.F32)
+        bias = at_least_f32(mask) if mask.type.is_float else mask.convert(ElementType.F32)
     return bias.pad_end(-1, keys - mask.lens[-1], -inf)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from onnx import TensorProto
 
-from nibble.builders.basic import clamp, less, where, widened
+from nibble.builders.basic import at_least_f32, clamp, less, where
 from nibble.frontends.onnx.parser import parses, require
 from nibble.frontends.onnx.parsers.microscaling import spelt_scale
 from nibble.frontends.onnx.types import CARRIERS, as_data_type, data_type, element_type, limits
@@ -28,7 +28,7 @@ def cast(x: Value, *, to: int, saturate: bool = True, round_mode: RoundMode = "u
         scale = spelt_scale(x) if saturate and round_mode == "down" else None
         result = scale or _to_power_of_two(x.convert(ElementType.F32), saturate, round_mode)
     elif type.is_float and type.size == 1 and saturate:
-        result = clamp(widened(x) if x.type.is_float else x.convert(ElementType.F32), *type.limits).convert(type)
+        result = clamp(at_least_f32(x) if x.type.is_float else x.convert(ElementType.F32), *type.limits).convert(type)
     else:
         result = x.convert(type)
     return as_data_type(result, to)

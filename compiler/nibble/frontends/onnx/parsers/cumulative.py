@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import inf
 from operator import mul
 
-from nibble.builders.basic import equal, maximum, where, widened
+from nibble.builders.basic import at_least_f32, equal, maximum, where
 from nibble.frontends.onnx.parser import parses
 from nibble.frontends.onnx.parsers.arithmetic import log1p
 from nibble.graph import Value, ops
@@ -12,18 +12,18 @@ from nibble.graph import Value, ops
 
 @parses("CumSum")
 def cumulative_sum(x: Value, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Value:
-    return ops.PrefixScanSum(axis, bool(exclusive), bool(reverse))(widened(x)).convert(x.type)
+    return ops.PrefixScanSum(axis, bool(exclusive), bool(reverse))(at_least_f32(x)).convert(x.type)
 
 
 @parses("CumProd")
 def cumulative_product(x: Value, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Value:
     axis = x.shape.axis(axis)
-    return _running(mul, 1, _shifted(widened(x), axis, int(exclusive), reverse, 1), axis, reverse).convert(x.type)
+    return _running(mul, 1, _shifted(at_least_f32(x), axis, int(exclusive), reverse, 1), axis, reverse).convert(x.type)
 
 
 @parses("LogCumSumExp")
 def log_cumulative_sum_exp(x: Value, *, axis: int = 0) -> Value:
-    return _running(_log_add_exp, -inf, widened(x), x.shape.axis(axis), False).convert(x.type)
+    return _running(_log_add_exp, -inf, at_least_f32(x), x.shape.axis(axis), False).convert(x.type)
 
 
 def _log_add_exp(a: Value, b: Value) -> Value:

@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 from operator import add, mul
 
-from nibble.builders.basic import both, clamp, less, pick, positions, where, widened
+from nibble.builders.basic import at_least_f32, both, clamp, less, pick, positions, where
 from nibble.frontends.onnx.parser import Ints, parses, require
 from nibble.frontends.onnx.parsers.convolution import add_bias, check_filters
 from nibble.frontends.onnx.parsers.indexing import gather_elements, offsets
@@ -40,14 +40,16 @@ def deformable_convolution(
     require(offset.lens == wanted, f"the offsets must have lengths {list(wanted)}, not {list(offset.lens)}")
 
     taps = (batch, offset_group, 1, prod(window) * prod(places))
-    shifts = widened(offset).reshape((batch, offset_group, *window, rank, *places))
+    shifts = at_least_f32(offset).reshape((batch, offset_group, *window, rank, *places))
     coordinates = [
         (pick(shifts, 2 + rank, axis) + _tap_positions(plain, window + places, axis).convert(shifts.type)).reshape(taps)
         for axis in range(rank)
     ]
-    samples = _interpolate(widened(x).reshape((batch, offset_group, channels // offset_group, *spatial)), coordinates)
+    samples = _interpolate(
+        at_least_f32(x).reshape((batch, offset_group, channels // offset_group, *spatial)), coordinates
+    )
     if mask:
-        samples *= widened(mask).reshape(taps)
+        samples *= at_least_f32(mask).reshape(taps)
     depth = prod(filters.lens[1:])
     patches = samples.convert(x.type).reshape((batch, group, depth, prod(places)))
     return add_bias(matmul(filters.reshape((group, result[1] // group, depth)), patches).reshape(result), bias)

@@ -5,7 +5,19 @@ from typing import Literal
 
 from onnx import TensorProto
 
-from nibble.builders.basic import as_matrix, clamp, equal, full, iota, minimum, move_axis, split, squeeze, take, widened
+from nibble.builders.basic import (
+    as_matrix,
+    at_least_f32,
+    clamp,
+    equal,
+    full,
+    iota,
+    minimum,
+    move_axis,
+    split,
+    squeeze,
+    take,
+)
 from nibble.frontends.onnx.parser import Ints, Node, parses, require
 from nibble.frontends.onnx.parsers.activations import gelu, swish
 from nibble.frontends.onnx.parsers.convolution import AutoPad, conv
@@ -23,10 +35,10 @@ parses_contrib = partial(parses, domain="com.microsoft")
 def _wide_sum(x: Value, *terms: Value | None) -> Value:
     """`x` plus those of `terms` that are given, in f32 or wider."""
     require(x.type.is_float, f"takes floats, not {x.type}")
-    total = widened(x)
+    total = at_least_f32(x)
     for term in filter(None, terms):
         require(term.type is x.type, f"cannot add {term.type} to {x.type}")
-        total += widened(term).broadcast_to(x.lens)
+        total += at_least_f32(term).broadcast_to(x.lens)
     return total
 
 
@@ -73,7 +85,7 @@ def clamped_swiglu(
     if limit > 0:
         gate, up = minimum(gate, limit), clamp(up, -limit, limit)
     gate = swish(gate, alpha=activation_alpha)
-    gate = widened(gate.convert(type)) if round_activation else gate
+    gate = at_least_f32(gate.convert(type)) if round_activation else gate
     return (gate * (up + activation_beta if activation_beta else up)).convert(type)
 
 
@@ -112,7 +124,7 @@ def bias_dropout(
     seed: int | None = None,
 ) -> tuple[Value, Value]:
     y, mask = dropout(_wide_sum(x, bias), ratio, training_mode, node=node, seed=seed)
-    return _wide_sum(y, residual and widened(residual)).convert(x.type), mask.convert(ElementType.BOOL)
+    return _wide_sum(y, residual and at_least_f32(residual)).convert(x.type), mask.convert(ElementType.BOOL)
 
 
 @parses_contrib("BiasAdd")
@@ -155,7 +167,7 @@ def skip_simplified_layer_normalization(
 ) -> tuple[Value, ...]:
     """The mean that this norm takes off, its second output, is zero."""
     total = _skip_sum(x, skip, gamma, bias)
-    y, inverse = simplified_layer_normalization(total, widened(gamma), epsilon=epsilon)
+    y, inverse = simplified_layer_normalization(total, at_least_f32(gamma), epsilon=epsilon)
     return y.convert(x.type), inverse.filled(0), inverse, total.convert(x.type)
 
 
@@ -274,4 +286,4 @@ def fused_matmul(
         return move_axis(x, -1, -2) if transposed and x.rank > 1 else x
 
     product = matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB))
-    return product if alpha == 1 else (widened(product) * alpha).convert(a.type)
+    return product if alpha == 1 else (at_least_f32(product) * alpha).convert(a.type)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
-from nibble.builders.basic import clamp, widened
+from nibble.builders.basic import at_least_f32, clamp
 from nibble.frontends.onnx.parser import Floats, Ints, Node, require
 from nibble.frontends.onnx.parsers import activations
 from nibble.frontends.onnx.parsers.convolution import AutoPad, conv
@@ -57,7 +57,7 @@ def activate(x: Value, activation: Activation, **given: float | None) -> Value:
     function, names = _ACTIVATIONS[activation.lower()]
     parameters = {name: given[name] for name in names if given.get(name) is not None}
     require(activation != "Clip" or parameters, "the activation Clip needs its limits, which only a convolution has")
-    return function(widened(x), **parameters).convert(x.type)
+    return function(at_least_f32(x), **parameters).convert(x.type)
 
 
 def _named(activation: Activation, numbers: Floats) -> dict[str, float]:

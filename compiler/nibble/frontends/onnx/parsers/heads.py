@@ -7,7 +7,7 @@ That is how exporters spell attention out, so the fused operators reach the same
 from dataclasses import dataclass
 from math import inf
 
-from nibble.builders.basic import along, concat, iota, less, unsqueeze, where, widened
+from nibble.builders.basic import along, at_least_f32, concat, iota, less, unsqueeze, where
 from nibble.frontends.onnx.parser import require
 from nibble.frontends.onnx.parsers.lengths import require_lens
 from nibble.graph import ElementType, Value, ops
@@ -39,7 +39,7 @@ def attend(
     require(k.type is q.type, f"the queries and the keys must have one type, not {q.type} and {k.type}")
     require_lens("the keys", k, (batch, "heads", "sequence", size))
     require_lens("the values", v, (*k.lens[:3], "head size"))
-    scores = ops.Dot()(widened(q), _shared(widened(k), heads).transpose((0, 1, 3, 2)))
+    scores = ops.Dot()(at_least_f32(q), _shared(at_least_f32(k), heads).transpose((0, 1, 3, 2)))
     scaled = scores * (size**-0.5 if scale is None else scale)
     masked = capped = ops.Tanh()(scaled / softcap) * softcap if softcap > 0 else scaled
     for bias in filter(None, biases):

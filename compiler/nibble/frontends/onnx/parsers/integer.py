@@ -1,6 +1,6 @@
 """Products and convolutions of quantised tensors. They are summed in i32 and scaled afterwards."""
 
-from nibble.builders.basic import full, move_axis, squeeze, unsqueeze, widened
+from nibble.builders.basic import at_least_f32, full, move_axis, squeeze, unsqueeze
 from nibble.frontends.onnx.parser import Ints, parses, require
 from nibble.frontends.onnx.parsers.convolution import AutoPad, add_bias, check_filters, padding
 from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
@@ -40,12 +40,12 @@ def _per_column(parameter: Value, b: Value) -> Value:
 def _scales(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
     """What one unit of the integer product of `a` and `b` is worth."""
     rows = _per_row(a_scale, a) if b.rank > 1 else per_tensor(a_scale)
-    return widened(rows) * widened(_per_column(b_scale, b))
+    return at_least_f32(rows) * at_least_f32(_per_column(b_scale, b))
 
 
 def _requantized(total: Value, unit: Value, scale: Value, zero_point: Value) -> Value:
     """The scales are combined first, as integer hardware has them, which settles how ties round."""
-    steps = total.convert(unit.type) * (unit / widened(per_tensor(scale)))
+    steps = total.convert(unit.type) * (unit / at_least_f32(per_tensor(scale)))
     return quantize(steps, full((), 1, steps.type), per_tensor(zero_point))
 
 
@@ -72,9 +72,9 @@ def matmul_integer_to_float(
 ) -> Value:
     """The scales broadcast over the product."""
     require_lens("the bias", bias, b.lens[-1:])
-    unit, total = widened(a_scale) * widened(b_scale), matmul_integer(a, b, a_zero_point, b_zero_point)
+    unit, total = at_least_f32(a_scale) * at_least_f32(b_scale), matmul_integer(a, b, a_zero_point, b_zero_point)
     y = total.convert(unit.type) * (unit.reshape(()) if unit.shape.elements == 1 else unit).broadcast_to(total.lens)
-    return (y + widened(bias) if bias else y).convert(a_scale.type)
+    return (y + at_least_f32(bias) if bias else y).convert(a_scale.type)
 
 
 @parses_contrib("DynamicQuantizeMatMul")
@@ -189,5 +189,5 @@ def qlinear_conv(
         strides=strides,
     )
     require_lens("the filters' scale", filter_scale, (), (1,), filters.lens[:1])
-    unit = widened(per_tensor(x_scale)) * widened(per_filter(filter_scale, total))
+    unit = at_least_f32(per_tensor(x_scale)) * at_least_f32(per_filter(filter_scale, total))
     return move_axis(_requantized(add_bias(total, bias), unit, y_scale, y_zero_point), 1, axis)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from nibble.builders.basic import equal, full, squeeze, take, unsqueeze, where, widened
+from nibble.builders.basic import at_least_f32, equal, full, squeeze, take, unsqueeze, where
 from nibble.frontends.onnx.parser import parses, require
 from nibble.frontends.onnx.parsers.arithmetic import log1p
 from nibble.frontends.onnx.parsers.indexing import gather_elements
@@ -27,10 +27,10 @@ def negative_log_likelihood(
     require(labels.type.is_integer, f"labels must be integers, not {labels.type}")
     require_lens("the labels", labels, (x.lens[0], *x.lens[2:]))
     require_lens("the weights", weights, x.lens[1:2])
-    labels, wide = labels.convert(ElementType.I64), widened(x)
+    labels, wide = labels.convert(ElementType.I64), at_least_f32(x)
     ignored = full(labels.lens, False, ElementType.BOOL) if ignore_index is None else equal(labels, ignore_index)
     classes = where(ignored, 0, labels)
-    shares = take(widened(weights), classes) if weights else full(labels.lens, 1, wide.type)
+    shares = take(at_least_f32(weights), classes) if weights else full(labels.lens, 1, wide.type)
     losses = where(ignored, 0, -squeeze(gather_elements(wide, unsqueeze(classes, 1), axis=1), 1) * shares)
     if reduction == "none":
         return losses.convert(x.type)
@@ -52,7 +52,7 @@ def softmax_cross_entropy(
     ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> tuple[Value, Value]:
-    logarithms = _log_probabilities(widened(scores))
+    logarithms = _log_probabilities(at_least_f32(scores))
     loss = negative_log_likelihood(logarithms, labels, weights, ignore_index=ignore_index, reduction=reduction)
     return loss.convert(scores.type), logarithms.convert(scores.type)
 

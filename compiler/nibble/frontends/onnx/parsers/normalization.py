@@ -5,7 +5,7 @@ from typing import Literal
 
 from onnx import TensorProto
 
-from nibble.builders.basic import along, equal, move_axis, squeeze, where, widened
+from nibble.builders.basic import along, at_least_f32, equal, move_axis, squeeze, where
 from nibble.frontends.onnx.parser import Ints, Node, parses, require
 from nibble.frontends.onnx.parsers.reductions import l1_norm, l2_norm, reduce_mean
 from nibble.frontends.onnx.types import element_type
@@ -26,7 +26,7 @@ def standardized(x: Value, axes: Ints, epsilon: float) -> Value:
 
 def _for_statistics(x: Value, stash_type: int = TensorProto.FLOAT) -> Value:
     require(x.type.is_float, f"takes floats, not {x.type}")
-    return x.convert(ElementType.F64) if stash_type == TensorProto.DOUBLE else widened(x)
+    return x.convert(ElementType.F64) if stash_type == TensorProto.DOUBLE else at_least_f32(x)
 
 
 def _trailing_axes(x: Value, axis: int) -> Ints:

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from nibble.builders.basic import both, either, equal, less, positions, unsqueeze, widened
+from nibble.builders.basic import at_least_f32, both, either, equal, less, positions, unsqueeze
 from nibble.frontends.onnx.parser import Ints, Node, parses, require
 from nibble.frontends.onnx.parsers.convolution import AutoPad, padding
 from nibble.frontends.onnx.parsers.indexing import gather_elements, offsets
@@ -49,7 +49,7 @@ def lp_pool(
     strides: Ints = (),
 ) -> Value:
     op = pooling(ops.PoolingMode.lpnorm, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-    return op.replace(lp_order=p)(widened(x)).convert(x.type)
+    return op.replace(lp_order=p)(at_least_f32(x)).convert(x.type)
 
 
 @parses("MaxPool")
@@ -106,6 +106,6 @@ def global_max_pool(x: Value) -> Value:
 @parses("GlobalLpPool")
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
     require(p > 0, f"p must be positive, not {p}")
-    magnitudes = ops.Abs()(widened(x))
+    magnitudes = ops.Abs()(at_least_f32(x))
     total = reduce_sum(ops.Pow()(magnitudes, magnitudes.filled(p)), _spatial_axes(x))
     return ops.Pow()(total, total.filled(1 / p)).convert(x.type)

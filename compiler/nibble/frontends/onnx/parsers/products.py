@@ -1,6 +1,6 @@
 """Matrix products and determinants."""
 
-from nibble.builders.basic import equal, full, less, move_axis, positions, squeeze, unsqueeze, where, widened
+from nibble.builders.basic import at_least_f32, equal, full, less, move_axis, positions, squeeze, unsqueeze, where
 from nibble.builders.limits import check_steps
 from nibble.frontends.onnx.parser import Node, parses, require
 from nibble.frontends.onnx.parsers.indexing import gather_elements
@@ -47,7 +47,7 @@ def gemm(
 def _scaled(x: Value, factor: float) -> Value:
     if factor == 1:
         return x
-    return ((widened(x) if x.type.is_float else x.convert(ElementType.F64)) * factor).convert(x.type)
+    return ((at_least_f32(x) if x.type.is_float else x.convert(ElementType.F64)) * factor).convert(x.type)
 
 
 @parses("Det")
@@ -55,7 +55,7 @@ def determinant(x: Value) -> Value:
     """Gaussian elimination. Each step takes out the row with the largest first element, which flips the sign if odd."""
     require(x.rank >= 2 and x.lens[-1] == x.lens[-2], f"the last two axes of {list(x.lens)} must be equally long")
     check_steps(x.lens[-1])
-    matrix = widened(x)
+    matrix = at_least_f32(x)
     result = full((*x.lens[:-2], 1, 1), 1, matrix.type)
     for size in range(x.lens[-1], 0, -1):
         chosen = ops.Argmax(-2)(ops.Abs()(matrix.slice(-1, 0, 1)))

@@ -4,7 +4,7 @@ from typing import Literal
 
 from onnx import TensorProto
 
-from nibble.builders.basic import along, clamp, equal, maximum, minimum, where, widened
+from nibble.builders.basic import along, at_least_f32, clamp, equal, maximum, minimum, where
 from nibble.frontends.onnx.parser import parses, require
 from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
 from nibble.frontends.onnx.parsers.lengths import require_lens
@@ -66,7 +66,7 @@ def dequantize(
     check_zero_point(x, zero_point)
     type = element_type(output_dtype) if output_dtype else None
     if type not in (None, scale.type) and scale.type is not ElementType.E8M0:
-        scale = widened(scale)
+        scale = at_least_f32(scale)
     y = ops.DequantizeLinear()(x, *_spread(x, scale, zero_point, axis, block_size))
     return y.convert(type or y.type)
 

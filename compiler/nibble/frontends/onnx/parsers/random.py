@@ -6,7 +6,7 @@ from zlib import crc32
 import numpy as np
 from onnx import TensorProto
 
-from nibble.builders.basic import full, less, minimum, squeeze, unsqueeze, where, widened
+from nibble.builders.basic import at_least_f32, full, less, minimum, squeeze, unsqueeze, where
 from nibble.builders.limits import check_computed
 from nibble.frontends.onnx.parser import Ints, Node, parses, require
 from nibble.frontends.onnx.types import data_type, element_type, type_name
@@ -67,7 +67,7 @@ def normal_like(
 
 @parses("Bernoulli")
 def bernoulli(chance: Value, *, node: Node, dtype: int | None = None, seed: float | None = None) -> Value:
-    wide = widened(chance)
+    wide = at_least_f32(chance)
     return less(uniform_like(wide, node=node, seed=seed), wide).convert(element_type(dtype or data_type(chance)))
 
 
@@ -79,7 +79,7 @@ def multinomial(
     require(logits.rank == 2, f"the input must be [batch, classes], not of lengths {list(logits.lens)}")
     require(dtype in (TensorProto.INT32, TensorProto.INT64), f"dtype must be INT32 or INT64, not {type_name(dtype)}")
     batch, classes = logits.lens
-    bounds = ops.PrefixScanSum(1)(ops.Softmax(1)(widened(logits)))
+    bounds = ops.PrefixScanSum(1)(ops.Softmax(1)(at_least_f32(logits)))
     draws = uniform(node=node, shape=(batch, sample_size, 1), dtype=data_type(bounds), seed=seed)
     passed = ops.ReduceSum((2,))(less(unsqueeze(bounds, 1), draws).convert(element_type(dtype)))
     return minimum(squeeze(passed, 2), classes - 1)
@@ -94,4 +94,4 @@ def dropout(
         return x, full(x.lens, 1, ElementType.BOOL if node.opset >= 10 else x.type)
     require(0 < ratio < 1, f"ratio must be at least 0 and below 1, not {ratio}")
     mask = literal(_generator(seed, node, x.lens).uniform(0, 1, x.lens) >= ratio)
-    return where(mask, widened(x) / (1 - ratio), 0).convert(x.type), mask
+    return where(mask, at_least_f32(x) / (1 - ratio), 0).convert(x.type), mask

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from nibble.builders.basic import clamp, full, less, move_axis, pick, split, stack, unsqueeze, where, widened
+from nibble.builders.basic import at_least_f32, clamp, full, less, move_axis, pick, split, stack, unsqueeze, where
 from nibble.builders.limits import check_steps
 from nibble.frontends.onnx.parser import Floats, Strings, parses, require
 from nibble.frontends.onnx.parsers.activations import BY_NAME
@@ -23,7 +23,7 @@ Product = Callable[[Value, Value, int], Value]
 
 
 def _float_product(x: Value, weights: Value, direction: int) -> Value:
-    return matmul(x, widened(weights).transpose((1, 0)))
+    return matmul(x, at_least_f32(weights).transpose((1, 0)))
 
 
 @dataclass(frozen=True)
@@ -83,11 +83,11 @@ class Layer:
     ) -> tuple[Value, ...]:
         """The hidden state of every step, then each last state."""
         self._check(gates, initial)
-        x = widened(self._swap_batch(self.x))
+        x = at_least_f32(self._swap_batch(self.x))
         rows, size = self.recurrent_weights.lens[1:]
-        bias = widened(self.bias) if self.bias else full((self.directions, 2 * rows), 0, x.type)
+        bias = at_least_f32(self.bias) if self.bias else full((self.directions, 2 * rows), 0, x.type)
         zeros = full((self.directions, x.lens[1], size), 0, x.type)
-        starts = [widened(self._swap_batch(state)) if state else zeros for state in initial]
+        starts = [at_least_f32(self._swap_batch(state)) if state else zeros for state in initial]
         runs = []
         for i in range(self.directions):
             input_bias, recurrent_bias = split(pick(bias, 0, i), 0, (rows, rows))
@@ -241,7 +241,7 @@ def unroll_lstm(
         sums = _gates(projected + cell.recurrence(hidden), 4)
 
         def gate(which: int, seen: Value) -> Value:
-            peephole = peepholes and _gates(widened(pick(peepholes, 0, cell.direction)), 3)[which]
+            peephole = peepholes and _gates(at_least_f32(pick(peepholes, 0, cell.direction)), 3)[which]
             return cell.activate(0, sums[which] + peephole * seen if peephole else sums[which])
 
         admitted = gate(0, memory)

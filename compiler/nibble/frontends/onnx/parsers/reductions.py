@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from nibble.builders.basic import squeeze, where, widened
+from nibble.builders.basic import at_least_f32, squeeze, where
 from nibble.frontends.onnx.parser import Ints, parses
 from nibble.graph import ElementType, Value, ops
 
@@ -28,7 +28,7 @@ def _apply(op: type[ops.Reduce], x: Value, axes: Ints) -> Value:
 
 
 def _floating(x: Value) -> Value:
-    return widened(x) if x.type.is_float else x.convert(ElementType.F64)
+    return at_least_f32(x) if x.type.is_float else x.convert(ElementType.F64)
 
 
 @reduces("ReduceSum")
@@ -58,13 +58,13 @@ def reduce_min(x: Value, axes: Ints) -> Value:
 
 @reduces("ReduceSumSquare")
 def sum_of_squares(x: Value, axes: Ints) -> Value:
-    wide = widened(x)
+    wide = at_least_f32(x)
     return reduce_sum(wide * wide, axes)
 
 
 @reduces("ReduceL1")
 def l1_norm(x: Value, axes: Ints) -> Value:
-    return reduce_sum(ops.Abs()(widened(x)), axes)
+    return reduce_sum(ops.Abs()(at_least_f32(x)), axes)
 
 
 @reduces("ReduceL2")

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from nibble.builders.basic import along, concat, flattened, iota, take, unsqueeze, widened
+from nibble.builders.basic import along, at_least_f32, concat, flattened, iota, take, unsqueeze
 from nibble.frontends.onnx.parser import parses, require
 from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
 from nibble.frontends.onnx.parsers.heads import merge_heads, split_heads
@@ -19,7 +19,7 @@ def rotate(x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
     pairs, size = cos.lens[-1], x.lens[3]
     require(2 * pairs <= size, f"{pairs} angles are too many for a head of size {size}")
     member = 4 if interleaved else 3
-    paired = widened(x.slice(3, 0, 2 * pairs)).reshape(x.lens[:3] + ((pairs, 2) if interleaved else (2, pairs)))
+    paired = at_least_f32(x.slice(3, 0, 2 * pairs)).reshape(x.lens[:3] + ((pairs, 2) if interleaved else (2, pairs)))
     cos, sin = (unsqueeze(table.convert(paired.type), 1, member) for table in (cos, sin))
     signs = along(literal([-1, 1], paired.type), member, 5)
     turned = paired * cos + ops.Reverse((member,))(paired) * (sin * signs)

@@ -10,6 +10,7 @@ import numpy as np
 
 from nibble.builders.basic import (
     along,
+    at_least_f32,
     both,
     clamp,
     either,
@@ -23,7 +24,6 @@ from nibble.builders.basic import (
     take,
     unsqueeze,
     where,
-    widened,
 )
 from nibble.builders.limits import check_computed
 from nibble.frontends.onnx.parser import Ints, Node, parses, require
@@ -91,7 +91,7 @@ def grid_sample(
     tap_axes = tuple(range(-rank, 0))
     indices, weights, inside = [], [], []
     for axis, length in zip(tap_axes, x.lens[2:], strict=True):
-        unit = unsqueeze(pick(widened(grid), -1, -1 - axis), *tap_axes) + 1
+        unit = unsqueeze(pick(at_least_f32(grid), -1, -1 - axis), *tap_axes) + 1
         place = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
         places, shares = _taps(place, mode or "linear", axis)
         indices.append(_within(places, length, padding_mode, align_corners))
@@ -114,7 +114,7 @@ def affine_grid(theta: Value, size: Ints, *, align_corners: bool = False) -> Val
     check_computed(prod(spatial) * (rank + 1), "a grid")
     axes = [np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1 for n in spatial]
     points = np.stack([*np.meshgrid(*axes, indexing="ij")[::-1], np.ones(spatial)], -1).reshape(-1, rank + 1)
-    wide = widened(theta)
+    wide = at_least_f32(theta)
     moved = matmul(literal(points, wide.type), wide.transpose((0, 2, 1)))
     return moved.reshape((batch, *spatial, rank)).convert(theta.type)
 
@@ -165,7 +165,7 @@ def roi_align(
     require_lens("batch_indices", batch_indices, rois.lens[:1])
     require(min(output_height, output_width) > 0 and sampling_ratio >= 0, "sizes and the ratio must be positive")
     centred = coordinate_transformation_mode == "half_pixel" if coordinate_transformation_mode else node.opset >= 16
-    corners = unsqueeze(widened(rois) * spatial_scale - (0.5 if centred else 0), 2, 3)
+    corners = unsqueeze(at_least_f32(rois) * spatial_scale - (0.5 if centred else 0), 2, 3)
 
     def along_axis(axis: int, count: int) -> tuple[Value, ...]:
         """Arranged as `[regions, bin row, bin column, tap row, tap column]`."""
@@ -180,7 +180,7 @@ def roi_align(
     axes = along_axis(0, output_height), along_axis(1, output_width)
     places, weights, outside, counted, samples = zip(*axes, strict=True)
     images = along(batch_indices.convert(ElementType.I64), 0, 5)
-    terms = where(either(*outside), 0, _pixels(widened(x), images, list(places)) * mul(*weights))
+    terms = where(either(*outside), 0, _pixels(at_least_f32(x), images, list(places)) * mul(*weights))
     if mode == "avg":
         y = ops.ReduceSum((-2, -1))(where(both(*counted), terms, 0)) / maximum(mul(*samples), 1)
     else:

@@ -6,6 +6,7 @@ from typing import Literal
 from nibble.builders.basic import (
     along,
     as_matrix,
+    at_least_f32,
     both,
     clamp,
     flattened,
@@ -15,7 +16,6 @@ from nibble.builders.basic import (
     positions,
     scatter_rows,
     where,
-    widened,
 )
 from nibble.frontends.onnx.parser import Ints, parses, require
 from nibble.frontends.onnx.parsers.indexing import element_offsets, gather_elements, row_offsets
@@ -31,8 +31,10 @@ def _scatter(data: Value, rows: Value, updates: Value, reduction: Reduction) -> 
     if reduction == "none":
         return scatter_rows(data, rows, updates)
     if reduction != "mean":
-        return scatter_rows(widened(data), rows, widened(updates), ops.ScatterReduction[reduction]).convert(data.type)
-    wide = widened(data).type if data.type.is_float else ElementType.I64
+        return scatter_rows(at_least_f32(data), rows, at_least_f32(updates), ops.ScatterReduction[reduction]).convert(
+            data.type
+        )
+    wide = at_least_f32(data).type if data.type.is_float else ElementType.I64
     sums = _scatter(data.convert(wide), rows, updates.convert(wide), "add")
     counts = _scatter(full((data.lens[0], 1), 1, wide), rows, full(rows.lens, 1, wide), "add")
     if not wide.is_float:

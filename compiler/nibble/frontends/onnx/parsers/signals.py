@@ -6,7 +6,7 @@ A complex tensor has a last axis of length 2, and a real one of length 1.
 import numpy as np
 from onnx import TensorProto
 
-from nibble.builders.basic import as_matrix, move_axis, unsqueeze, widened
+from nibble.builders.basic import as_matrix, at_least_f32, move_axis, unsqueeze
 from nibble.builders.limits import check_computed
 from nibble.frontends.onnx.parser import Node, parses, require
 from nibble.frontends.onnx.parsers.lengths import require_lens
@@ -41,7 +41,7 @@ def stft(
     require_lens("the signal", signal, ("batch", "time", 1), ("batch", "time", 2), ("batch", "time"))
     signal = unsqueeze(signal, 2) if signal.rank == 2 else signal
     length = length or (window.lens[0] if window else signal.lens[1])
-    frames = move_axis(ops.Windows((length,), (step,), (1,))(move_axis(widened(signal), 2, 1)), 1, -1)
+    frames = move_axis(ops.Windows((length,), (step,), (1,))(move_axis(at_least_f32(signal), 2, 1)), 1, -1)
     if window:
         frames *= window.convert(frames.type).reshape((length, 1))
     return _transform(frames, length, False, onesided).convert(signal.type)
@@ -57,7 +57,7 @@ def _transform(x: Value, length: int, inverse: bool, onesided: bool) -> Value:
     if inverse and onesided:
         # Each frequency but 0 and Nyquist also stands for its mirror image, which cancels its imaginary part.
         table = table[..., :1] * np.where(2 * np.arange(samples) % length, 2, 1).reshape(-1, 1, 1, 1)
-    wide = widened(x)
+    wide = at_least_f32(x)
     product = ops.Dot()(as_matrix(wide, x.rank - 2), as_matrix(literal(table, wide.type), 2))
     return product.reshape(x.lens[:-2] + table.shape[2:]).convert(x.type)
 

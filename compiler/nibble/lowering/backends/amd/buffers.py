@@ -12,7 +12,7 @@ from mlir.dialects import builtin, llvm, rocdl
 
 from nibble.graph.index import Index
 from nibble.lowering.backends.amd.plan import LARGEST_BUFFER
-from nibble.lowering.backends.gpu.staging import CHUNKS, Source, StagedTile
+from nibble.lowering.backends.gpu.staging import CHUNKS, OperandSource, StagedTile
 from nibble.lowering.emit.ssa import Val, bits_of, constant, select, type_of
 from nibble.targets.description import AmdGpu
 from nibble_runtime.errors import Error
@@ -33,7 +33,7 @@ class Address:
     by_wave: Val
 
 
-def locate(source: Source, step: Index, depth: int, row: Index, k: Index) -> Address:
+def locate(source: OperandSource, step: Index, depth: int, row: Index, k: Index) -> Address:
     """Of the run that starts at `k` within `step`, which is `depth` deep. Where it is zeros, it is out of bounds."""
     frame = source.element.frame
     assert isinstance(frame.target, AmdGpu)

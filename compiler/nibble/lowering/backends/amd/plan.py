@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.access import operand_points, through_views
 from nibble.graph.index import Index, Point, offset
+from nibble.lowering.integers import ceil_div
 from nibble.lowering.kernel.problem import Factor, Problem
-from nibble.lowering.kernel.schedule import ceil_div
 from nibble.plan.packing import Packing
 
 LARGEST_BUFFER = 1 << 31

@@ -8,11 +8,12 @@ from mlir import ir
 from mlir.dialects import memref
 
 from nibble.graph.index import Index, unravel
-from nibble.lowering.emit.frame import Frame, Launch, lane, lanes_of, window
+from nibble.lowering.emit.frame import Frame, LaunchConfig, lane, lanes_of, window
 from nibble.lowering.emit.inlining import Inliner
 from nibble.lowering.emit.ssa import Val, bits_of, constant, multiply_add
+from nibble.lowering.integers import ceil_div
 from nibble.lowering.kernel import forms
-from nibble.lowering.kernel.schedule import CACHE_LINE, ceil_div, contiguous_run
+from nibble.lowering.kernel.thread_mapping import CACHE_LINE, contiguous_run
 from nibble.lowering.tiled.loops import Functions
 from nibble.targets import Cpu
 from nibble_runtime.errors import Error
@@ -31,7 +32,7 @@ class CpuFrame(Frame):
         self._task = task
 
     def task(self, count: int) -> Index:
-        self.launch = Launch(count)
+        self.launch = LaunchConfig(count)
         return self.variable(self._task, count)
 
     def items(self, extent: int, cost: int) -> Iterator[Index]:

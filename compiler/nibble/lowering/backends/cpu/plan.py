@@ -4,9 +4,10 @@ from math import lcm
 
 from nibble.graph import Value, ops
 from nibble.graph.index import Index
+from nibble.lowering.integers import ceil_div, divisors, round_up
 from nibble.lowering.kernel.forms import Tile
 from nibble.lowering.kernel.problem import Plan, Problem
-from nibble.lowering.kernel.schedule import CACHE_LINE, ceil_div, contiguous_run, divisors, offsets, round_up
+from nibble.lowering.kernel.thread_mapping import CACHE_LINE, contiguous_run, offsets
 from nibble.plan.packing import Packing
 from nibble.targets import Cpu
 

@@ -16,13 +16,13 @@ from nibble.lowering.backends.gpu import matrix
 from nibble.lowering.backends.gpu.frame import GpuFrame
 from nibble.lowering.backends.gpu.matrix_unit import Cores
 from nibble.lowering.backends.gpu.plan import STAGES
-from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, DoubleBuffer, Source, StagedTile
+from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, DoubleBuffer, OperandSource, StagedTile
 from nibble.lowering.emit import numerics
 from nibble.lowering.emit.frame import lane, lanes_of, window
 from nibble.lowering.emit.ssa import Val, concatenate, constant, intrinsic, select
+from nibble.lowering.integers import ceil_div
 from nibble.lowering.kernel import forms
 from nibble.lowering.kernel.arithmetic import element_name
-from nibble.lowering.kernel.schedule import ceil_div
 from nibble.lowering.tiled.loops import Functions
 from nibble_runtime.errors import Error
 
@@ -58,8 +58,8 @@ class GpuAttention:
         first = workgroup % blocks * tile.m + thread // target.wave * tile.part_m + self.cores.row
         self.rows = [first + i for i in range(0, tile.part_m, self.cores.size)]
 
-        keys = Source(functions(form.k.element), self.batch, Index(), form.keys, form.depth, form.k.along_k)
-        values = Source(functions(form.v.element), self.batch, Index(), form.width, form.keys, form.v.along_k)
+        keys = OperandSource(functions(form.k.element), self.batch, Index(), form.keys, form.depth, form.k.along_k)
+        values = OperandSource(functions(form.v.element), self.batch, Index(), form.width, form.keys, form.v.along_k)
         self.values = StagedTile(frame, values, tile.n, CHUNK_BYTES, 0, thread)
         self.keys: list[StagedTile] = []  # One for each 128 bytes of a key.
         for _ in range(0, form.depth, tile.k):

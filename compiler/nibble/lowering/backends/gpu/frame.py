@@ -9,9 +9,9 @@ from mlir.dialects import amdgpu, gpu, memref, scf
 
 from nibble.graph.index import Index
 from nibble.lowering.backends.nvidia.instructions import follow_previous_kernel
-from nibble.lowering.emit.frame import Frame, Launch, lane, lanes_of
+from nibble.lowering.emit.frame import Frame, LaunchConfig, lane, lanes_of
 from nibble.lowering.emit.ssa import Val, constant, from_lanes, intrinsic, type_of
-from nibble.lowering.kernel.schedule import ceil_div, round_up
+from nibble.lowering.integers import ceil_div, round_up
 from nibble.targets import Gpu
 from nibble.targets.description import AmdGpu
 from nibble_runtime.errors import Error
@@ -45,7 +45,7 @@ class GpuFrame(Frame):
             raise Error(f"a workgroup of {block} threads is past the limit of {MOST_THREADS}")
         if grid > (most := MOST_AMD_LAUNCH // block if self.target.platform is Platform.AMD else MOST_CUDA_GRID):
             raise Error(f"it needs {grid} workgroups of {block} threads; on {self.target} a launch may have {most}")
-        self.launch = Launch(grid, block)
+        self.launch = LaunchConfig(grid, block)
         workgroup, thread = Val(gpu.block_id(gpu.Dimension.x)), Val(gpu.thread_id(gpu.Dimension.x))
         return self.variable(workgroup, grid), self.variable(thread, block)
 

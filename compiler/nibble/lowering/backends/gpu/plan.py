@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from nibble.graph import ElementType, Value
 from nibble.lowering.backends.amd import plan as amd_plan
+from nibble.lowering.integers import ceil_div
 from nibble.lowering.kernel.forms import Tile
 from nibble.lowering.kernel.problem import Factor, Plan, Problem
-from nibble.lowering.kernel.schedule import ceil_div
 from nibble.plan.packing import Packing
 from nibble.targets import Gpu
 from nibble.targets.description import AmdGpu, Family

@@ -16,12 +16,12 @@ from nibble.lowering.backends.amd.pipeline import Pipeline
 from nibble.lowering.backends.gpu.frame import GpuFrame
 from nibble.lowering.backends.gpu.multipliers import WARPGROUP, FromRegisters, Part, Wgmma
 from nibble.lowering.backends.gpu.plan import ROW_BYTES, STAGES, direct_stages, is_direct, pairs_columns
-from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, DoubleBuffer, Source, StagedTile
+from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, DoubleBuffer, OperandSource, StagedTile
 from nibble.lowering.emit.frame import lanes_of
 from nibble.lowering.emit.ssa import Val
+from nibble.lowering.integers import ceil_div
 from nibble.lowering.kernel import forms
 from nibble.lowering.kernel.arithmetic import element_name
-from nibble.lowering.kernel.schedule import ceil_div
 from nibble.lowering.tiled.loops import Functions
 from nibble.targets import Gpu
 from nibble.targets.description import AmdGpu, Family, MatrixInstruction
@@ -80,10 +80,10 @@ class GpuContraction:
         is_buffered = isinstance(self.frame.target, AmdGpu) and not operand.staged
 
         def add(
-            kind: Callable[..., StagedTile], function: forms.Function, depth: int, chunk_bytes: int, slabs: int
+            kind: Callable[..., StagedTile], function: forms.ScalarFunction, depth: int, chunk_bytes: int, slabs: int
         ) -> StagedTile:
             along_k = operand.along_k or is_buffered
-            source = Source(self.functions(function), self.batch, first, extent, depth, along_k, paired)
+            source = OperandSource(self.functions(function), self.batch, first, extent, depth, along_k, paired)
             start = self.tiles[-1].end if self.tiles else 0
             self.tiles.append(kind(self.frame, source, rows, chunk_bytes, start, self.thread, slabs, self.stages))
             return self.tiles[-1]

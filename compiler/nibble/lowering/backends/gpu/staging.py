@@ -22,7 +22,7 @@ CHUNK_BYTES = 16
 
 
 @dataclass(frozen=True)
-class Source:
+class OperandSource:
     """Rows from `first` on, of an operand that is `extent` rows by `depth`."""
 
     element: Inliner
@@ -52,7 +52,7 @@ class StagedTile:
     """
 
     frame: GpuFrame
-    source: Source
+    source: OperandSource
     rows: int
     chunk_bytes: int
     start: int

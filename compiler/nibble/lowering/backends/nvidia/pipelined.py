@@ -16,8 +16,8 @@ from nibble.lowering.backends.nvidia.copies import BoxCopy, ChunkCopy, copy_for
 from nibble.lowering.backends.nvidia.instructions import WARPGROUP
 from nibble.lowering.emit.frame import lanes_of
 from nibble.lowering.emit.ssa import Val, bits_of, constant, from_lanes, select
+from nibble.lowering.integers import ceil_div
 from nibble.lowering.kernel import forms
-from nibble.lowering.kernel.schedule import ceil_div
 from nibble.lowering.tiled.loops import Functions
 from nibble_runtime.errors import Error
 

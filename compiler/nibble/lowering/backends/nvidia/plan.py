@@ -6,9 +6,9 @@ from nibble.graph.index import Index, offset
 from nibble.lowering.backends.gpu import plan as gpu_plan
 from nibble.lowering.backends.gpu.plan import ROW_BYTES
 from nibble.lowering.backends.nvidia.tma import ALIGNMENT, find_box
+from nibble.lowering.integers import ceil_div, round_up
 from nibble.lowering.kernel.forms import Tile
 from nibble.lowering.kernel.problem import Factor, Plan, Problem
-from nibble.lowering.kernel.schedule import ceil_div, round_up
 from nibble.plan.packing import Packing
 from nibble.targets import Gpu
 from nibble.targets.description import Family

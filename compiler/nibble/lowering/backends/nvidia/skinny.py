@@ -16,8 +16,8 @@ from nibble.lowering.backends.nvidia.plan import WARP_DEPTH
 from nibble.lowering.emit import numerics
 from nibble.lowering.emit.frame import lane, window
 from nibble.lowering.emit.ssa import Val, constant, maximum
+from nibble.lowering.integers import ceil_div
 from nibble.lowering.kernel import forms
-from nibble.lowering.kernel.schedule import ceil_div
 from nibble.lowering.tiled.loops import Functions
 from nibble_runtime.errors import Error
 

@@ -1,31 +1,15 @@
 """Chooses how the map and row forms walk their elements, from the accesses and the target."""
 
 from collections.abc import Callable, Iterable
-from math import gcd, isqrt, prod
+from math import gcd, prod
 
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.access import reads
 from nibble.graph.index import Index, Point, offset
+from nibble.lowering.integers import divisors, power_of_two_within
 from nibble.targets import Cpu, Gpu, Machine
 
 CACHE_LINE = 64
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
-
-
-def divisors(n: int) -> list[int]:
-    """The largest first."""
-    return sorted({d for small in range(1, isqrt(n) + 1) if n % small == 0 for d in (small, n // small)}, reverse=True)
-
-
-def power_of_two_within(n: int) -> int:
-    return 1 << max(n.bit_length() - 1, 0)
 
 
 def offsets(value: Value, point: Point) -> list[Index]:
