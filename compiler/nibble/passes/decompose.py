@@ -21,7 +21,7 @@ def in_accumulator_type(x: Value) -> Value:
 
 
 def inline_kernel(value: Value) -> Value | None:
-    return value.op.module.inline(*value.inputs)[0] if isinstance(value.op, ops.KernelCall) else None
+    return value.op.module.inline(*value.inputs)[value.op.result] if isinstance(value.op, ops.KernelCall) else None
 
 
 def expand_softmax(value: Value) -> Value | None:

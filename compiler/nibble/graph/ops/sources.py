@@ -48,20 +48,26 @@ class Literal(Op, name="@literal"):
 
 
 class KernelCall(Op, name="kernel"):
-    """One launch: a module with one output, applied to one input for each of its parameters."""
+    """One result of a launch: output number `result` of `module`, applied to one input for each of its parameters.
+
+    The calls of one module on the same inputs are one launch, which stores all the module's outputs.
+    """
 
     module: Any  # A `Module`, which is itself defined in terms of operators.
+    result: int = 0
 
     def shape(self, *inputs: Shape) -> Shape:
         wanted = tuple(parameter.shape for parameter in self.module.parameters)
-        if inputs != wanted or len(self.module.outputs) != 1:
-            raise ShapeError(f"module {self.module.name} must return one value, and takes {list(map(str, wanted))}")
-        return self.module.outputs[0].shape
+        if inputs != wanted:
+            raise ShapeError(f"module {self.module.name} takes {list(map(str, wanted))}")
+        if not 0 <= self.result < len(self.module.outputs):
+            raise ShapeError(f"module {self.module.name} has no result {self.result}")
+        return self.module.outputs[self.result].shape
 
     def evaluate(self, *inputs: Array) -> Array:
         from nibble.graph import reference
 
-        return reference.run(self.module, inputs)[0]
+        return reference.run(self.module.returning([self.module.outputs[self.result]]), inputs)[0]
 
 
 Kernel = KernelCall
