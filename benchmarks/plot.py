@@ -1,11 +1,11 @@
-"""Draws the tables of docs/performance.md as docs/performance.svg, so that the figures have one home."""
+"""Draws the tables of docs/reference/performance.md as the picture beside it, so that the figures have one home."""
 
 import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+DOCS = Path(__file__).resolve().parents[1] / "docs/reference"
 
 ROW = re.compile(r"^\| (?P<work>[^|]+) \|.*\| \*\*(?P<ratio>[\d.]+)\*\* \| (?P<goal>[\d.]+) \|$", re.MULTILINE)
 

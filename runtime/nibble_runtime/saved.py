@@ -1,4 +1,4 @@
-"""Saved programs: a JSON manifest over members that are named by their contents. `docs/formats.md` has the format."""
+"""Saved programs: a JSON manifest over members named by their contents. See docs/reference/formats.md."""
 
 import hashlib
 import io

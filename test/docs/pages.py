@@ -1,5 +1,6 @@
 """The README and the manual, taken apart into fenced blocks, spans of code, links and headings."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,12 @@ class Page:
 def _block(token):
     language, *words = token.info.split() or [""]
     return Block(token.map[0] + 1, language, dict(word.partition("=")[::2] for word in words), token.content)
+
+
+def reader_environment():
+    """For a child process that imports these helpers, and the same Nibble as its parent."""
+    folders = filter(None, [str(ROOT / "test"), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
 
 
 def all_pages():

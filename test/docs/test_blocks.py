@@ -1,13 +1,12 @@
 """Every fenced block of the README and the manual is run, or else checked. `reading.py` says how."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from docs.pages import ROOT, Page, all_pages
+from docs.pages import Page, all_pages, reader_environment
 from docs.reading import Reader
 from nibble import Error, text
 
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("in_empty_folder")
 def follow(page, *available):
     """In a process of its own, as snippets register operators and passes."""
     command = [sys.executable, "-m", "docs.reading", page.path, *available]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "test")} | ({} if available else {"HF_HUB_OFFLINE": "1"})
+    environment = reader_environment() | ({} if available else {"HF_HUB_OFFLINE": "1"})
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         pytest.fail(done.stderr, pytrace=False)

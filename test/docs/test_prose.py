@@ -1,6 +1,5 @@
 """What the README and the manual name outside their blocks exists: flags, commands, paths, variables and links."""
 
-import os
 import pkgutil
 import re
 import shlex
@@ -12,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from docs import unrun
-from docs.pages import ROOT, Page, all_pages
+from docs.pages import ROOT, Page, all_pages, reader_environment
 from nibble_dialects.migraphx import OPERATORS
 from nibble_tools import driver
 from support.command_line import attempt
@@ -79,7 +78,7 @@ def test_the_commands_that_install_test_and_measure_are_right():
     """In a process of its own, as the benchmarks are imported."""
     commands = sorted({tuple(words) for page in all_pages() for words in commands_in(page)})
     script = f"from docs.unrun import check_command\nfor words in {commands}: check_command(print(words) or words)"
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "test")}
+    environment = reader_environment()
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert commands
     assert done.returncode == 0, done.stdout.splitlines()[-1] + done.stderr
@@ -125,5 +124,6 @@ def test_the_readme_leads_to_every_page():
 
 
 def test_the_operators_of_the_dialect_exist():
-    rows = "".join(re.findall(r"^\| (?:rocMLIR|Nibble) \|(.*)", Page(ROOT / "docs/dialect.md").text, re.MULTILINE))
+    page = Page(ROOT / "docs/reference/dialect.md")
+    rows = "".join(re.findall(r"^\| (?:rocMLIR|Nibble) \|(.*)", page.text, re.MULTILINE))
     assert {"add", "pack_fp4"} < set(re.findall(r"`(\w+)`", rows)) <= set(OPERATORS)

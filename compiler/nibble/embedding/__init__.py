@@ -1,4 +1,4 @@
-"""The lowering as a library for another compiler, after rocMLIR's C API. docs/embedding.md is its manual.
+"""The lowering as a library for another compiler, after rocMLIR's C API. docs/guide/embedding.md is its manual.
 
 All that the passes know travels in the caller's module. The back end does its work in a worker process: MLIR aborts
 when a pass runs MLIR's conversions itself, and LLVM aborts on any fault and lets in one thread at a time.

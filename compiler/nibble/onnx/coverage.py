@@ -1,4 +1,4 @@
-"""The page of supported operators: `python -m nibble.onnx.coverage > docs/onnx-operators.md`."""
+"""The page of supported operators: `python -m nibble.onnx.coverage > docs/reference/onnx-operators.md`."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,8 +16,8 @@ INTRODUCTION = """\
 # Supported ONNX operators
 
 This page is written by `python -m nibble.onnx.coverage`. Each operator runs on every target, and the standard's at
-every opset from 7 to {newest}. A node with an attribute that is not listed here is refused. [onnx.md](onnx.md) has the
-types and limits."""
+every opset from 7 to {newest}. A node with an attribute that is not listed here is refused.
+[onnx.md](../guide/onnx.md) has the types and limits."""
 
 
 def operators_page() -> str:

@@ -24,7 +24,7 @@ KNOWN_DIFFERENCES = {
     r"logsoftmax_small_log_probability_.*_expanded.*": "The expected values are finer than the graph's own types.",
     r"dft_inverse(_opset19)?": "The expected values hold rounding noise where the exact result is 0.",
     r"attention_4d_causal_fp16.*": "Up to four values are off by two steps of f16.",
-    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "As ONNX Runtime; see docs/onnx.md.",
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "As ONNX Runtime: docs/guide/onnx.md.",
 }
 """Why a case may be inexact. Any other that misses its tolerance is wrong, and cannot be pinned."""
 
