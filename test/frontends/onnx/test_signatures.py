@@ -39,5 +39,5 @@ def test_every_input_is_taken(op_type):
 
 
 def test_the_page_of_operators_is_current():
-    page = Path(__file__).parents[2] / "docs/reference/onnx-operators.md"
+    page = Path(__file__).parents[3] / "docs/reference/onnx-operators.md"
     assert page.read_text() == operators_page() + "\n", f"run python -m nibble.onnx.coverage > {page}"
