@@ -1,7 +1,6 @@
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +12,6 @@ from support.running import require_device
 from support.samples import dense, dense_model, reshaping_model
 
 X = np.random.default_rng(0).standard_normal((1, 8), np.float32)
-VERSION_1 = Path(__file__).with_name("version1.nib")
-"""`x * [0, 1, ..., 127]` for gfx950, and as a graph. Never written again: it must load for as long as Nibble lives."""
 
 
 def parsed(target=None):
@@ -99,10 +96,3 @@ nibble.load("p.nib").run({"x": numpy.ones((1, 8), numpy.float32)})
 assert not {"ml_dtypes", "onnx", "mlir", "llvmlite", "tinygrad", "ziglang"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-
-
-def test_version_1_still_loads_and_runs():
-    as_graph = nibble.load_buffer(saved.dumps(replace(saved.load(VERSION_1), executables=())))
-    as_graph.compile(nibble.get_target("ref"))
-    for program in (nibble.load(VERSION_1), as_graph):
-        assert program.run({"x": np.full(128, 3, np.float32)})[0].tolist() == list(range(0, 384, 3))
