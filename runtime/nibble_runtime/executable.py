@@ -25,7 +25,7 @@ TENSOR_MAP_BYTES = 128
 
 @dataclass(frozen=True)
 class TensorMap:
-    """Describes a kernel's argument to NVIDIA's copy engine, which copies a `box` of it at a time, swizzled.
+    """Describes a kernel's argument to NVIDIA's TMA, which copies a `box` of it at a time, swizzled.
 
     Axes come innermost first. `start` and `strides` count bytes, so the first stride is the size of an element.
     """
@@ -39,7 +39,7 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Kernel:
-    """The function `symbol` in `code`. It takes one pointer for each input, then one for the output."""
+    """The function `symbol` in `code`. It takes one pointer for each input, then one for each result."""
 
     symbol: str
     code: bytes
@@ -77,6 +77,16 @@ class Launch:
     arguments: tuple[Buffer, ...]
     origins: tuple[str, ...] = ()
     """The model's nodes that this launch computes."""
+    results: int = 1
+    """How many of the last arguments it writes. It only reads the others."""
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return self.arguments[: -self.results]
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return self.arguments[-self.results :]
 
 
 @dataclass(frozen=True)

@@ -66,10 +66,10 @@ def _write(program: SavedProgram, file: IO[bytes]) -> None:
         return name
 
     graph = program.graph
-    kernels = (launch.kernel for executable in program.executables for launch in executable.launches)
+    launches = (launch for executable in program.executables for launch in executable.launches)
     manifest = {
         "format": FORMAT,
-        "version": 2 if any(kernel.maps_by_value for kernel in kernels) else 1,
+        "version": 2 if any(launch.kernel.maps_by_value or launch.results > 1 for launch in launches) else 1,
         "producer": f"nibble {__version__}",
         "executables": [describe(executable, store) for executable in program.executables],
         "graph": graph and {"text": store(_encoded(graph.text)), "data": store(graph.data)},

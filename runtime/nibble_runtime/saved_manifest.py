@@ -69,7 +69,8 @@ def _describe_kernel(kernel: Kernel, store: Store) -> dict[str, object]:
 
 def _describe_launch(launch: Launch, kernel: int) -> dict[str, object]:
     arguments = [{"space": b.space.value, "place": b.place, "size": b.size} for b in launch.arguments]
-    return {"kernel": kernel, "arguments": arguments, "origins": launch.origins}
+    results = {"results": launch.results} if launch.results > 1 else {}  # The key is not in version 1.
+    return {"kernel": kernel, "arguments": arguments, "origins": launch.origins, **results}
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,10 @@ def restore(field: Field, fetch: Fetch) -> Executable:
 
     def launch(entry: Field) -> Launch:
         arguments = entry["arguments"].each(lambda buffer: _buffer(buffer, arena, sizes))
-        return Launch(kernels[entry["kernel"].count(len(kernels))], arguments, entry["origins"].each(Field.text))
+        if (results := entry["results"].optional(lambda field: field.count(len(arguments) + 1))) == 0:
+            raise entry["results"].error("positive")
+        kernel = kernels[entry["kernel"].count(len(kernels))]
+        return Launch(kernel, arguments, entry["origins"].each(Field.text), results or 1)
 
     return Executable(
         platform=field["platform"].choice(Platform),

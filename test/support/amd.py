@@ -5,11 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nibble.compilation.compiler import assemble, compile_kernel
+from nibble.compilation.assembly import assemble
+from nibble.compilation.compiler import compile_kernel
 from nibble.graph import ElementType, mx, ops
 from nibble.graph.value import literal
 from nibble.passes.pipeline import fuse_for
-from nibble.plan.kernels import KernelSource, launched
+from nibble.plan.kernels import KernelSource
+from nibble.plan.launches import launches_of
+from nibble.plan.planner import plan_graph
 from nibble.targets import get_target
 from nibble_runtime import buffers
 from nibble_runtime.devices.emulated import Emulated
@@ -55,7 +58,7 @@ def scaled_product(a_type, b_type, m, n, k, constant=False):
 
 
 def kernel_of(chip, output):
-    [call] = launched(fuse_for(module_of(output), get_target(chip)))
+    [call] = launches_of(fuse_for(module_of(output), get_target(chip)))
     return KernelSource.of(call).anonymous()
 
 
@@ -63,7 +66,8 @@ def with_tile(chip, output, perf_config):
     """The executable of a graph of one kernel, with that kernel's tile chosen."""
     module, target = module_of(output), get_target(chip)
     compiled = compile_kernel(replace(kernel_of(chip, output), perf_config=perf_config), target)
-    return assemble(module, fuse_for(module, target), [compiled], target)
+    plan = plan_graph(module, fuse_for(module, target), target).plan
+    return assemble(plan, {plan.steps[0].kernel: compiled}, target)
 
 
 def emulate(executable, inputs):

@@ -5,7 +5,7 @@ from nibble.graph import ElementType, ops
 from nibble.graph.value import broadcast, literal
 from nibble.passes.pipeline import fuse_for
 from nibble.passes.precision import quantize_fp16
-from nibble.plan.kernels import launched
+from nibble.plan.launches import launches_of
 from nibble.programs.runners import compile_graph
 from nibble.targets import get_target
 from support.running import assert_close, assert_matches_reference, module_of, on_every_target, run, tensor
@@ -42,7 +42,7 @@ def test_masked_blocks_and_wholly_masked_rows(target, fill):
 
 @pytest.mark.parametrize("target", ["gfx950", "gfx1100", "sm_90"])
 def test_it_is_one_kernel(target):
-    assert len(launched(fuse_for(module_of(attention("half", 64, 64, 32, 32)), get_target(target)))) == 1
+    assert len(launches_of(fuse_for(module_of(attention("half", 64, 64, 32, 32)), get_target(target)))) == 1
 
 
 def test_layers_share_a_mask_that_each_of_them_spells_out():
@@ -53,7 +53,7 @@ def test_layers_share_a_mask_that_each_of_them_spells_out():
         return scores + (is_real.convert(ElementType.F32) - 1) * 1e4
 
     layers = [attention(type, 64, 64, 32, 32, masked) for type in ("half", "bf16")]
-    assert len(launched(fuse_for(module_of(*layers), get_target("gfx950")))) == 3
+    assert len(launches_of(fuse_for(module_of(*layers), get_target("gfx950")))) == 3
 
 
 def with_an_outlier_channel(type, width, outlier):
@@ -88,5 +88,5 @@ def test_operands_that_were_widened_for_the_scores_are_multiplied_in_16_bits(con
     q, k, v = (tensor(name, "half", 32, 32) for name in "qkv")
     q = literal(np.eye(32), ElementType.F16) if constant else q
     weights = ops.Softmax(1)(ops.Dot()(q.convert(ElementType.F32), k.convert(ElementType.F32)))
-    [call] = launched(fuse_for(module_of(ops.Dot()(weights.convert(v.type), v)), get_target("sm_90")))
-    assert [x.type for x in call.op.module.values if isinstance(x.op, ops.Attention)] == [ElementType.F16]
+    [call] = launches_of(fuse_for(module_of(ops.Dot()(weights.convert(v.type), v)), get_target("sm_90")))
+    assert [x.type for x in call.module.values if isinstance(x.op, ops.Attention)] == [ElementType.F16]

@@ -6,7 +6,7 @@ import pytest
 from nibble.graph import ElementType, ops, reference
 from nibble.graph.value import literal
 from nibble.passes.pipeline import fuse_for
-from nibble.plan.kernels import launched
+from nibble.plan.launches import launches_of
 from nibble.targets import get_target
 from support.running import assert_close, assert_matches_reference, module_of, on_every_target, random_inputs, tensor
 
@@ -39,9 +39,9 @@ def test_small_resnet(target):
 
 
 def test_resnet_is_channels_last_throughout_with_no_kernel_for_transposing():
-    calls = launched(fuse_for(module_of(small_resnet()), get_target("gfx950")))
+    calls = launches_of(fuse_for(module_of(small_resnet()), get_target("gfx950")))
     stored = [(2, 7, 9, 8), (2, 4, 5, 1, 1, 8), (2, 2, 3, 16), (2, 2, 3, 16), (2, 1, 1, 16), (2, 10)]
-    assert [call.lens for call in calls] == stored
+    assert [call.results[0].lens for call in calls] == stored
 
 
 @on_every_target
@@ -88,5 +88,5 @@ def test_projections_of_one_input_share_a_product(target):
     x = tensor("x", "float", 2, 5, 16)
     q, k, v = (ops.Dot()(x, weights(16, n).broadcast_to((2, 16, n))) for n in (8, 24, 4))
     outputs = q + weights(8), k, weights(4) + v
-    assert launched(fuse_for(module_of(*outputs), get_target(target)))[0].lens == (10, 36)
+    assert launches_of(fuse_for(module_of(*outputs), get_target(target)))[0].results[0].lens == (10, 36)
     assert_matches_reference(target, *outputs)

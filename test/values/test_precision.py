@@ -8,7 +8,7 @@ from nibble.graph import ElementType, ops, reference
 from nibble.graph.value import literal
 from nibble.passes.pipeline import fuse_for
 from nibble.passes.precision import narrow_floats
-from nibble.plan.kernels import launched
+from nibble.plan.launches import launches_of
 from nibble.targets import get_target
 from support.running import TOLERANCE, assert_close, module_of, random_inputs, run, tensor
 
@@ -56,8 +56,8 @@ def test_a_norm_of_numbers_whose_squares_overflow(type):
 
 
 def test_norms_stay_one_kernel_and_gelu_an_epilogue():
-    calls = launched(fuse_for(narrow_floats(block(), F16), get_target("gfx950")))
-    assert [call.type for call in calls] == [F16, F16, F16, F16, F16, F32]  # The first converts the input.
+    calls = launches_of(fuse_for(narrow_floats(block(), F16), get_target("gfx950")))
+    assert [call.results[0].type for call in calls] == [F16, F16, F16, F16, F16, F32]  # The first converts the input.
 
 
 @pytest.mark.parametrize("type", [F16, BF16])

@@ -11,20 +11,17 @@ from typing import TypeVar
 
 from nibble import text
 from nibble.compilation import cache, tuning_file, workers
+from nibble.compilation.assembly import assemble
 from nibble.compilation.reproducers import COMPILE, Reproducer
-from nibble.graph import Array, ElementType, Module, Value, ops
+from nibble.graph import Module
 from nibble.passes import tracing
-from nibble.passes.pipeline import fuse_for
 from nibble.plan import calling_convention
-from nibble.plan.calling_convention import MlirFunction
-from nibble.plan.kernels import CompiledKernel, KernelSource, launched
-from nibble.plan.memory import check_sizes, plan_arena, size_of
-from nibble.plan.packing import Packing
-from nibble.targets import Cpu, Machine, Target
+from nibble.plan.kernels import CompiledKernel, KernelSource
+from nibble.plan.planner import PlannedGraph, plan_graph
+from nibble.targets import Machine, Target
 from nibble_runtime import processor
-from nibble_runtime.buffers import aligned_bytes
 from nibble_runtime.errors import Error, InternalError
-from nibble_runtime.executable import Buffer, Executable, Launch, Space, Tensor
+from nibble_runtime.executable import Executable
 
 Item = TypeVar("Item")
 
@@ -46,17 +43,21 @@ KERNELS_A_WORKER = 6
 
 
 def compile_module(module: Module, target: Target, options: Options = DEFAULTS) -> Executable:
+    """Compiles a model's graph, or an `MlirFunction` under its calling convention."""
     assert isinstance(target, Machine)
-    fused, sources = plan_kernels(module, target, options)
-    return assemble(module, fused, compile_kernels(sources, target, options), target)
+    return compile_planned(plan_module(module, target, options), target, options)
 
 
-def plan_kernels(module: Module, target: Machine, options: Options) -> tuple[Module, list[KernelSource]]:
-    """The fused graph, and the kernel of each launch."""
+def plan_module(module: Module, target: Machine, options: Options) -> PlannedGraph:
+    """Fuses and plans `module`, and gives its kernels their tuned tiles."""
     with reproducing_graph_passes(module, target, options):
-        fused = fuse_for(module, target, options.fast_math)
-    check_sizes(calls := launched(fused), target)
-    return fused, tuned([KernelSource.of(call, options.debug).anonymous() for call in calls], target, options)
+        fused = calling_convention.fuse(module, target, options.fast_math)
+    return tuned(plan_graph(module, fused, target, options.debug), target, options)
+
+
+def compile_planned(planned: PlannedGraph, target: Machine, options: Options) -> Executable:
+    compiled = compile_kernels([source.anonymous() for source in planned.kernels.values()], target, options)
+    return assemble(planned.plan, dict(zip(planned.kernels, compiled, strict=True)), target)
 
 
 @contextmanager
@@ -71,72 +72,18 @@ def reproducing_graph_passes(module: Module, target: Target, options: Options) -
         raise InternalError(message, reproducer(module, target, options.fast_math).save()) from fault
 
 
-def tuned(sources: list[KernelSource], target: Machine, options: Options) -> list[KernelSource]:
-    """With the tiles that the tuning file names. It is the default kernel that knows its problem and its choices."""
+def tuned(planned: PlannedGraph, target: Machine, options: Options) -> PlannedGraph:
+    """Gives the kernels the tiles that the tuning file names, unless a function has named its own `perf_config`."""
+    sources = planned.kernels
+    if any(x.perf_config for x in sources.values()):
+        return planned
     if not (winners := tuning_file.read(tuning_file.default_path(), target)):
-        return sources
-    with tracing.recording(None):
-        offers = [kernel.choices for kernel in compile_kernels([x.anonymous() for x in sources], target, options)]
-    return [
-        x.choosing(winners.get(offer.problem), offer) if offer else x for x, offer in zip(sources, offers, strict=True)
-    ]
-
-
-def assemble(module: Module, fused: Module, kernels: Sequence[CompiledKernel], target: Machine) -> Executable:
-    """From the kernel of each launch of `fused`. Plans the memory and packs the constants."""
-    calls = launched(fused)
-    offsets, arena = plan_arena(calls, set(fused.outputs))
-    buffers = {value: Buffer(Space.ARENA, offset, size_of(value)) for value, offset in offsets.items()}
-    for space, values in ((Space.INPUT, fused.parameters), (Space.OUTPUT, fused.outputs)):
-        buffers |= {value: Buffer(space, place, size_of(value)) for place, value in enumerate(values)}
-
-    constants: list[Array] = []
-    packed: dict[tuple[Value, Packing | None], Buffer] = {}
-
-    def buffer(value: Value, packing: Packing | None) -> Buffer:
-        if isinstance(value.op, ops.Literal) and (value, packing) not in packed:
-            constants.append(aligned_bytes(packing.apply(value.op.data) if packing else value.op.data))
-            packed[value, packing] = Buffer(Space.CONSTANT, len(constants) - 1, constants[-1].size)
-        return buffers.get(value) or packed[value, packing]
-
-    launches = tuple(
-        Launch(
-            compiled.kernel, (*map(buffer, call.inputs, compiled.packings), buffers[call]), KernelSource.of(call).nodes
-        )
-        for call, compiled in zip(calls, kernels, strict=True)
-    )
-    limits = _index_limits(module)
-    return Executable(
-        target.platform,
-        target.chip,
-        target.needs if isinstance(target, Cpu) else (),
-        tuple(tensor_of(name, value, limits.get(value)) for name, value in module.named_parameters.items()),
-        tuple(map(tensor_of, module.output_labels, fused.outputs)),
-        tuple(constants),
-        arena,
-        launches,
-    )
-
-
-def tensor_of(name: str, value: Value, index_limit: int | None = None) -> Tensor:
-    """An executable's input or output that holds `value`, with its strides."""
-    return Tensor(name, value.type, value.lens, value.shape.strides, index_limit)
-
-
-def _index_limits(module: Module) -> dict[Value, int]:
-    """For each input that is wholly used to index a table, the table's length. A kernel cannot report a bad index."""
-    limits: dict[Value, int] = {}
-    for value in module.values:
-        match value:
-            case Value(ops.Gather(axis), [table, indices]):
-                while isinstance(indices.op, ops.Bijection) or _is_widening(indices):
-                    [indices] = indices.inputs
-                limits[indices] = min(table.lens[axis], limits.get(indices, table.lens[axis]))
-    return limits
-
-
-def _is_widening(value: Value) -> bool:
-    return isinstance(value.op, ops.Convert) and value.type is ElementType.I64 and value.inputs[0].type.is_integer
+        return planned
+    with tracing.recording(None):  # It is the default kernel that knows its problem and its choices.
+        defaults = compile_kernels([x.anonymous() for x in sources.values()], target, options)
+    offers = {name: kernel.choices for name, kernel in zip(sources, defaults, strict=True) if kernel.choices}
+    chosen = {name: sources[name].choosing(winners.get(offer.problem), offer) for name, offer in offers.items()}
+    return replace(planned, kernels=sources | chosen)
 
 
 def compile_kernels(sources: Sequence[KernelSource], target: Machine, options: Options) -> list[CompiledKernel]:
@@ -184,22 +131,3 @@ def with_progress(results: Iterator[Item], count: int) -> Iterable[Item]:
     from rich.progress import track
 
     return track(results, "Compiling kernels", total=count, console=Console(stderr=True), transient=True)
-
-
-def plan_function(function: MlirFunction, target: Machine, options: Options) -> tuple[Module, list[KernelSource]]:
-    """As `plan_kernels`. A `perf_config` counts for more than the tuning file."""
-    with reproducing_graph_passes(function, target, options):
-        fused = calling_convention.fuse(function, target, options.fast_math)
-    sources = [
-        replace(source, debug=options.debug) for source in calling_convention.kernel_sources(function, fused, target)
-    ]
-    return fused, sources if function.perf_config else tuned(sources, target, options)
-
-
-def compile_function(function: MlirFunction, target: Target, options: Options) -> Executable:
-    """Compiles an MLIR function to an executable, keeping its calling convention."""
-    assert isinstance(target, Machine)
-    fused, sources = plan_function(function, target, options)
-    executable = assemble(function, fused, compile_kernels(sources, target, options), target)
-    outputs = [replace(tensor, lens=x.lens) for tensor, x in zip(executable.outputs, function.outputs, strict=True)]
-    return replace(executable, outputs=tuple(outputs))

@@ -5,7 +5,7 @@ from nibble.compilation import jobs
 from nibble.compilation.stages import Emission
 from nibble.frontends.migraphx.operators import text_composites
 from nibble.passes.pipeline import fuse_for
-from nibble.plan.kernels import distinct_kernels
+from nibble.plan.planner import plan_graph
 from nibble.targets import Machine, default_target, get_target
 
 
@@ -19,4 +19,4 @@ def compile_here(content: str, filename: str, target_name: str | None, fast_math
     target = get_target(name) if (name := target_name or listing.target) else default_target()
     fused = fuse_for(listing.module, target, fast_math)
     if isinstance(target, Machine):
-        jobs.emit(distinct_kernels(fused), target, emission)
+        jobs.emit(list(plan_graph(listing.module, fused, target).kernels.values()), target, emission)

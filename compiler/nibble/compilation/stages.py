@@ -9,7 +9,7 @@ from nibble.compilation.compiler import DEFAULTS, Options, reproducer, reproduci
 from nibble.compilation.reproducers import COMPILE, Reproducer
 from nibble.graph import Module
 from nibble.plan import calling_convention
-from nibble.plan.kernels import KernelSource, distinct_kernels, launched
+from nibble.plan.planner import PlannedGraph, plan_graph
 from nibble.targets import Machine, Target
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Platform
@@ -88,22 +88,19 @@ def emit(
     if not isinstance(target, Machine):
         raise Error(f"the target {target} has no {stage} stage")
     fused = listing(module, target, "fused", options, folder).module
-    arguments = tuned(distinct_kernels(fused), target, options), target, Emission.of(stage, options, generic, folder)
+    planned = tuned(plan_graph(module, fused, target), target, options)
+    arguments = list(planned.kernels.values()), target, Emission.of(stage, options, generic, folder)
     emitted = workers.run("emit", *arguments, reproducer=lambda: reproducer(module, target, options.fast_math))
     if options.debug and isinstance(emitted, str):
-        emitted += "".join(f"{';' if stage == 'llvmir' else '//'} {note}\n" for note in _sharing(fused))
+        emitted += "".join(f"{';' if stage == 'llvmir' else '//'} {note}\n" for note in _sharing(planned))
     return emitted
 
 
-def _sharing(fused: Module) -> list[str]:
+def _sharing(planned: PlannedGraph) -> list[str]:
     """A kernel that equal layers share has the locations of the first. These lines name the nodes of the others."""
-    symbols: dict[str, str] = {}
-    notes = []
-    for source in map(KernelSource.of, launched(fused)):
-        if source.structure in symbols and source.nodes:
-            notes.append(f"{symbols[source.structure]} also computes {', '.join(map(ascii, source.nodes))}")
-        symbols.setdefault(source.structure, source.module.name)
-    return notes
+    firsts = {step.kernel: step for step in reversed(planned.plan.steps)}
+    later = [step for step in planned.plan.steps if step is not firsts[step.kernel] and step.nodes]
+    return [f"{step.kernel} also computes {', '.join(map(ascii, step.nodes))}" for step in later]
 
 
 def resume(

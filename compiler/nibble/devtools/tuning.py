@@ -1,20 +1,23 @@
 """Compiles every candidate for each product of a program, checks its values, and times it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from pathlib import Path
 
 from nibble.compilation import tuning_file
-from nibble.compilation.compiler import DEFAULTS, Options, assemble, compile_kernels
+from nibble.compilation.assembly import assemble
+from nibble.compilation.compiler import DEFAULTS, Options, compile_kernels
 from nibble.devtools.verification import rounding
 from nibble.devtools.verification.inputs import complete_inputs
-from nibble.graph import Module, Value, ops, reference
+from nibble.graph import Array, Module, ops, reference
 from nibble.graph.module import with_inputs
 from nibble.graph.value import parameter
-from nibble.passes.pipeline import fuse_for
-from nibble.plan.kernels import Choices, CompiledKernel, KernelSource, launched
+from nibble.plan import calling_convention
+from nibble.plan.kernels import CompiledKernel
+from nibble.plan.launches import GraphLaunch
+from nibble.plan.planner import plan_graph
 from nibble.programs.sources import Fixed
 from nibble.targets import Gpu, Machine, Target
 from nibble_runtime.devices.choice import NoGpu, choose_gpu
@@ -27,15 +30,14 @@ ROUNDS = 3
 ITERATIONS = 10
 
 LEAST_GAIN = 1.02
-"""A smaller one is taken for noise, and the default stays."""
+"""A smaller gain is taken for noise, and the default stays."""
 
 
 @dataclass(frozen=True)
 class Candidates:
     """One kernel of a program, compiled with each `perf_config` that it offers."""
 
-    call: Value
-    launches: int
+    launches: list[GraphLaunch]
     problem: str
     compiled: dict[str, CompiledKernel]
     """The default comes first."""
@@ -45,7 +47,7 @@ class Candidates:
 class TuningResult:
     problem: str
     seconds: dict[str, float]
-    """For all the program's launches of this problem, the default first. Infinite where the values were wrong."""
+    """The time of all the program's launches of this problem, the default first. Infinite for wrong values."""
 
     @property
     def default(self) -> str:
@@ -61,20 +63,18 @@ def compile_candidates(module: Module, target: Target, options: Options = DEFAUL
     """Afterwards the kernel cache holds all that tuning needs, and all that the tuned program will."""
     if not isinstance(target, Machine):
         raise Error(f"the target {target} has no kernels to tune")
-    calls = launched(fuse_for(module, target, options.fast_math))
-    sources = [KernelSource.of(call).anonymous() for call in calls]
-    launches = Counter(source.structure for source in sources)
-    tunable: dict[str, tuple[Value, KernelSource, Choices]] = {}
-    for call, source, default in zip(calls, sources, compile_kernels(sources, target, options), strict=True):
-        if default.choices:
-            tunable.setdefault(source.structure, (call, source, default.choices))
-    variants = [
-        source.choosing(name, choices) for _, source, choices in tunable.values() for name in choices.perf_configs
-    ]
+    planned = plan_graph(module, calling_convention.fuse(module, target, options.fast_math), target)
+    launches = defaultdict(list)
+    for step, launch in zip(planned.plan.steps, planned.launches, strict=True):
+        launches[step.kernel].append(launch)
+    sources = {name: replace(source.anonymous(), perf_config="") for name, source in planned.kernels.items()}
+    defaults = zip(sources, compile_kernels(list(sources.values()), target, options), strict=True)
+    offers = {name: default.choices for name, default in defaults if default.choices}
+    variants = [sources[name].choosing(x, choices) for name, choices in offers.items() for x in choices.perf_configs]
     compiled = iter(compile_kernels(variants, target, options))
     return [
-        Candidates(call, launches[key], choices.problem, {name: next(compiled) for name in choices.perf_configs})
-        for key, (call, _, choices) in tunable.items()
+        Candidates(launches[name], choices.problem, {x: next(compiled) for x in choices.perf_configs})
+        for name, choices in offers.items()
     ]
 
 
@@ -105,28 +105,35 @@ def _require_gpu(target: Gpu) -> None:
 
 def _total_seconds(kernels: Sequence[Candidates], target: Machine) -> dict[str, float]:
     """Kernels that differ only in their epilogue share a problem, and so a winner."""
-    timed = [(kernel.launches, _seconds(kernel, target)) for kernel in kernels]
+    timed = [(len(kernel.launches), _seconds(kernel, target)) for kernel in kernels]
     common = [name for name in kernels[0].compiled if all(name in seconds for _, seconds in timed)]
     return {name: sum(launches * seconds[name] for launches, seconds in timed) for name in common}
 
 
 def _seconds(candidates: Candidates, target: Machine) -> dict[str, float]:
-    """Each candidate alone, with its own weights and made-up inputs."""
-    call = candidates.call
-    operands = [x if isinstance(x.op, ops.Literal) else parameter(f"x{i}", x.shape) for i, x in enumerate(call.inputs)]
-    alone = Module(tuple(x for x in operands if isinstance(x.op, ops.Parameter)), (with_inputs(call, operands),))
+    """Times each candidate alone, with its own weights and made-up inputs."""
+    launch = candidates.launches[0]
+    operands = [
+        x if isinstance(x.op, ops.Literal) else parameter(f"x{i}", x.shape) for i, x in enumerate(launch.inputs)
+    ]
+    parameters = tuple(x for x in operands if isinstance(x.op, ops.Parameter))
+    alone = Module(parameters, tuple(with_inputs(y, operands) for y in launch.results))
     inputs = complete_inputs(Fixed(alone), {})
-    known = dict(zip(alone.parameters, inputs.values(), strict=True))
-    *arrays, want = reference.evaluate([*operands, *alone.outputs], known)
+    arrays = reference.evaluate(operands, dict(zip(parameters, inputs.values(), strict=True)))
+    wanted = reference.run(launch.module, arrays)
 
-    assert isinstance(call.op, ops.KernelCall)
+    def is_right(results: Sequence[Array]) -> bool:
+        bodies = [launch.module.returning([y]) for y in launch.module.outputs]
+        triples = zip(bodies, results, wanted, strict=True)
+        return not any(rounding.judge(body, arrays, got, want).problem for body, got, want in triples)
+
+    plan = plan_graph(alone, alone, target).plan
     sessions = {
-        name: Session(assemble(alone, alone, [kernel], target), target.device)
+        name: Session(assemble(plan, {plan.steps[0].kernel: kernel}, target), target.device)
         for name, kernel in candidates.compiled.items()
     }
     # All are held at once, so that no candidate finds another's result in its memory.
-    results = {name: session.run(inputs)[0] for name, session in sessions.items()}
-    verdicts = {name: rounding.judge(call.op.module, arrays, got, want) for name, got in results.items()}
-    right = {name: session for name, session in sessions.items() if not verdicts[name].problem}
+    results = {name: session.run(inputs) for name, session in sessions.items()}
+    right = {name: session for name, session in sessions.items() if is_right(results[name])}
     rounds = [{name: x.profile(inputs, ITERATIONS).total for name, x in right.items()} for _ in range(ROUNDS)]
     return {name: min(times.get(name, inf) for times in rounds) for name in candidates.compiled}

@@ -18,6 +18,7 @@ from nibble.lowering.translate.to_mlir import add_function
 from nibble.passes.rewriting import rewrite
 from nibble.plan import calling_convention
 from nibble.plan.kernels import KernelSource
+from nibble.plan.planner import plan_graph
 from nibble.plan.storage import held
 from nibble.targets import Machine
 from nibble_dialects import Diagnostic
@@ -82,6 +83,7 @@ def _plan(function: FuncOp, target: Machine, ours: bool, fast_math: bool) -> tup
     graph = meaning(function, ours)
     try:
         fused = calling_convention.fuse(graph, target, fast_math)
-        return describe(function.type, fused), calling_convention.kernel_sources(graph, fused, target)
+        planned = plan_graph(graph, fused, target)
+        return describe(function.type, planned.plan), list(planned.kernels.values())
     except Error as error:
         raise Diagnostic(function, f"cannot be compiled: {error}") from None

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from nibble.graph import Module, Value
 from nibble.lowering.emit.frame import LaunchConfig
 from nibble.lowering.kernel import forms
 from nibble.lowering.tiled.conversion import LAUNCH
-from nibble.plan.kernels import KernelSource, launched
-from nibble.plan.memory import plan_arena, size_of
+from nibble.plan.ir import Plan, Port
 from nibble_dialects.migraphx import Shaped
 from nibble_dialects.traversal import walk
 
@@ -53,22 +51,20 @@ class Signature:
     launches: tuple[Call, ...]
 
 
-def describe(type: ir.FunctionType, fused: Module) -> Signature:
-    """For a function of this type, and the launches that `nibble.launches` made of it."""
-    calls = launched(fused)
-    offsets, workspace = plan_arena(calls, set(fused.outputs))
-    pointers = {value: Pointer("workspace", offset) for value, offset in offsets.items()}
-    pointers |= {value: Pointer("input", place) for place, value in enumerate(fused.parameters)}
-    pointers |= {value: Pointer("output", place) for place, value in enumerate(fused.outputs)}
-    launches = [Call(KernelSource.of(x).module.name, tuple(map(pointers.__getitem__, (*x.inputs, x)))) for x in calls]
-    inputs, outputs = map(_argument, type.inputs, fused.parameters), map(_argument, type.results, fused.outputs)
-    return Signature(fused.name, tuple(inputs), tuple(outputs), workspace, tuple(launches))
+def describe(type: ir.FunctionType, plan: Plan) -> Signature:
+    """The signature of a function of this type that is computed by `plan`."""
+    pointers = {x.name: Pointer("workspace", x.offset or 0) for x in plan.temporaries}
+    pointers |= {x.name: Pointer("input", place) for place, x in enumerate(plan.inputs)}
+    pointers |= {x.name: Pointer("output", place) for place, x in enumerate(plan.outputs)}
+    launches = [Call(step.kernel, tuple(pointers[name] for name in step.arguments)) for step in plan.steps]
+    inputs, outputs = map(_argument, type.inputs, plan.inputs), map(_argument, type.results, plan.outputs)
+    return Signature(plan.name, tuple(inputs), tuple(outputs), plan.arena, tuple(launches))
 
 
-def _argument(type: ir.Type, value: Value) -> Argument:
+def _argument(type: ir.Type, port: Port) -> Argument:
     stated = Shaped.from_generic(str(type))
     assert stated
-    return Argument(stated.element, stated.lens, stated.strides, size_of(value))
+    return Argument(stated.element, stated.lens, stated.strides, port.size)
 
 
 def signatures_of(module: ir.Module) -> tuple[Signature, ...]:

@@ -1,52 +1,40 @@
-"""Places the values between launches in one arena, where those that are never live together share bytes."""
+"""Places a plan's temporaries in one arena, where those that are never live together share bytes."""
 
 from bisect import insort
-from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from nibble.graph import Value, ops
-from nibble.targets import Machine
-from nibble_runtime.errors import Error
+from nibble.plan.ir import Plan, Temporary
 from nibble_runtime.executable import ALIGNMENT
 
 
-def size_of(value: Value) -> int:
-    return value.shape.span * value.type.size
+def room_for(temporary: Temporary) -> int:
+    """The bytes of the arena that it takes. Even an empty one takes some, so that it has an address of its own."""
+    return -(-max(temporary.size, 1) // ALIGNMENT) * ALIGNMENT
 
 
-def check_sizes(calls: Sequence[Value], target: Machine) -> None:
-    """A kernel counts elements, not bytes, in a signed integer; so a tensor of f32 may reach 8 GiB on a GPU."""
-    most = 1 << target.index_bits - 1
-    for call in calls:
-        for value in (*call.inputs, call):
-            if value.shape.span >= most:
-                raise Error(
-                    f"{_name(value, call)} has {value.shape.span} elements; on {target} the limit is {most - 1}"
-                )
-
-
-def _name(value: Value, user: Value) -> str:
-    if isinstance(value.op, ops.Parameter):
-        return f"input {value.op.parameter!r}"
-    origin, role = value.origin or user.origin, "a constant" if isinstance(value.op, ops.Literal) else "the result"
-    return f"{role} of node {origin!r}" if origin else f"{role} of shape {value.shape}"
-
-
-def plan_arena(calls: Sequence[Value], elsewhere: Collection[Value]) -> tuple[dict[Value, int], int]:
-    """The offset of each call's result that is not kept `elsewhere`, and the arena's size. The first gap that fits."""
-    last_use = {operand: call for call in calls for operand in call.inputs}
-    offsets: dict[Value, int] = {}
+def plan_arena(plan: Plan) -> Plan:
+    """Gives each temporary that has no offset the first gap that fits, past the arena that the plan already has."""
+    unplaced = {x.name: x for x in plan.temporaries if x.offset is None}
+    last_use = {name: step for step in plan.steps for name in step.arguments}
+    base = -(-plan.arena // ALIGNMENT) * ALIGNMENT
+    ranges: dict[str, tuple[int, int]] = {}
     live: list[tuple[int, int]] = []
-    ranges: dict[Value, tuple[int, int]] = {}
-    for call in calls:
-        if call not in elsewhere:
-            size, start = -(-size_of(call) // ALIGNMENT) * ALIGNMENT, 0
-            for begin, end in live:
-                if begin - start >= size:
-                    break
-                start = end
-            offsets[call], ranges[call] = start, (start, start + size)
-            insort(live, ranges[call])
-        for operand in set(call.inputs):
-            if operand in ranges and last_use[operand] is call:
-                live.remove(ranges[operand])
-    return offsets, max((end for _, end in ranges.values()), default=0)
+    for step in plan.steps:
+        for name in step.arguments:
+            if name in unplaced and name not in ranges:
+                ranges[name] = _first_gap(live, base, room_for(unplaced[name]))
+                insort(live, ranges[name])
+        for name in set(step.arguments):
+            if name in ranges and last_use[name] is step:
+                live.remove(ranges[name])
+    placed = {name: replace(unplaced[name], offset=start) for name, (start, _) in ranges.items()}
+    temporaries = tuple(placed.get(x.name, x) for x in plan.temporaries if x.name in last_use)
+    return replace(plan, temporaries=temporaries, arena=max((end for _, end in ranges.values()), default=plan.arena))
+
+
+def _first_gap(live: list[tuple[int, int]], start: int, size: int) -> tuple[int, int]:
+    for begin, end in live:
+        if begin - start >= size:
+            break
+        start = end
+    return start, start + size

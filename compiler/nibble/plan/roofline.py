@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from math import prod
 
 from nibble.graph import Module, Value, ops
-from nibble.plan.memory import size_of
 from nibble.targets.description import AmdGpu, Cpu, Gpu, Machine
 from nibble_runtime.devices.device import Usage
 from nibble_runtime.element_type import ElementType
@@ -15,10 +14,10 @@ from nibble_runtime.executable import Launch
 
 _MATRIX = re.compile(r"v_(?:mfma|wmma)_\w*16x16x\d+_?([a-z0-9]+)\w*")
 _OPERANDS = {"f32": "float", "f16": "half", "bf16": "bf16", "i8": "int8", "iu8": "int8", "f8f6f4": "fp4x2"}
-"""By the end of a mnemonic. The rest are fp8, which is as quick as int8; `f8f6f4` is taken at its quickest."""
+"""Operand types by a mnemonic's end. The rest are fp8, which is as quick as int8; `f8f6f4` is taken at its quickest."""
 
 NOMINAL_CLOCK, NOMINAL_BANDWIDTH = 3e9, 20e9
-"""Of one core of a CPU. A target names an instruction set, which says nothing of either."""
+"""The rates assumed for one core of a CPU. A target names an instruction set, which says nothing of either."""
 
 
 @dataclass(frozen=True, order=True)
@@ -32,8 +31,8 @@ class Bound:
 def bound(target: AmdGpu, launch: Launch, usage: Usage) -> Bound:
     """Memory is taken to move each byte once, whatever the caches hold; and a SIMD without a wave to do nothing."""
     counters, simds = usage.counters, min(usage.counters.waves, target.compute_units * target.simd.count)
-    *inputs, result = launch.arguments
-    moved = min(counters.bytes_read["global"], sum(buffer.size for buffer in set(inputs))) + result.size
+    read = min(counters.bytes_read["global"], sum(buffer.size for buffer in set(launch.reads)))
+    moved = read + sum(buffer.size for buffer in launch.writes)
     matrix = sum(count * _cycles(target, opcode) for opcode, count in counters.opcodes.items())
     vector = counters.instructions["valu"] * target.wave // target.simd.lanes
     return max(
@@ -95,7 +94,7 @@ class RooflinePoint:
 
 
 def roof(target: Machine, operands: Sequence[ElementType] = ()) -> Roof:
-    """Of the matrix instruction for the slowest of `operands`; with none, of f32 multiply-adds."""
+    """The roof of the matrix instruction for the slowest of `operands`; with none, of f32 multiply-adds."""
     if isinstance(target, Cpu):
         multiply_adds = 2 * target.vector_bytes // ElementType.F32.size
         return Roof("vector", 2 * multiply_adds * NOMINAL_CLOCK, NOMINAL_BANDWIDTH)
@@ -111,7 +110,8 @@ def place(target: Machine, kernel: Module, operands: Sequence[ElementType], grid
     products = [_product_operations(value) for value in kernel.values if isinstance(value.op, ops.Product)]
     elementwise = [needed[value] for value in kernel.values if isinstance(value.op, ops.Elementwise)]
     sums = [needed[value.inputs[-1]] for value in kernel.values if isinstance(value.op, ops.Reduce | ops.Serial)]
-    moved = sum(min(needed[x], x.shape.span) * x.type.size for x in kernel.parameters) + size_of(kernel.outputs[0])
+    moved = sum(min(needed[x], x.shape.span) * x.type.size for x in kernel.parameters)
+    moved += sum(y.shape.span * y.type.size for y in kernel.outputs)
     if isinstance(target, Gpu):
         waves = min(-(-block // target.wave), target.simd.count)
         busy = min(grid * waves / (target.compute_units * target.simd.count), 1)

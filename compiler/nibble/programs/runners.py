@@ -123,12 +123,9 @@ def compile_graph(
 ) -> Reference | Native:
     if target is REFERENCE:
         return Reference(module)
-    from nibble.compilation.compiler import Options, compile_function, compile_module
-    from nibble.plan.calling_convention import MlirFunction
+    from nibble.compilation.compiler import Options, compile_module
 
     options = Options(fast_math=fast_math, debug=debug, executor=executor)
-    if isinstance(module, MlirFunction):
-        return Native(compile_function(module, target, options), target.device)
     return Native(compile_module(module, target, options), target.device)
 
 

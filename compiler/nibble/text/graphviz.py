@@ -20,8 +20,8 @@ def _label(value: Value, brief: bool) -> list[str]:
     match value.op:
         case ops.Parameter(name):
             title = quote(name)
-        case ops.KernelCall(module):
-            title = quote(module.name)
+        case ops.KernelCall(module, result):
+            title = quote(module.name) + f"[result={result}]" * (len(module.outputs) > 1)
         case op:
             title = op.name if brief or isinstance(op, ops.Literal) else operator_text(op)
     return [title] if brief else [title, str(value.shape), *([quote(value.origin)] if value.origin else [])]

@@ -124,8 +124,10 @@ class _ModuleReader:
 
     def operation(self, name: str, line: Scanner) -> tuple[Op, list[Value]]:
         if name == ops.KernelCall.name:
-            inputs = _tensors(self.inputs(line))
-            return ops.KernelCall(self.called_module(line)), inputs
+            attributes, inputs = _attributes(line), _tensors(self.inputs(line))
+            if type(result := attributes.pop("result", 0)) is not int or attributes:
+                raise Error("the only attribute of kernel is result, which is a whole number")
+            return ops.KernelCall(self.called_module(line), result), inputs
         return Op.create(name, _attributes(line)), _tensors(self.inputs(line))
 
     def expanded(self, name: str, build: Callable[[list[Result]], Result], line: Scanner) -> Result:

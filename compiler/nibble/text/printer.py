@@ -60,8 +60,9 @@ class _Printer:
                 return f"@literal{braces(format_elements(data, type))}"
             case ops.Literal(data):
                 return f"@literal[offset={self.data.add(data)}]"
-            case ops.KernelCall(module):
-                return f"kernel({inputs}), [{quote(self.labels[module])}]"
+            case ops.KernelCall(module, result):
+                attributes = f"[result={result}]" if len(module.outputs) > 1 else ""
+                return f"kernel{attributes}({inputs}), [{quote(self.labels[module])}]"
         return f"{operator_text(value.op)}({inputs})"
 
 

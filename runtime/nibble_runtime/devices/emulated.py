@@ -56,16 +56,21 @@ class Emulated:
         def address(buffer: Buffer) -> int:
             return self.constants[buffer.place] if buffer.space is Space.CONSTANT else live[buffer.space, buffer.place]
 
-        start, kernel, result = perf_counter(), launch.kernel, launch.arguments[-1]
-        if (dead := live.pop((result.space, result.place), None)) is not None:
-            self.gpu.free(dead)
-        live[result.space, result.place] = self.gpu.allocate(result.size, f"the result of {kernel.symbol}")
-        if result.space is Space.OUTPUT:
-            tensor = self.executable.outputs[result.place]
-            if result.size > prod(tensor.lens) * tensor.type.size:  # Its strides leave gaps, which no kernel writes.
-                self.gpu.write(live[result.space, result.place], np.zeros(result.size, np.uint8))
+        start, kernel = perf_counter(), launch.kernel
+        for result in launch.writes:
+            if (dead := live.pop((result.space, result.place), None)) is not None:
+                self.gpu.free(dead)
+            live[result.space, result.place] = self._allocate(result, f"the result of {kernel.symbol}")
         arguments = list(map(address, launch.arguments))
         loaded, shape = self.kernels[kernel], ((kernel.grid, 1, 1), (kernel.block, 1, 1))
         counters = self.gpu.launch(loaded, *shape, arguments, kernel.shared, bank_conflicts=bank_conflicts)
         lds, scratch = loaded.descriptor.lds_bytes + kernel.shared, loaded.descriptor.scratch_bytes
         return perf_counter() - start, Usage(counters, loaded.vgprs, lds, scratch)
+
+    def _allocate(self, result: Buffer, name: str) -> int:
+        address = self.gpu.allocate(result.size, name)
+        if result.space is Space.OUTPUT:
+            tensor = self.executable.outputs[result.place]
+            if result.size > prod(tensor.lens) * tensor.type.size:  # Its strides leave gaps, which no kernel writes.
+                self.gpu.write(address, np.zeros(result.size, np.uint8))
+        return address

@@ -14,6 +14,7 @@ from nibble.devtools.explanation import diagram
 from nibble.devtools.explanation.report import LaunchReport, report_on
 from nibble.graph import ElementType, Module, ops
 from nibble.plan import roofline
+from nibble.plan.launches import GraphLaunch
 from nibble.targets import get_target
 from support.amd import emulate, product
 from support.running import module_of, random_inputs, tensor
@@ -104,9 +105,14 @@ def test_every_edge_is_drawn_and_no_two_values_share_a_stretch_of_lane(choices):
     for a, b in choices:
         values.append(values[a % len(values)] + values[b % len(values)])
     fused = Module(tuple(values[:2]), tuple(values[2:]))
-    graph = diagram.draw(SimpleNamespace(fused=fused, launches=[LaunchReport(0, value, None) for value in values[2:]]))
+    graph = diagram.draw(
+        SimpleNamespace(
+            fused=fused,
+            launches=[LaunchReport(0, GraphLaunch(None, value.inputs, (value,)), None) for value in values[2:]],
+        )
+    )
 
-    drawn = {(edge.source.value, edge.user.value) for edge in graph.edges}
+    drawn = {(*edge.source.values, *edge.user.values) for edge in graph.edges}
     assert drawn == {(x, user) for user in values[2:] for x in (*user.inputs, user)}
     assert all(edge.source.row < edge.user.row for edge in graph.edges)
     for a, b in combinations([edge for edge in graph.edges if edge.reach], 2):

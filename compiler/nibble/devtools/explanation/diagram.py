@@ -16,7 +16,7 @@ class Box:
     """A launch, or else an input or an output of the program."""
 
     row: int
-    value: Value
+    values: tuple[Value, ...]
     launch: LaunchReport | None = None
     role: str = ""
     name: str = ""
@@ -58,8 +58,8 @@ class Diagram:
 
 def draw(report: Explanation) -> Diagram:
     boxes = _boxes(report)
-    sources = {box.value: box for box in boxes if box.role != "output"}
-    links = [(sources[x], box) for box in boxes for x in dict.fromkeys(_reads(box)) if x in sources]
+    sources = {value: box for box in boxes if box.role != "output" for value in box.values}
+    links = list(dict.fromkeys((sources[x], box) for box in boxes for x in _reads(box) if x in sources))
     lanes = _lanes({source: user for source, user in links if user.row > source.row + 1})
     pitch = min(LANE, WIDEST_MARGIN / max(lanes.values(), default=1))
     edges = [Edge(x, user, LANE + lanes[x] * pitch if user.row > x.row + 1 else 0) for x, user in links]
@@ -74,13 +74,14 @@ def _boxes(report: Explanation) -> list[Box]:
 
     def add(value: Value, role: str, names: dict[Value, str]) -> None:
         if value in names:
-            boxes.append(Box(len(boxes), value, role=role, name=names.pop(value)))
+            boxes.append(Box(len(boxes), (value,), role=role, name=names.pop(value)))
 
     for launch in report.launches:
-        for x in launch.call.inputs:
+        for x in launch.meaning.inputs:
             add(x, "input", inputs)
-        boxes.append(Box(len(boxes), launch.call, launch))
-        add(launch.call, "output", outputs)
+        boxes.append(Box(len(boxes), launch.meaning.results, launch))
+        for y in launch.meaning.results:
+            add(y, "output", outputs)
     for role, rest in (("input", inputs), ("output", outputs)):  # Those that are unused, or empty.
         for value in list(rest):
             add(value, role, rest)
@@ -88,7 +89,7 @@ def _boxes(report: Explanation) -> list[Box]:
 
 
 def _reads(box: Box) -> tuple[Value, ...]:
-    return (box.value,) if box.role == "output" else box.value.inputs
+    return box.values if box.role == "output" else box.values[0].inputs
 
 
 def _lanes(last_users: dict[Box, Box]) -> dict[Box, int]:

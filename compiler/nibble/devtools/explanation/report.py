@@ -10,8 +10,7 @@ from nibble.compilation.compiler import (
     DEFAULTS,
     Options,
     local_pool,
-    plan_function,
-    plan_kernels,
+    plan_module,
     reproducer,
     with_progress,
 )
@@ -20,8 +19,8 @@ from nibble.devtools.explanation.resources import resources
 from nibble.graph import Module, Value, ops
 from nibble.passes.fusion import is_free
 from nibble.plan import roofline
-from nibble.plan.calling_convention import MlirFunction
-from nibble.plan.kernels import KernelSource, launched
+from nibble.plan.kernels import KernelSource
+from nibble.plan.launches import GraphLaunch
 from nibble.targets import Machine, Target
 from nibble_runtime.errors import Error
 
@@ -67,13 +66,12 @@ class KernelReport:
 @dataclass(eq=False)
 class LaunchReport:
     number: int
-    call: Value
+    meaning: GraphLaunch
     kernel: KernelReport
 
     @cached_property
     def _steps(self) -> list[Value]:
-        assert isinstance(self.call.op, ops.KernelCall)
-        return [value for value in self.call.op.module.values if value.inputs]
+        return [value for value in self.meaning.module.values if value.inputs]
 
     @property
     def nodes(self) -> dict[str, list[str]]:
@@ -109,32 +107,25 @@ class Explanation:
 def report_on(module: Module, target: Target, options: Options = DEFAULTS) -> Explanation:
     if not isinstance(target, Machine):
         raise Error(f"target {target.name} has no kernels to explain; name another with --target")
-    fused, sources = _as_compiled(module, target, options)
-    kernels = _kernels(list({source.structure: source for source in sources}.values()), target)
-    launches = []
-    for number, (call, source) in enumerate(zip(launched(fused), sources, strict=True), 1):
-        launches.append(launch := LaunchReport(number, call, kernels[source.structure]))
+    planned = plan_module(module, target, options)
+    reports = _kernels([source.anonymous() for source in planned.kernels.values()], target)
+    kernels, launches = dict(zip(planned.kernels, reports, strict=True)), []
+    for number, (step, meaning) in enumerate(zip(planned.plan.steps, planned.launches, strict=True), 1):
+        launches.append(launch := LaunchReport(number, meaning, kernels[step.kernel]))
         launch.kernel.launches.append(launch)
     named = {"", *(name for launch in launches for name in launch.nodes)}
     vanished = dict.fromkeys(value.origin for value in module.values if value.inputs and value.origin not in named)
-    return Explanation(target, fused, list(kernels.values()), launches, list(vanished))
+    return Explanation(target, planned.fused, reports, launches, list(vanished))
 
 
-def _as_compiled(module: Module, target: Machine, options: Options) -> tuple[Module, list[KernelSource]]:
-    if isinstance(module, MlirFunction):
-        return plan_function(module, target, options)
-    return plan_kernels(module, target, options)
-
-
-def _kernels(sources: Sequence[KernelSource], target: Machine) -> dict[str, KernelReport]:
-    """By their structures."""
+def _kernels(sources: Sequence[KernelSource], target: Machine) -> list[KernelReport]:
     with local_pool(max(len(sources), 1)) as pool:
         inspections = list(with_progress(pool.map(partial(_inspect, target), sources), len(sources)))
-    kernels = {}
+    kernels = []
     for number, (source, found) in enumerate(zip(sources, inspections, strict=True), 1):
         operands = found.product.multiplied if found.product and found.product.matrix.mnemonics else ()
         place = roofline.place(target, source.module, operands, found.grid, found.block)
-        kernels[source.structure] = KernelReport(number, source.module, found, resources(found, target), place)
+        kernels.append(KernelReport(number, source.module, found, resources(found, target), place))
     return kernels
 
 

@@ -12,7 +12,7 @@ from nibble.graph import Array, Module, Value, ops, reference
 from nibble.graph.module import with_inputs
 from nibble.graph.value import Origins, parameter
 from nibble.plan import calling_convention
-from nibble.plan.kernels import launched
+from nibble.plan.launches import launches_of
 from nibble.programs.runners import Native, Reference, Runner, compile_graph
 from nibble.targets import Target
 from nibble.text import quote
@@ -69,12 +69,17 @@ class Verifier:
         if isinstance(self._compiled, Reference):
             return self._each(fused, self._run_compiled_alone)
         executable = self._compiled.executable
-        launch_of = dict(zip(launched(fused), executable.launches, strict=True))
+        pairs = zip(launches_of(fused), executable.launches, strict=True)
+        launch_of = {result: (meaning, launch) for meaning, launch in pairs for result in meaning.results}
+        stored: dict[Value, Array] = {}
 
         def run_launch(call: Value, inputs: list[Array]) -> Array:
-            alone = isolated(executable, launch_of[call], call)
-            [got] = Native(alone, self.target.device).run({x.name: inputs[int(x.name)] for x in alone.inputs})
-            return got.array
+            if call not in stored:
+                meaning, launch = launch_of[call]
+                alone = isolated(executable, launch, meaning)
+                found = Native(alone, self.target.device).run({x.name: inputs[int(x.name)] for x in alone.inputs})
+                stored.update(zip(meaning.results, (output.array for output in found), strict=True))
+            return stored.pop(call)
 
         return self._each(fused, run_launch)
 
@@ -135,9 +140,9 @@ def _slots(value: Value) -> tuple[Value, ...]:
 
 def _body(value: Value) -> Module:
     """What `value` computes, as a module that takes its operands."""
-    return (
-        value.op.module if isinstance(value.op, ops.KernelCall) else Module(slots := _slots(value), (value.op(*slots),))
-    )
+    if isinstance(value.op, ops.KernelCall):
+        return value.op.module.returning([value.op.module.outputs[value.op.result]])
+    return Module(slots := _slots(value), (value.op(*slots),))
 
 
 def _computes(value: Value) -> bool:

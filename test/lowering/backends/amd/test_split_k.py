@@ -5,7 +5,7 @@ from nibble.compilation.compiler import compile_module
 from nibble.graph import ops, reference
 from nibble.passes.pipeline import fuse_for
 from nibble.passes.split_k import split_k
-from nibble.plan.kernels import launched
+from nibble.plan.launches import launches_of
 from nibble.targets import get_target
 from support.amd import emulate, product, scaled_product, weights
 from support.running import assert_close, module_of, random_inputs, tensor
@@ -48,7 +48,10 @@ def test_gfx950_keeps_its_instruction_and_adds_the_parts_with_the_epilogue(kind)
 def test_a_norm_adds_the_parts_without_a_launch_of_their_own():
     x = product("half", 128, 768, 3072) + tensor("residual", "half", 128, 768)
     module = module_of(x - ops.ReduceMean((1,))(x))
-    assert [call.lens for call in launched(fuse_for(module, get_target("gfx950")))] == [(2, 128, 768), (128, 768)]
+    assert [call.results[0].lens for call in launches_of(fuse_for(module, get_target("gfx950")))] == [
+        (2, 128, 768),
+        (128, 768),
+    ]
 
 
 def test_partial_sums_may_be_too_large_for_the_result():

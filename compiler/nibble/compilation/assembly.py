@@ -1,0 +1,51 @@
+"""Joins a plan with the code of its kernels, which makes an executable."""
+
+from collections.abc import Mapping
+
+from nibble.graph import Array, Shape
+from nibble.plan.ir import Constant, Plan, Port
+from nibble.plan.kernels import CompiledKernel
+from nibble.targets import Cpu, Machine
+from nibble_runtime.buffers import aligned_bytes
+from nibble_runtime.executable import Buffer, Executable, Kernel, Launch, Space, Tensor
+
+
+def assemble(plan: Plan, compiled: Mapping[str, CompiledKernel], target: Machine) -> Executable:
+    """The executable of a plan whose constants are yet to be packed as the kernels want them."""
+    packed = plan.packed({name: kernel.packings for name, kernel in compiled.items()})
+    return with_code(packed, {name: kernel.kernel for name, kernel in compiled.items()}, target)
+
+
+def with_code(plan: Plan, kernels: Mapping[str, Kernel], target: Machine) -> Executable:
+    """The executable of a plan as it stands."""
+    buffers = {x.name: Buffer(Space.ARENA, x.offset or 0, x.size) for x in plan.temporaries}
+    for space, listed in ((Space.INPUT, plan.inputs), (Space.OUTPUT, plan.outputs), (Space.CONSTANT, plan.constants)):
+        buffers |= {x.name: Buffer(space, position, x.size) for position, x in enumerate(listed)}
+    launches = tuple(
+        Launch(kernels[step.kernel], tuple(buffers[name] for name in step.arguments), step.nodes, len(step.writes))
+        for step in plan.steps
+    )
+    return Executable(
+        target.platform,
+        target.chip,
+        target.needs if isinstance(target, Cpu) else (),
+        tuple(map(_port_tensor, plan.inputs)),
+        tuple(map(_port_tensor, plan.outputs)),
+        tuple(map(_contents, plan.constants)),
+        plan.arena,
+        launches,
+    )
+
+
+def tensor_of(name: str, shape: Shape, index_limit: int | None = None) -> Tensor:
+    """An executable's input or output of this shape."""
+    return Tensor(name, shape.type, shape.lens, shape.strides, index_limit)
+
+
+def _port_tensor(port: Port) -> Tensor:
+    return tensor_of(port.label, port.shape, port.index_limit)
+
+
+def _contents(constant: Constant) -> Array:
+    assert constant.data is not None
+    return aligned_bytes(constant.packing.apply(constant.data) if constant.packing else constant.data)

@@ -1,0 +1,123 @@
+"""The plan: a program's buffers, and the steps that call kernels on them. An executable is a plan with code."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+
+from nibble.graph import Array, Shape
+from nibble.plan.packing import Packing
+
+
+@dataclass(frozen=True, eq=False)
+class PlanBuffer:
+    """A tensor in memory. Steps refer to it by its name, which no other buffer of the plan has."""
+
+    name: str
+    shape: Shape
+
+    @property
+    def elements(self) -> int:
+        """Elements of storage, gaps and padding included."""
+        return self.shape.span
+
+    @property
+    def size(self) -> int:
+        """Bytes of storage."""
+        return self.elements * self.shape.type.size
+
+
+@dataclass(frozen=True, eq=False)
+class Port(PlanBuffer):
+    """An input or an output, whose memory the caller supplies."""
+
+    label: str
+    """What the caller calls it. That is its name, unless another buffer has taken the name."""
+    index_limit: int | None = None
+    """For an input that indexes a table, the table's length."""
+    declared: str | None = None
+    """For an MLIR function, the type as the function states it, as in `<4x64xf4E2M1FN, 64x1>`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(PlanBuffer):
+    """A tensor that is known at compile time. A kernel gets its `data` rearranged by `packing`."""
+
+    data: Array | None
+    """None while the data is left in a side file."""
+    offset: int | None = None
+    """Where in the side file the data starts."""
+    packing: Packing | None = None
+
+    @property
+    def elements(self) -> int:
+        return self.packing.elements(self.shape.lens) if self.packing else self.shape.span
+
+
+@dataclass(frozen=True, eq=False)
+class Temporary(PlanBuffer):
+    """A value between launches, which lies `offset` bytes into the arena."""
+
+    offset: int | None = None
+    """None until the arena is planned."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch. The kernel takes a pointer to each buffer that it reads, then to each that it writes."""
+
+    kernel: str
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    nodes: tuple[str, ...] = ()
+    """The model's nodes that it computes."""
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return self.reads + self.writes
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    constants: tuple[Constant, ...]
+    temporaries: tuple[Temporary, ...]
+    steps: tuple[Step, ...]
+    arena: int = 0
+    """Bytes that the temporaries share."""
+
+    @cached_property
+    def buffers(self) -> dict[str, PlanBuffer]:
+        return {buffer.name: buffer for buffer in (*self.inputs, *self.outputs, *self.constants, *self.temporaries)}
+
+    @cached_property
+    def kernel_numbers(self) -> dict[str, int]:
+        """Numbers the kernels from 1, in the order of their first launches."""
+        return dict(zip(dict.fromkeys(step.kernel for step in self.steps), count(1)))
+
+    def packed(self, packings: Mapping[str, Sequence[Packing | None]]) -> "Plan":
+        """The plan in which each kernel gets its constants as `packings` says for each of its arguments.
+
+        A constant that is wanted in two packings becomes two constants.
+        """
+        constants: dict[tuple[str, Packing | None], Constant] = {}
+        kept, taken = set[str](), set(self.buffers)
+
+        def packed_as(name: str, packing: Packing | None) -> str:
+            if not isinstance(constant := self.buffers[name], Constant):
+                return name
+            if (name, packing) not in constants:
+                taken.add(new_name := unused_name(name, taken) if name in kept else name)
+                kept.add(name)
+                constants[name, packing] = replace(constant, name=new_name, packing=packing)
+            return constants[name, packing].name
+
+        steps = tuple(replace(x, reads=tuple(map(packed_as, x.reads, packings[x.kernel]))) for x in self.steps)
+        return replace(self, constants=tuple(constants.values()), steps=steps)
+
+
+def unused_name(wanted: str, taken: Collection[str]) -> str:
+    """`wanted`, with a number added if it is taken."""
+    return next(name for n in count() if (name := f"{wanted}_{n}" if n else wanted) not in taken)
