@@ -3,6 +3,7 @@
 import re
 import tarfile
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,12 @@ def assert_right_values(run, values_file):
     wanted = [values.pop(name) for name in list(values) if name.startswith("output_")]
     for got, want in zip(run(values), wanted, strict=True):
         assert_close(np.asarray(got), want)
+
+
+@cache
+def binary_of(llvm_text):
+    """Cached, as the stages of one program often lead to the same text, and LLVM takes most of the time."""
+    return succeed("compile", "-", "--emit", "binary", stdin=llvm_text.encode()).data
 
 
 def with_code(executable, code, llvm_text):
@@ -68,11 +75,11 @@ def test_mlir_text(released, name, stage, target):
     file = released / target / f"{name}.{stage}.mlir"
     parsed = attempt(file, tool="nibble-opt")
     assert parsed.status == 0, parsed.errors
-    llvm = succeed("compile", file, "--emit", "llvm")
-    code = succeed("compile", "-", "--emit", "binary", stdin=llvm.data).data
-    symbols = [symbol for symbol, *_ in _LAUNCH.findall(llvm.text)]
+    llvm = succeed("compile", file, "--emit", "llvm").text
+    code = binary_of(llvm)
+    symbols = [symbol for symbol, *_ in _LAUNCH.findall(llvm)]
     assert symbols and all(symbol.encode() in code for symbol in symbols)
     # A `migraphx` function leaves the packing of its weights open, and Hopper's tensor maps are now passed by value.
     if target != "sm_90" and (stage != "migraphx" or name == "sums"):
         [executable] = saved.load(released / target / f"{name}.nib").executables
-        assert_right_values(Session(with_code(executable, code, llvm.text)).run, released / f"{name}.npz")
+        assert_right_values(Session(with_code(executable, code, llvm)).run, released / f"{name}.npz")
