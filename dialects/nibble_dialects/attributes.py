@@ -6,7 +6,7 @@ from mlir import ir
 
 
 def to_attribute(value: object) -> ir.Attribute:
-    """Integers become i64 and floats f64, as in MIGraphX's output."""
+    """Converts a Python value to an attribute. Integers become i64 and floats f64, as in MIGraphX's output."""
     match value:
         case ir.Attribute():
             return value
@@ -24,7 +24,7 @@ def to_attribute(value: object) -> ir.Attribute:
 
 
 def from_attribute(attribute: ir.Attribute) -> Any:
-    """A number, a string or a tuple of them; any other attribute as it is."""
+    """Converts an attribute to a number, a string or a tuple of them. Any other attribute is returned as it is."""
     if isinstance(attribute, ir.IntegerAttr) and getattr(attribute.type, "width", 64) > 64:
         return int(str(attribute).partition(" ")[0])  # The bindings abort on a value past 64 bits.
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr):

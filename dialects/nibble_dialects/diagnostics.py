@@ -1,4 +1,4 @@
-"""Errors that point at a place in the IR. They hold no MLIR object, so they can be pickled."""
+"""Errors that point at a location in the IR. They hold no MLIR object, so they can be pickled."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from nibble_runtime.errors import Error
 
 @dataclass(frozen=True)
 class Place:
-    """Lines and columns count from 1; whatever is unknown is empty or 0."""
+    """A source location as plain data. Lines and columns count from 1; whatever is unknown is empty or 0."""
 
     filename: str = ""
     line: int = 0
@@ -68,12 +68,12 @@ class Diagnostic(Error):
 
     @staticmethod
     def of(error: ir.MLIRError) -> Diagnostic:
-        """What MLIR's own parser, verifier or pass manager reported."""
+        """Converts what MLIR's own parser, verifier or pass manager reported."""
         messages = [message for reported in error.error_diagnostics for message in _messages(reported)]
         return Diagnostic.joining(messages or [Message(Place(), error.message)])
 
     def in_file(self, filename: str) -> Diagnostic:
-        """The same, with `filename` wherever a location named no file."""
+        """Copies the diagnostic, with `filename` wherever a location named no file."""
         named = [replace(m, place=replace(m.place, filename=m.place.filename or filename)) for m in self.messages]
         return Diagnostic.joining(named)
 

@@ -16,7 +16,7 @@ _EXPECTED = re.compile(
 class _Expectation:
     written: Message
     line: int
-    """Where the diagnostic is due; 0 for one without a position."""
+    """The line on which the diagnostic is expected; 0 for one without a position."""
     pattern: re.Pattern[str]
 
     def matches(self, message: Message) -> bool:
@@ -49,7 +49,7 @@ def _expectations(lines: Sequence[str], filename: str) -> Iterator[_Expectation]
 
 
 def _pattern(written: Message, has_regexes: bool) -> re.Pattern[str]:
-    """In an `expected-error-re`, the parts within a further `{{...}}` are regular expressions."""
+    """Compiles expected text. In an `expected-error-re`, parts in a further `{{...}}` are regular expressions."""
     parts = re.split(r"\{\{(.*?)\}\}", written.text) if has_regexes else [written.text]
     try:
         return re.compile("".join(f"(?:{part})" if index % 2 else re.escape(part) for index, part in enumerate(parts)))

@@ -25,7 +25,7 @@ class Step:
 
 
 def parse_pipeline(pipeline: str, python_passes: Mapping[str, Pass]) -> list[Step]:
-    """The passes of a pipeline such as `builtin.module(ours, func.func(cse))`, for the current context.
+    """Parses a pipeline such as `builtin.module(ours, func.func(cse))` into its passes, for the current context.
 
     A Python pass sees the whole module wherever it is nested. A native pass that is tied to one kind of operation is
     nested for it, as `mlir-opt` does with its flags.

@@ -73,7 +73,7 @@ class Rewritten:
         return SourceText("".join(self._pieces), self.source.filename)
 
     def original(self, line: int, column: int) -> Place:
-        """The place in the source that this line and column of the result stand for. MLIR counts columns in bytes."""
+        """Maps a line and column of the result to their location in the source. MLIR counts columns in bytes."""
         starts = self.result.line_starts
         start, size = starts[min(max(line, 1), len(starts)) - 1], max(column - 1, 0)
         offset = start + len(self.result.text[start : start + size].encode()[:size].decode(errors="ignore"))

@@ -11,7 +11,7 @@ def blocks(op: ir.Operation) -> Iterator[ir.Block]:
 
 
 def walk(op: ir.Operation) -> Iterator[ir.Operation]:
-    """`op` and everything inside it, in the order of the text. Unlike `Operation.walk`, it lets errors through."""
+    """Yields `op` and everything inside it, in pre-order. Unlike `Operation.walk`, it lets errors through."""
     yield op
     for block in blocks(op):
         for child in block.operations:

@@ -10,7 +10,7 @@ from nibble_runtime.executable import Tensor
 
 
 def check_arguments(tensors: Sequence[Tensor], given: Mapping[str, object]) -> list[Array]:
-    """One array for each of `tensors`, in their order. Nothing is converted: a wrong type is an error."""
+    """Checks and returns an array for each of `tensors`, in order. Nothing is converted: a wrong type is an error."""
     check_names(tensors, given)
     return [_checked(tensor, np.asarray(given[tensor.name])) for tensor in tensors]
 

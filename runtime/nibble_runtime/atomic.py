@@ -20,12 +20,12 @@ from nibble_runtime.errors import Error
 _PARTIAL_NAME = re.compile(r"\.[0-9a-f]{16}\.partial")
 
 _LONGEST_PAUSE = 3600
-"""Seconds. On a file system without locks, a partial file that has not been written for so long is stale."""
+"""Seconds without a write after which a partial file is stale, on a file system without locks."""
 
 
 @contextmanager
 def atomic_file(path: Path, *, sweep: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` when the block ends without an exception. Raises `Error` if it cannot.
+    """Opens a file that replaces `path` when the block ends without an exception. Raises `Error` if it cannot.
 
     A device or a pipe, such as `/dev/null`, cannot be replaced, and is written in place. With `sweep`, the folder's
     stale partial files are removed first, which takes a listing of it.

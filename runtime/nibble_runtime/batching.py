@@ -18,7 +18,7 @@ def inputs_at(executable: Executable, size: int | None) -> tuple[Tensor, ...]:
 
 
 def padded(batch: Batch, inputs: Iterable[Array]) -> list[Array]:
-    """The last row is repeated, as it is known to be valid where zeros might not be."""
+    """Pads inputs to the batch's size by repeating the last row, which is known to be valid, as zeros might not be."""
     return [
         array if axis is None else array.take(range(batch.size), axis, mode="clip")
         for array, axis in zip(inputs, batch.input_axes, strict=True)

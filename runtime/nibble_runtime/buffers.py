@@ -7,14 +7,14 @@ from nibble_runtime.executable import ALIGNMENT, LEAST_ALIGNMENT, Tensor
 
 
 def allocate(size: int) -> Array:
-    """Aligned bytes, not initialised."""
+    """Allocates aligned bytes, without initialising them."""
     block = np.empty(size + ALIGNMENT, np.uint8)
     start = -block.ctypes.data % ALIGNMENT
     return block[start : start + size]
 
 
 def aligned_bytes(array: Array) -> Array:
-    """A copy of the elements, in row-major order."""
+    """Copies an array's elements to aligned bytes, in row-major order."""
     data = allocate(array.nbytes)
     data.view(array.dtype).reshape(array.shape)[...] = array
     return data
@@ -26,15 +26,15 @@ def size_of(tensor: Tensor) -> int:
 
 
 def view(data: Array, tensor: Tensor) -> Array:
-    """The tensor that lies in `data`."""
+    """Views the bytes `data` as the tensor."""
     strides = [stride * tensor.type.size for stride in tensor.strides] if data.size else None
     return np.ndarray(tensor.lens, tensor.type.dtype, data, strides=strides)
 
 
 def laid_out(array: Array, tensor: Tensor) -> Array:
     """The bytes of `array` under the tensor's strides. They are copied only if they do not already lie so."""
-    places = zip(tensor.lens, tensor.strides, array.strides, strict=True)
-    same_layout = all(length == 1 or stride * array.itemsize == actual for length, stride, actual in places)
+    axes = zip(tensor.lens, tensor.strides, array.strides, strict=True)
+    same_layout = all(length == 1 or stride * array.itemsize == actual for length, stride, actual in axes)
     if same_layout and array.flags.c_contiguous and array.ctypes.data % LEAST_ALIGNMENT == 0:
         return array.reshape(-1).view(np.uint8)
     data = allocate(size_of(tensor))

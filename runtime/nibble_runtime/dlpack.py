@@ -61,28 +61,28 @@ def gpu_of(given: Any) -> tuple[Platform, int]:
 
 
 def address_of(given: Any, tensor: Tensor, platform: Platform, stream: int, number: int = 0) -> int:
-    """Where `given` lies on GPU `number`, if it matches `tensor`. Its library makes `stream` wait until it is ready."""
-    place, wanted = f"input {tensor.name!r}", f"{platform.name} GPU {number}"
+    """The address of `given` on GPU `number`, checked against `tensor`. Its library makes `stream` wait for it."""
+    label, wanted = f"input {tensor.name!r}", f"{platform.name} GPU {number}"
     if not is_on_gpu(given):
-        raise Error(f"{place} must be a DLPack tensor on {wanted}, as one input that is on a GPU needs all to be")
+        raise Error(f"{label} must be a DLPack tensor on {wanted}, as one input that is on a GPU needs all to be")
     if (there := gpu_of(given)) != (platform, number):
         advice = "move it, or name its GPU with `device` or NIBBLE_DEVICE"
-        raise Error(f"{place} is on {there[0].name} GPU {there[1]}, and the program is on {wanted}; {advice}")
+        raise Error(f"{label} is on {there[0].name} GPU {there[1]}, and the program is on {wanted}; {advice}")
     try:
         capsule = given.__dlpack__(stream=stream or int(platform is Platform.NVIDIA))  # CUDA's default stream is 1.
     except (BufferError, RuntimeError) as error:
-        raise Error(f"{place} cannot be shared: {error}") from None
+        raise Error(f"{label} cannot be shared: {error}") from None
     found = _capsule_pointer(capsule, b"dltensor").contents
     lens, address = tuple(found.lens[: found.rank]), (found.data or 0) + found.offset
     if (found.code, found.bits, found.lanes) != (_type_code(tensor.type), 8 * tensor.type.size, 1):
-        raise Error(f"{place} must hold {tensor.type.dtype.name}, not {getattr(given, 'dtype', 'another type')}")
+        raise Error(f"{label} must hold {tensor.type.dtype.name}, not {getattr(given, 'dtype', 'another type')}")
     if lens != tensor.lens:
-        raise Error(f"{place} must have shape {list(tensor.lens)}, not {list(lens)}")
+        raise Error(f"{label} must have shape {list(tensor.lens)}, not {list(lens)}")
     strides = found.strides[: found.rank] if found.strides else [int(np.prod(lens[i + 1 :])) for i in range(len(lens))]
     if all(lens) and any(n > 1 and a != b for n, a, b in zip(lens, strides, tensor.strides, strict=True)):
-        raise Error(f"{place} must have strides {list(tensor.strides)}, not {strides}; make it contiguous")
+        raise Error(f"{label} must have strides {list(tensor.strides)}, not {strides}; make it contiguous")
     if address % LEAST_ALIGNMENT:
-        raise Error(f"{place} must start on a multiple of {LEAST_ALIGNMENT} bytes; make a copy of it")
+        raise Error(f"{label} must start on a multiple of {LEAST_ALIGNMENT} bytes; make a copy of it")
     return address
 
 
@@ -94,7 +94,7 @@ class GpuArray:
     _platform: Platform
     _address: int
     _make_wait: Callable[[int], None]
-    """Makes a stream wait until the contents are there."""
+    """A function that makes a stream wait until the contents are there."""
     _download: Callable[[int, Array], None]
     _number: int = 0
     """The number of the GPU."""
@@ -106,7 +106,7 @@ class GpuArray:
         return DEVICE_TYPES[self._platform], self._number
 
     def __dlpack__(self, *, stream: int | None = None, copy: bool | None = None, **versions: object) -> object:
-        """NumPy makes the capsule, and keeps this array alive for it; the device and the type are then put right."""
+        """Exports the array. NumPy makes the capsule and keeps the array alive; the device and type are then fixed."""
         if copy:
             raise BufferError("a GpuArray is shared, and never copied")
         if stream != -1:

@@ -64,7 +64,7 @@ class ElementType(Enum):
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        """`ml_dtypes` can take longer to import than a model does to load and run, so it waits until needed."""
+        """The NumPy type. `ml_dtypes` is imported lazily: that can take longer than loading and running a model."""
         if self.dtype_name.startswith(("float8", "bfloat")):
             import ml_dtypes
 

@@ -1,4 +1,4 @@
-"""What the host's processor can do."""
+"""The host processor's features and number of cores."""
 
 import os
 import platform

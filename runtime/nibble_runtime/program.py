@@ -16,8 +16,6 @@ from nibble_runtime.errors import Error
 from nibble_runtime.executable import Executable, Tensor
 from nibble_runtime.session import Session
 
-__all__ = ["Program", "load"]
-
 
 def load(filename: str | PathLike[str], target: str | None = None, *, device: int | None = None) -> "Program":
     """Reads a saved program. It holds machine code: trust the file as you would a library.
@@ -35,7 +33,7 @@ def load(filename: str | PathLike[str], target: str | None = None, *, device: in
 
 
 class Program:
-    """May be run from several threads at once. A device is opened only when a run first needs it."""
+    """A loaded program, which several threads may run at once. A device is opened only when a run first needs it."""
 
     def __init__(
         self, executables: Sequence[Executable], target: str | None = None, *, device: int | None = None
@@ -51,13 +49,13 @@ class Program:
 
     @property
     def batch_sizes(self) -> list[int]:
-        """Every batch that can be run, padded or not. Empty if the inputs have just one shape."""
+        """Every batch size that can be run, padded or not. Empty if the inputs have just one shape."""
         batches = [executable.batch for executable in self._executables if executable.batch]
         return sorted({size for batch in batches for size in (batch.size, *batch.pads)})
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        """Each has a `name`, a `type` with its `dtype`, and `lens`, which are those of the largest batch."""
+        """The inputs, each with a `name`, a `type` with its `dtype`, and the `lens` of the largest batch."""
         return self._executables[-1].inputs
 
     @property
@@ -65,7 +63,7 @@ class Program:
         return self._executables[-1].outputs
 
     def run(self, inputs: Mapping[str, Any]) -> list[Array]:
-        """The outputs in order, each in memory of its own."""
+        """Runs the program, and returns its outputs in order, each in memory of its own."""
         if not isinstance(inputs, Mapping):
             raise Error(f"run takes a dict from input names to arrays, not {type(inputs).__name__}")
         executable, size = selection.for_batch(self._executables, {name: np.shape(x) for name, x in inputs.items()})

@@ -1,4 +1,4 @@
-"""Which of a file's executables to run: first by target, and then by batch size."""
+"""Selects which of a file's executables to run: first by target, and then by batch size."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +11,7 @@ from nibble_runtime.executable import Executable, Platform
 def for_target(
     executables: Sequence[Executable], wanted: str | None, device: int | None = None, *, quiet: bool = False
 ) -> tuple[Executable, ...]:
-    """Those of one target, by rising batch size. Unless one is wanted, it is the first that runs best here.
+    """Selects one target's executables, by rising batch size: the `wanted` one, or else the first that runs best here.
 
     `device` is the number of the GPU to run on. Unless `quiet`, a fallback from a GPU to the CPU is announced.
     """
@@ -22,7 +22,7 @@ def for_target(
 
 
 def _wanted_target(held: Mapping[str, Executable], wanted: str, device: int | None) -> str:
-    """Host code serves any CPU target: whether this processor can run it is checked when it is loaded."""
+    """Finds the held target that serves `wanted`. Host code serves any CPU target, and is checked when it is loaded."""
     if wanted in held:
         return wanted
     name, reason = wanted, ""
@@ -64,14 +64,14 @@ def _family(target: str) -> str:
 
 
 def _suitability(executable: Executable, gpu_chip: str | None) -> int:
-    """2 for what runs natively here, 1 for what can be emulated, and 0 for what cannot run."""
+    """Ranks an executable: 2 if it runs natively here, 1 if it can be emulated, and 0 if it cannot run."""
     if executable.platform is Platform.HOST:
         return 2 * processor.features().issuperset(executable.features)
     return 2 if executable.chip == gpu_chip else int(executable.platform is Platform.AMD)
 
 
 def for_batch(executables: Sequence[Executable], lens: Mapping[str, Sequence[int]]) -> tuple[Executable, int | None]:
-    """The first that serves inputs of these lengths, and their batch size; the last, if they do not show one."""
+    """Selects the first executable that serves these inputs, with their batch size; the last, if they show no size."""
     if (size := _batch_size(executables[-1], lens)) is None:
         return executables[-1], None
     for executable in executables:

@@ -12,25 +12,23 @@ from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Executable
 
-__all__ = ["Profile", "Session"]
-
 
 class Session:
-    """May be run from several threads at once."""
+    """An executable on its device. Several threads may run it at once."""
 
     def __init__(self, executable: Executable, device: int | None = None) -> None:
-        """`device` is the number of the GPU to use."""
+        """Loads the executable. `device` is the number of the GPU to use."""
         self.executable = executable
         self.device = load(executable, device)
 
     def run(self, inputs: Mapping[str, object]) -> list[Array]:
-        """The outputs, each in memory of its own."""
+        """Runs the executable, and returns its outputs, each in memory of its own."""
         data = self._data(inputs)
         self.device.run(*data)
         return list(map(buffers.view, data[1], self.executable.outputs))
 
     def run_async(self, inputs: Mapping[str, object], stream: int) -> list[GpuArray]:
-        """For DLPack tensors on the GPU. Nothing is copied, and nothing is waited for."""
+        """Enqueues a run on DLPack tensors that are on the GPU. Nothing is copied, and nothing is waited for."""
         if not isinstance(self.device, GpuDevice):
             raise Error(f"this program for {self.executable.target} does not run on a GPU here; give it host arrays")
         tensors, gpu = self.executable.inputs, self.device.driver.gpu

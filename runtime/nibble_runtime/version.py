@@ -1,3 +1,3 @@
-"""Of the runtime and the compiler, which are released together."""
+"""The version of the runtime and the compiler, which are released together."""
 
 __version__ = "0.1.0"

@@ -20,7 +20,7 @@ METHODS = {
 
 
 def claims():
-    for table, places in abi.PLACES.items():
+    for table, places in abi.POSITIONS.items():
         yield from (f"offsetof({table}, {name}) == {place} * sizeof(void *)" for name, place in places.items())
     for (ours, theirs), names in METHODS.items():
         yield f"sizeof({ours}) >= sizeof({theirs})"

@@ -1,1 +1,1 @@
-"""The `nibble` driver and `nibble-opt`: argument parsing and printing only."""
+"""The command-line tools: `nibble`, `nibble-opt` and `nibble-update-checks`."""

@@ -8,14 +8,14 @@ _DEFINED = re.compile(r"(?::\d+)?(?:, %[\w$.-]+(?::\d+)?)* = |: ")
 """What follows the name of a result or an argument, and no other mention of a value."""
 
 _SPECIAL = r"\{\{+|\[\[+|-----|(?:RUN|XFAIL|REQUIRES|UNSUPPORTED|DEFINE|ALLOW_RETRIES):|END\.|expected-"
-"""These mean something to FileCheck, to lit, or to the tool that reads the test."""
+"""Text that means something to FileCheck, to lit, or to the tool that reads the test."""
 
 
 def directives(output: str, paths: list[str]) -> Iterator[tuple[str, str]]:
-    """The suffix and the pattern of each. `paths`, and any line and column after them, depend on where the test is."""
+    """Yields each directive's suffix and pattern. `paths`, with any line and column, vary with the test's folder."""
     defined = {found[0] for found in re.finditer(_VALUE, output) if _DEFINED.match(output, found.end())}
-    places = "|".join(rf"{re.escape(path)}(?::\d+)*|\"{re.escape(path)}\"(?::\d+)+" for path in paths)
-    pieces = re.compile(rf"(?P<path>{places}|<stdin>(?::\d+)+)|(?P<value>{_VALUE})|(?P<special>{_SPECIAL})")
+    locations = "|".join(rf"{re.escape(path)}(?::\d+)*|\"{re.escape(path)}\"(?::\d+)+" for path in paths)
+    pieces = re.compile(rf"(?P<path>{locations}|<stdin>(?::\d+)+)|(?P<value>{_VALUE})|(?P<special>{_SPECIAL})")
     variables = _Variables()
 
     def pattern(found: re.Match[str]) -> str:
@@ -34,7 +34,7 @@ def directives(output: str, paths: list[str]) -> Iterator[tuple[str, str]]:
 
 
 def _end(line: str) -> str:
-    """FileCheck ignores a pattern's last spaces, and lets a word or a number go on."""
+    """The pattern that anchors a line's end. FileCheck ignores trailing spaces, and lets a word or a number go on."""
     return "{{ +$}}" if line.endswith((" ", "\t")) else "{{$}}" if line[-1:].isalnum() else ""
 
 
@@ -43,7 +43,7 @@ class _Variables:
         self.names: dict[str, str] = {}
 
     def mention(self, value: str, defining: bool) -> str:
-        """Names start anew in each function and region, so every definition captures again."""
+        """The pattern for a value. Names restart in each function and region, so every definition captures again."""
         sigil = value[0]
         if value in self.names and not defining:
             return f"{sigil}[[{self.names[value]}]]"

@@ -17,9 +17,9 @@ _HEADINGS = (
 
 
 def print_counters(target: AmdGpu, launches: Sequence[Launch], usages: Sequence[Usage], detailed: bool) -> None:
-    """A row for each kernel, with the counts of its first launch; or for each launch, if `detailed`."""
+    """Prints a row for each kernel, with the counts of its first launch; or for each launch, if `detailed`."""
     pairs = list(zip(launches, usages, strict=True))
-    keys = [place if detailed else launch.kernel for place, launch in enumerate(launches)]
+    keys = [position if detailed else launch.kernel for position, launch in enumerate(launches)]
     rows = [_row(target, *pairs[keys.index(key)], count) for key, count in Counter(keys).items()]
     output.table([_HEADINGS, *rows])
     output.say(f"Counts are for one launch in the emulator of {target.name}; nothing was timed.")

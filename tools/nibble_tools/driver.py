@@ -28,15 +28,15 @@ from nibble_tools.options.unsupported import add_foreign_flags, refuse_if_foreig
 from nibble_tools.options.word_lists import one_item_an_option
 
 
-class Parser(argparse.ArgumentParser):
+class DriverParser(argparse.ArgumentParser):
     commands: Mapping[str, argparse.ArgumentParser]
 
     def error(self, message: str) -> NoReturn:
         raise Error(f"{message}; see `{self.prog} --help`")
 
 
-def build_parser() -> Parser:
-    parser = Parser(prog="nibble", description="Compiles ONNX models and MIGraphX-like programs through MLIR.")
+def build_parser() -> DriverParser:
+    parser = DriverParser(prog="nibble", description="Compiles ONNX models and MIGraphX-like programs through MLIR.")
     parser.add_argument("-v", "--version", action="version", version=f"nibble {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
@@ -59,7 +59,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status: 0 for success, 1 for a failed check, 2 for bad input, and 3 for a fault of Nibble's."""
+    """Runs `nibble`, and returns 0 for success, 1 for a failed check, 2 for bad input, or 3 for a fault of Nibble's."""
     words = list(sys.argv[1:] if argv is None else argv)
     with ExitStack() as logs:  # They stay open for the message of a failure.
         return guarded(lambda: _dispatch(words, logs), ["nibble", *words])

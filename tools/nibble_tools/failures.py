@@ -35,7 +35,7 @@ def guarded(job: Callable[[], int], command: Sequence[str]) -> int:
 
 
 def _reproducible(error: Exception, command: Sequence[str]) -> InternalError:
-    """A fault that brings no reproducer gets one: a script that repeats the command, under its traceback."""
+    """Gives a fault a reproducer if it has none: a script that repeats the command, under its traceback."""
     if isinstance(error, InternalError) and error.reproducer:
         return error
     message = str(error) if isinstance(error, InternalError) else f"{type(error).__name__}: {error}"

@@ -19,7 +19,7 @@ _MAX_STEM = 100
 
 
 def split_name(word: str, names: Collection[str], role: str) -> tuple[str, str]:
-    """`NAME=REST`, where the name is the longest of `names` that fits, since names and paths may both hold `=`."""
+    """Splits `NAME=REST` at the longest of `names` that fits, since names and paths may both hold `=`."""
     fitting = [name for name in names if word.startswith(f"{name}=")]
     if not fitting:
         listed = ", ".join(map(repr, names)) or "none"
@@ -28,9 +28,9 @@ def split_name(word: str, names: Collection[str], role: str) -> tuple[str, str]:
     return name, word[len(name) + 1 :]
 
 
-def read_input(name: str, place: str, wanted: Shape) -> Array:
-    """`place` is `FILE[:DTYPE:SHAPE]`. Raw bytes with no stated layout are taken to have the `wanted` one."""
-    path, stated = _split_layout(place)
+def read_input(name: str, file_spec: str, wanted: Shape) -> Array:
+    """Reads the tensor that a `FILE[:DTYPE:SHAPE]` names. Raw bytes default to the `wanted` layout."""
+    path, stated = _split_layout(file_spec)
     source = fetch(path)
     content = source.read_bytes() if isinstance(source, Path) else source
     try:
@@ -49,11 +49,11 @@ def read_input(name: str, place: str, wanted: Shape) -> Array:
     return array
 
 
-def read_inputs(place: str, wanted: Mapping[str, Shape]) -> dict[str, Array]:
-    """An array for each input, all from one file. Only a `.npz` can hold several."""
-    if len(wanted) > 1 and (missing := [name for name in wanted if name not in _members(place)]):
-        raise Error(f"{place}: it must be a .npz with an array for every input, but has none for {missing[0]!r}")
-    return {name: read_input(name, place, shape) for name, shape in wanted.items()}
+def read_inputs(file_spec: str, wanted: Mapping[str, Shape]) -> dict[str, Array]:
+    """Reads an array for each input, all from one file. Only a `.npz` can hold several."""
+    if len(wanted) > 1 and (missing := [name for name in wanted if name not in _members(file_spec)]):
+        raise Error(f"{file_spec}: it must be a .npz with an array for every input, but has none for {missing[0]!r}")
+    return {name: read_input(name, file_spec, shape) for name, shape in wanted.items()}
 
 
 def _members(path: str) -> list[str]:
@@ -67,12 +67,12 @@ def describe(dtype: np.dtype, lens: Iterable[int]) -> str:
     return f"{dtype.name}{list(lens)}"
 
 
-def _split_layout(place: str) -> tuple[str, Shape | None]:
-    """A file that exists under the whole name wins over a layout."""
+def _split_layout(file_spec: str) -> tuple[str, Shape | None]:
+    """Splits `FILE[:DTYPE:SHAPE]` into a path and a layout. A file that exists under the whole name wins."""
     with suppress(OSError):
-        if (found := _LAYOUT.fullmatch(place)) and not Path(place).exists():
+        if (found := _LAYOUT.fullmatch(file_spec)) and not Path(file_spec).exists():
             return found["path"], Shape(ElementType.parse(found["type"]), map(int, re.findall("[0-9]+", found["lens"])))
-    return place, None
+    return file_spec, None
 
 
 def _from_raw(content: bytes, shape: Shape) -> Array:
@@ -117,12 +117,12 @@ def _from_protobuf(content: bytes) -> Array:
 
 
 def _is_foreign(dtype: np.dtype) -> bool:
-    """NumPy's format has no name for bf16 or fp8, so it holds them as opaque bytes."""
+    """Whether NumPy's format has no name for the type, as for bf16 and fp8, and so holds it as opaque bytes."""
     return dtype.isbuiltin != 1
 
 
 def encode(array: Array, filename: str) -> bytes:
-    """NumPy's format for a name that ends in `.npy`, and otherwise raw bytes."""
+    """Encodes an array in NumPy's format if the name ends in `.npy`, and otherwise as raw bytes."""
     if not filename.endswith(".npy"):
         return array.tobytes()
     with io.BytesIO() as file:

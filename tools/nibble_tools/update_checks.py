@@ -22,13 +22,13 @@ from nibble_tools.failures import Status, guarded
 _RUN = re.compile(r"(?P<leader>.*?)RUN:(?P<command>.*)")
 _SUFFIX = r"(?:-(?:NEXT|SAME|NOT|DAG|LABEL|EMPTY|COUNT-\d+))?(?:\{LITERAL\})?"
 _UNUSED = [("-NOT", "(other prefixes check these outputs)")]
-"""FileCheck refuses a prefix that has no directive."""
+"""A placeholder directive, since FileCheck refuses a prefix that has none."""
 
 _PRELUDE = r"""set -o pipefail
 not() { ! "$@"; }
 FileCheck() { local call; call=$(mktemp "$CALLS/XXXXXX") && printf '%s\0' "$@" > "$call.words" && cat > "$call"; }
 """
-"""In place of checking, `FileCheck` keeps its arguments and its input."""
+"""Shell functions for RUN lines. In place of checking, `FileCheck` records its arguments and its input."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _update(test: Path) -> Status:
 
 
 def _commands(lines: list[str]) -> Iterator[tuple[int, str]]:
-    """Each with the number of its last line."""
+    """Yields each RUN command, with the number of its last line."""
     command = ""
     for number, line in enumerate(lines, 1):
         if found := _RUN.match(line):
@@ -84,7 +84,7 @@ def _commands(lines: list[str]) -> Iterator[tuple[int, str]]:
 
 
 def _runs(test: Path, lines: list[str], folder: Path) -> Iterator[_Run]:
-    """Every command runs, as one may need the files of another. The substitutions are those of `lit.cfg.py`."""
+    """Runs every RUN command, as one may need another's files. The substitutions are those of `lit.cfg.py`."""
     path, calls = test.resolve(), folder / "calls"
     paths = {"python": sys.executable, "s": path, "S": path.parent, "p": path.parent, "t": folder / "t"}
     words = {name: shlex.quote(str(value)) for name, value in paths.items()} | {"%": "%"}
@@ -130,10 +130,10 @@ def _assigned(runs: list[_Run], test: Path) -> dict[str, str | None]:
 
 
 def _with_blocks(lines: list[str], blocks: dict[str, list[tuple[str, str]]]) -> Iterator[str]:
-    """A block takes the place of its prefix's first directive, or else follows the RUN lines."""
+    """Inserts each block of directives in place of its prefix's first one, or else after the RUN lines."""
     directive = re.compile(rf"(?:^|//|#|;)\s*({'|'.join(map(re.escape, blocks))}){_SUFFIX}:")
     found = [directive.search(line) for line in lines]
-    places = {match[1]: number for number, match in reversed(list(enumerate(found))) if match}
+    first_lines = {match[1]: number for number, match in reversed(list(enumerate(found))) if match}
     last, leader = [(number, run["leader"]) for number, line in enumerate(lines) if (run := _RUN.match(line))][-1]
 
     def block(prefix: str) -> Iterator[str]:
@@ -145,10 +145,10 @@ def _with_blocks(lines: list[str], blocks: dict[str, list[tuple[str, str]]]) -> 
             yield line
         elif before := line[: match.start()].rstrip():
             yield before
-        if match and places[match[1]] == number:
+        if match and first_lines[match[1]] == number:
             yield from block(match[1])
         if number == last:
-            for prefix in [prefix for prefix in blocks if prefix not in places]:
+            for prefix in [prefix for prefix in blocks if prefix not in first_lines]:
                 yield from ("", *block(prefix))
 
 

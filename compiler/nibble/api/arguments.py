@@ -54,7 +54,7 @@ class argument(np.ndarray):
         return shape_class._of(Shape(self._type, self.shape, strides))
 
     def tolist(self) -> list[Any]:
-        """The elements as one flat list, in row-major order."""
+        """Returns the elements as one flat list, in row-major order."""
         return np.asarray(self).ravel().tolist()
 
     def data_ptr(self) -> int:
@@ -62,7 +62,7 @@ class argument(np.ndarray):
 
     @staticmethod
     def save(arg: "argument", filename: str | PathLike[str]) -> None:
-        """In MIGraphX's form: a msgpack map of the shape and the bytes."""
+        """Saves an argument in MIGraphX's form: a msgpack map of the shape and the bytes."""
         contents = argument(arg)
         tensors.save_argument(np.asarray(contents), contents._type, Path(filename))
 
@@ -108,7 +108,7 @@ def _plain(item: Any) -> Any:
 
 
 def argument_from_pointer(shape: shape_class, address: int) -> argument:
-    """The memory at `address`, which must stay valid. It is the GPU's for a program that does not `offload_copy`."""
+    """Wraps the memory at `address`, which must stay valid. It is GPU memory for a program without `offload_copy`."""
     layout = unwrap_shape(shape)
     if not isinstance(address, int | np.integer) or not 0 < address < 1 << 64:
         raise Error(f"an address must be a positive whole number, not {address!r}")
@@ -119,7 +119,7 @@ def argument_from_pointer(shape: shape_class, address: int) -> argument:
 
 
 def create_argument(s: shape_class, values: Sequence[float], /) -> argument:
-    """`values` holds one number for each element, in row-major order."""
+    """Makes an argument from `values`, which holds one number for each element, in row-major order."""
     layout = unwrap_shape(s)
     array = _elements(values, layout.type)
     if not layout.rank and not array.size:  # How MIGraphX prints an empty literal.
@@ -135,7 +135,7 @@ def fill_argument(s: shape_class, value: float) -> argument:
 
 
 def generate_argument(s: shape_class, seed: int = 0) -> argument:
-    """Pseudo-random contents. Floats are multiples of 1/16 in [-1, 1), as in MIGraphX."""
+    """Makes an argument of pseudo-random values. Floats are multiples of 1/16 in [-1, 1), as in MIGraphX."""
     layout = unwrap_shape(s)
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise Error(f"a seed must be a whole number that is not negative, not {seed!r}")

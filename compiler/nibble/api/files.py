@@ -21,7 +21,7 @@ _FORMATS = ("msgpack", "json")
 
 
 def save(p: program, filename: str | PathLike[str], format: str = "msgpack") -> None:
-    """Writes MIGraphX's form, or Nibble's for a compiled program or a `.nib`. The file appears whole or not at all."""
+    """Saves a program atomically, in MIGraphX's form, or in Nibble's if it is compiled or the suffix is `.nib`."""
     _check(p, format)
     suffix = Path(filename).suffix.lower()
     if format == "json" or suffix == ".json":
@@ -41,7 +41,7 @@ def save_buffer(p: program) -> bytes:
 
 
 def load(filename: str | PathLike[str], format: str = "msgpack", *, device: int | None = None) -> program:
-    """Reads whichever form the file has. A compiled one holds machine code: trust it as you would a library.
+    """Loads a program in any saved form. A compiled one holds machine code: trust it as you would a library.
 
     `device` is the number of the GPU that a compiled program is to run on.
     """
@@ -67,7 +67,7 @@ def _check(p: program, format: str) -> None:
 
 
 def _suits_migraphx(p: program) -> bool:
-    """Whether its inputs and outputs would come back as they are. MIGraphX has neither rank 0 nor E8M0."""
+    """Whether MIGraphX's forms keep the program's inputs and outputs as they are. They lack rank 0 and E8M0."""
     main = p.get_main_module()._block
     ends = [*main.inputs.values(), *(() if main.waits_for else main.outputs())]
     return all(x.rank and x.type is not ElementType.E8M0 for x in ends)

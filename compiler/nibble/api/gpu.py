@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     from nibble_runtime.session import Session
 
 _started: weakref.WeakSet[GpuDevice] = weakref.WeakSet()
-"""Those that were given work without waiting for it."""
+"""The devices that have been given asynchronous runs."""
 
 
 class GpuArgument(GpuArray):
-    """Any library's `from_dlpack` shares it, and `numpy.asarray` copies it to the host."""
+    """An argument in GPU memory. Any library's `from_dlpack` shares it, and `numpy.asarray` copies it to the host."""
 
     def get_shape(self) -> shape:
         return shape._of(shape_of(self._tensor))
@@ -44,7 +44,7 @@ class GpuArgument(GpuArray):
 
 
 def to_gpu(arg: ArrayLike, host: bool = False, *, device: int | None = None) -> argument | GpuArgument:
-    """A copy of `arg`, on the GPU that `get_target("gpu", device=device)` stands for. With `host`, on the host."""
+    """Copies `arg` to the GPU that `get_target("gpu", device=device)` stands for, or with `host`, to host memory."""
     contents = argument(arg)
     tensor = _tensor(unwrap_shape(contents.get_shape()))
     data = buffers.laid_out(np.asarray(contents), tensor)
@@ -58,12 +58,12 @@ def to_gpu(arg: ArrayLike, host: bool = False, *, device: int | None = None) -> 
 
 
 def allocate_gpu(s: shape, host: bool = False, *, device: int | None = None) -> argument | GpuArgument:
-    """It holds zeros."""
+    """Allocates a zero-filled argument on the GPU."""
     return to_gpu(fill_argument(s, 0), host, device=device)
 
 
 def from_gpu(arg: ArrayLike) -> argument:
-    """A copy in the host's memory, made once the work that writes `arg` is done."""
+    """Copies `arg` to host memory, once the work that writes it is done."""
     if isinstance(there := _resolved(arg), GpuArray):
         return argument._of(np.asarray(there), there._tensor.type)
     contents = argument(arg)
@@ -79,12 +79,12 @@ def gpu_sync() -> None:
 
 
 def holds(session: "Session") -> bool:
-    """Whether a real GPU has the program."""
+    """Whether the session is loaded on a real GPU."""
     return isinstance(session.device, GpuDevice)
 
 
 def start(session: "Session", params: Mapping[str, Any], stream: int) -> list[GpuArgument]:
-    """Puts a run on `stream`. An input made by `argument_from_pointer` is taken to lie on the GPU."""
+    """Enqueues a run on `stream`. An input made by `argument_from_pointer` is taken to lie on the GPU."""
     gpu = session.device.driver.gpu if isinstance(session.device, GpuDevice) else None
     results = session.run_async({name: _resolved(x, gpu) for name, x in params.items()}, stream)
     _started.add(session.device)  # type: ignore[arg-type]
@@ -118,7 +118,7 @@ def _upload(driver: Driver, address: int, data: Array) -> None:
 
 
 def _resolved(given: Any, gpu: InstalledGpu | None = None) -> Any:
-    """A pointer as an array on `gpu`, or else on the default GPU. Without one, it points to the host's memory."""
+    """Turns a pointer argument into an array on `gpu`, or the default GPU. With no GPU, it points to host memory."""
     if isinstance(given, argument) and given._is_pointer and (gpu := gpu or _found(GPU_CHIPS) or _found(None)):
         return _at(given.data_ptr(), _tensor(unwrap_shape(given.get_shape())), open_driver(gpu))
     return given
@@ -143,7 +143,7 @@ def _tensor(layout: Shape, name: str = "") -> Tensor:
 
 
 def _at(address: int, tensor: Tensor, driver: Driver) -> GpuArgument:
-    """What `driver` made lasts as long as the argument."""
+    """Wraps the GPU memory at `address`. The driver's allocations last as long as the argument."""
 
     def download(address: int, data: Array) -> None:
         gpu_sync()

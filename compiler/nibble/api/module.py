@@ -54,7 +54,7 @@ class instruction_ref:
         )
 
     def op(self) -> operators.op:
-        """With its axes counted from the front, where the graph has the operator itself."""
+        """The instruction's operator. One that the graph has natively comes with its axes counted from the front."""
         given, result = self._instruction.op, self._instruction.result
         is_own = isinstance(result, Value) and type(result.op) is type(given) and not isinstance(given, SOURCES)
         return operators.op._of(tensors_of(result)[0].op if is_own else given)
@@ -98,7 +98,7 @@ class module:
         return self._ref(self._block.add(parameter, symbols=_symbols(debug_symbols)))
 
     def add_literal(self, data: ArrayLike, debug_symbols: Symbols = ()) -> instruction_ref:
-        """A constant that holds a copy of `data`, which is an argument or an array."""
+        """Adds a constant that holds a copy of `data`, which is an argument or an array."""
         contents = argument(data)
         copy, is_scalar = np.array(contents, order="C"), (contents.shape, contents.strides) == ((1,), (0,))
         literal = ops.Literal(np.broadcast_to(copy[0], 1) if is_scalar else copy, contents._type)
@@ -136,7 +136,7 @@ class module:
         mod_args: Sequence[module] = (),
         debug_symbols: Symbols = (),
     ) -> list[instruction_ref]:
-        """As `add_macro`, but before `ins`."""
+        """Inserts the instructions that `macro` stands for before `ins`, and gives one for each of its results."""
         if ins not in list(self):
             raise Error(f"{ins!r} is not an instruction of this module")
         return self._expand(ins._instruction, macro, args, mod_args, debug_symbols)

@@ -1,4 +1,4 @@
-"""`nibble.op` and `nibble.macro`."""
+"""`nibble.op` and `nibble.macro`: operators and groups of instructions, by name and attributes."""
 
 from collections.abc import Mapping
 from enum import IntEnum
@@ -43,7 +43,7 @@ class op:
 
 
 class macro:
-    """Stands for several instructions, which `module.add_macro` adds: `macro("gemm", transB=True)`."""
+    """A recipe for several instructions, which `module.add_macro` adds: `macro("gemm", transB=True)`."""
 
     def __init__(self, name: str, **options: object) -> None:
         self._macro, self._given = create_macro(name, options), list(options)
@@ -52,7 +52,7 @@ class macro:
         return self._macro.name
 
     def options(self) -> dict[str, Any]:
-        """Those that were given."""
+        """The options that the macro was given, without the defaults."""
         return {key: value for key, value in plain_attributes(self._macro).items() if key in self._given}
 
     def __repr__(self) -> str:
@@ -60,7 +60,7 @@ class macro:
 
 
 def _tree(attribute: object) -> object:
-    """A shape or an operator within an attribute is a map, as in a saved program."""
+    """Encodes an attribute for MIGraphX's forms, in which a nested shape or operator is a map."""
     match attribute:
         case shape():
             return shape_tree(unwrap_shape(attribute))

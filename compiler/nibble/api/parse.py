@@ -53,7 +53,7 @@ def parse_onnx_buffer(
     max_loop_iterations: int = 10,
     limit_max_iterations: int = 65535,
 ) -> program:
-    """As `parse_onnx`, but `filename` holds the model's bytes."""
+    """Reads an ONNX model from the bytes in `filename`. The options are those of `parse_onnx`."""
     options = replace(
         length_options(default_dim_value or default_dyn_dim_value, dim_params, map_input_dims, map_dyn_input_dims),
         skip_unknown_operators=skip_unknown_operators,
@@ -76,7 +76,7 @@ def parse_tf(
 
 
 def get_onnx_operators() -> list[str]:
-    """The names of the operators that are supported, in any domain."""
+    """The names of the ONNX operators that are supported, in any domain."""
     from nibble.frontends.onnx.coverage import supported_operators
 
     return supported_operators()
@@ -88,7 +88,7 @@ def length_options(
     fixed_inputs: Mapping[str, Sequence[int]],
     dynamic_inputs: Mapping[str, Sequence[dynamic_dimension | int]],
 ) -> ImportOptions:
-    """Sorts what the user gave into lengths and ranges."""
+    """Builds the import options that fix or open dimensions, sorting the user's values into lengths and ranges."""
     fallback = length_or_range("default_dyn_dim_value", default)
     lengths = {name: length_or_range(f"dim_params[{name!r}]", length) for name, length in named.items()}
     return ImportOptions(

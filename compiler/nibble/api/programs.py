@@ -1,4 +1,4 @@
-"""`nibble.program`."""
+"""`nibble.program`, which compiles and runs a graph, and `nibble.get_target`."""
 
 from collections.abc import Mapping
 from concurrent.futures import Executor
@@ -28,7 +28,7 @@ from nibble_runtime.executable import Platform
 
 
 def get_target(name: str, *, device: int | None = None) -> targets.Target:
-    """`ref`, `cpu`, `gpu` (the one installed), or a chip such as `gfx950` or `sm_90`.
+    """Looks up a target: `ref`, `cpu`, `gpu` (the one installed), or a chip such as `gfx950` or `sm_90`.
 
     `device` is the number of the GPU that programs for this target run on.
     """
@@ -64,7 +64,7 @@ class program:
         return self._content if isinstance(self._content, module) else module._of(Block.of(self._content.graph()))
 
     def create_module(self, name: str) -> module:
-        """A module for the `mod_args` of an instruction. It may use the instructions of the modules around it."""
+        """Creates a submodule for an instruction's `mod_args`. It may use the instructions of enclosing modules."""
         return self.get_main_module()._sibling(name)
 
     def get_parameter_names(self) -> list[str]:
@@ -74,11 +74,11 @@ class program:
         return parameter_shapes(self._source()) | self._output_buffers()
 
     def _output_buffers(self) -> dict[str, shape]:
-        """Without `offload_copy`, each output is also a parameter, to which a run may give a buffer."""
+        """The shapes of the optional parameters that receive the outputs, which exist only without `offload_copy`."""
         if self._offloads or not isinstance(self._runner, Native):
             return {}
         outputs = self._runner.executable.outputs
-        return {f"main:#output_{place}": shape._of(shape_of(tensor)) for place, tensor in enumerate(outputs)}
+        return {f"main:#output_{position}": shape._of(shape_of(tensor)) for position, tensor in enumerate(outputs)}
 
     def get_output_shapes(self) -> list[shape]:
         if isinstance(self._content, module):
@@ -116,14 +116,14 @@ class program:
         return self._runner is not None
 
     def run(self, params: Mapping[str, ArrayLike]) -> list[argument] | list[gpu.GpuArgument]:
-        """The outputs in order, each in memory of its own. Inputs on a GPU go to `run_async`, on stream 0."""
+        """Runs the program and returns newly allocated outputs. Inputs on a GPU go to `run_async`, on stream 0."""
         runner = self._runner_for(params)
         if not self._offloads or any(map(is_on_gpu, params.values())):
             return self.run_async(params, 0)
         return _run_on_host(runner, params)
 
     def run_async(self, params: Mapping[str, Any], stream: int, stream_name: str = "") -> list[Any]:
-        """Puts a run on the GPU's `stream`, given by its handle. With inputs on the host, it is over on return."""
+        """Enqueues a run on the GPU stream with this handle. With inputs on the host, it is over on return."""
         runner, buffers = self._runner_for(params), list(self._output_buffers())
         if not isinstance(stream, int) or stream < 0:
             raise Error(f"a stream is given by its handle, such as PyTorch's `stream.cuda_stream`, not {stream!r}")
@@ -155,11 +155,11 @@ class program:
         return self._runner
 
     def sort(self) -> Self:
-        """Gives the program as it is: its graph has one order already, and that is what `==` compares."""
+        """Returns the program unchanged: its graph has one order already, and that is what `==` compares."""
         return self
 
     def to_py(self) -> str:
-        """Python that builds the program as `p`, given `migraphx`. Large weights are replaced by random ones."""
+        """Writes a script that builds the program as `p`, given `migraphx`. Large weights become random ones."""
         return scripts.script(portable(self.get_main_module()._block))
 
     def print(self) -> None:
@@ -202,7 +202,7 @@ def parameter_shapes(source: Source) -> dict[str, shape]:
 
 
 def _fingerprint(main: Block) -> object:
-    """In MIGraphX's terms where it can be, so that a program equals what is read from its file."""
+    """What `==` compares of a program: in MIGraphX's operators if possible, so that it equals its own saved file."""
     with suppress(Error):
         main = portable(main)
     if main.waits_for:
@@ -210,9 +210,9 @@ def _fingerprint(main: Block) -> object:
     graph = main.graph()
     parameters = tuple(value for _, value in sorted(graph.named_parameters.items()))
     values = Module(parameters, graph.outputs).values
-    places = {value: place for place, value in enumerate(values)}
-    steps = [(_definition(value.op), [places[x] for x in value.inputs]) for value in values]
-    return steps, [places[value] for value in graph.outputs]
+    positions = {value: position for position, value in enumerate(values)}
+    steps = [(_definition(value.op), [positions[x] for x in value.inputs]) for value in values]
+    return steps, [positions[value] for value in graph.outputs]
 
 
 def _definition(op: Op) -> object:

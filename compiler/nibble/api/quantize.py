@@ -21,7 +21,7 @@ def quantize_fp16(prog: program, ins_names: Sequence[str] = ("all",)) -> None:
 
 
 def quantize_bf16(prog: program, ins_names: Sequence[str] = ("all",)) -> None:
-    """As `quantize_fp16`, in bf16."""
+    """Makes the program's f32 products run in bf16, or else just the operators named. Its inputs and outputs stay."""
     _narrow(prog, ElementType.BF16, ins_names)
 
 
@@ -41,7 +41,7 @@ def quantize_int8(
 
 
 def quantize_fp8(prog: program, t: Target, calibration: Calibration = ()) -> None:
-    """As `quantize_int8`, to `fp8e4m3fn_type`."""
+    """Rounds the operands of products to `fp8e4m3fn_type`, with scales chosen as `quantize_int8` chooses them."""
     _change(prog, lambda source: Fixed(quantized(source.graph(), ElementType.E4M3FN, calibration, t)))
 
 

@@ -14,11 +14,11 @@ from nibble.programs.sources import Source
 from nibble_runtime.errors import Error, InternalError
 
 _CONSTANTS = {"true": True, "false": False, "null": None, "inf": math.inf, "nan": math.nan}
-"""MIGraphX prints attributes as JSON, and literals as C++ does."""
+"""Extra globals of a script, since MIGraphX prints attributes as JSON, and literals as C++ does."""
 
 
 def run_script(content: bytes, name: str) -> Source:
-    """The program that the script leaves in `p`, or else its only one. What the script prints goes to stderr."""
+    """Runs a script and returns the program that it leaves in `p`, or else its only one. Its output goes to stderr."""
     names: dict[str, Any] = {"__name__": "__main__", "__file__": name, "migraphx": nibble, **_CONSTANTS}
     names["__builtins__"] = vars(builtins) | {"__import__": _import}
     try:

@@ -1,4 +1,4 @@
-"""`nibble.shape`."""
+"""`nibble.shape`, with its element types and dynamic dimensions."""
 
 from __future__ import annotations
 
@@ -35,15 +35,15 @@ class dynamic_dimension:
         return self.min == self.max
 
 
-def length_or_range(place: str, dimension: dynamic_dimension | int) -> int | Range:
+def length_or_range(option: str, dimension: dynamic_dimension | int) -> int | Range:
     if not isinstance(dimension, dynamic_dimension):
-        return whole_numbers(place, [dimension])[0]
-    least, most = whole_numbers(place, [dimension.min, dimension.max])
-    optimals = tuple(sorted(set(whole_numbers(f"{place}: optimals", dimension.optimals))))
+        return whole_numbers(option, [dimension])[0]
+    least, most = whole_numbers(option, [dimension.min, dimension.max])
+    optimals = tuple(sorted(set(whole_numbers(f"{option}: optimals", dimension.optimals))))
     if not 0 <= least <= most:
-        raise Error(f"{place}: a range must rise from 0 or more, not from {least} to {most}")
+        raise Error(f"{option}: a range must rise from 0 or more, not from {least} to {most}")
     if outside := [n for n in optimals if not least <= n <= most]:
-        raise Error(f"{place}: optimal length {outside[0]} is outside the range {least} to {most}")
+        raise Error(f"{option}: optimal length {outside[0]} is outside the range {least} to {most}")
     return least if least == most else Range(least, most, optimals)
 
 
@@ -123,7 +123,7 @@ class shape:
         return any(isinstance(n, Range) for n in self._dims)
 
     def dyn_dims(self) -> list[dynamic_dimension]:
-        """Empty unless the shape is dynamic."""
+        """The range of each axis, or an empty list if the shape is not dynamic."""
         ranges = [n if isinstance(n, Range) else Range(n, n) for n in self._dims] if self.dynamic() else []
         return [dynamic_dimension(n.min, n.max, frozenset(n.optimals)) for n in ranges]
 
@@ -131,7 +131,7 @@ class shape:
         return [stride for length, stride in zip(self._shape.lens, self._shape.strides, strict=True) if length > 1]
 
     def sub_shapes(self) -> list[shape]:
-        """Empty unless the shape is a tuple's."""
+        """The shapes of a tuple's members, or an empty list for a tensor's shape."""
         return []
 
     def __eq__(self, other: object) -> bool:

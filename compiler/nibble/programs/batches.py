@@ -11,11 +11,9 @@ from nibble.programs.rows import Axes, RowsMix, growing_axes, row_digest
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Batch
 
-__all__ = ["plan_batches", "prove_padding"]
-
 
 def prove_padding(source: Dynamic, lens: Lengths, size: int, smaller: Sequence[int]) -> Batch:
-    """The batch of `size`, with those of `smaller` that may be padded to it. `lens` gives the other lengths."""
+    """Describes the batch of `size`, with the `smaller` ones that provably pad to it. `lens` has the other lengths."""
     batch = Batch(size, tuple(source.batch_axes.values()), (None,) * len(source.file.outputs))
     for count, axes in _paddable(source, lens, size, smaller):
         if not batch.pads or axes == batch.output_axes:
@@ -38,7 +36,7 @@ def _paddable(source: Dynamic, lens: Lengths, size: int, smaller: Sequence[int])
 
 
 def _graph(source: Dynamic, lens: Lengths, size: int) -> Module | None:
-    """None if the model does not work at this size, or has no graph until it sees its inputs' values."""
+    """The model's graph at a batch size. None if it fails at that size, or needs its inputs' values to have a graph."""
     try:
         return source.at(source.with_batch(lens, size)).graph()
     except Error:
@@ -55,7 +53,7 @@ def _digest(source: Dynamic, graph: Module, size: int, axes: Axes) -> list[bytes
 
 
 def plan_batches(source: Dynamic) -> list[Batch]:
-    """What a saved program is to hold: the sizes that were named, or else enough to serve the whole range."""
+    """Chooses the batch sizes to save: those that were named, or else enough to serve the whole range."""
     span = _only_range(source)
     lens = source.lens(lambda _: 1)
     sizes = source.options.batch_sizes or sorted({*span.optimals, *powers_of_two(span.max)})

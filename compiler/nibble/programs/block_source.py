@@ -1,4 +1,4 @@
-"""A program of MIGraphX's instructions, as something to compile."""
+"""Makes a source to compile from a module of MIGraphX's instructions."""
 
 from collections.abc import Mapping
 

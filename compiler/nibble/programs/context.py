@@ -15,15 +15,13 @@ from nibble_runtime.atomic import write_atomically
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Executable, Tensor
 
-__all__ = ["PROVIDER", "context_model", "context_node", "is_context", "load_model", "load_node", "maker"]
-
 PROVIDER = "NibbleExecutionProvider"
 DOMAIN = "com.microsoft"
 OPERATOR = "EPContext"
 
 _IR_VERSION = 10
 _MOST_EMBEDDED = MAX_FILE_BYTES - (1 << 20)
-"""Leaves room for the rest of the model."""
+"""The most bytes in an embedded program, leaving room for the rest of the model."""
 
 
 def context_node(executables: Sequence[Executable], name: str, beside: Path | None) -> NodeProto:
@@ -70,7 +68,7 @@ def context_model(executables: Sequence[Executable], beside: Path | None) -> byt
 
 
 def _declaration(versions: Sequence[Tensor]) -> ValueInfoProto:
-    """Of one tensor, as each executable has it. An axis on which they differ is open."""
+    """Declares a tensor, given its shape in each executable. An axis on which they differ is open."""
     first = versions[0]
     axes = zip(*(tensor.lens for tensor in versions), strict=False)
     lens = [lengths[0] if len(set(lengths)) == 1 else None for lengths in axes]
@@ -82,7 +80,7 @@ def _declaration(versions: Sequence[Tensor]) -> ValueInfoProto:
 def _open_padded_axes(
     inputs: Iterable[ValueInfoProto], outputs: Iterable[ValueInfoProto], executables: Sequence[Executable]
 ) -> None:
-    """Even a single executable takes several sizes, if it pads."""
+    """Declares the batch axes open, since even a single executable takes several sizes if it pads."""
     for batch in (executable.batch for executable in executables if executable.batch):
         for values, axes, name in [(outputs, batch.output_axes, ""), (inputs, batch.input_axes, "batch")]:
             for value, axis in zip(values, axes, strict=True):
@@ -104,7 +102,7 @@ def _text(node: NodeProto, name: str) -> bytes:
 
 
 def load_model(file: ModelFile) -> tuple[Executable, ...]:
-    """Of a model that has a context node."""
+    """Loads the executables of a model that consists of one context node."""
     contexts = list(filter(is_context, file.nodes))
     for node in contexts:
         if (provider := maker(node)) != PROVIDER:
@@ -118,35 +116,35 @@ def load_model(file: ModelFile) -> tuple[Executable, ...]:
 
 
 def load_node(node: NodeProto, folder: Path | None) -> tuple[Executable, ...]:
-    """The node's program, whose tensors take the node's names. `folder` holds the model."""
-    place, context = f"node {quoted(node.name)}", _text(node, "ep_cache_context")
+    """Loads a context node's executables, whose tensors take the node's names. `folder` holds the model."""
+    label, context = f"node {quoted(node.name)}", _text(node, "ep_cache_context")
     if next((attribute.i for attribute in node.attribute if attribute.name == "embed_mode"), 1):
-        program = saved.loads(context, f"the program in {place}")
+        program = saved.loads(context, f"the program in {label}")
     else:
-        program = saved.load(_locate(os.fsdecode(context), folder, place))
+        program = saved.load(_locate(os.fsdecode(context), folder, label))
     if not program.executables:
-        raise Error(f"{place}: its program is not compiled")
-    return tuple(_renamed(executable, node, place) for executable in program.executables)
+        raise Error(f"{label}: its program is not compiled")
+    return tuple(_renamed(executable, node, label) for executable in program.executables)
 
 
-def _locate(name: str, folder: Path | None, place: str) -> Path:
+def _locate(name: str, folder: Path | None, label: str) -> Path:
     if folder is None:
-        raise Error(f"{place}: its program is in the file {name!r}, and a model given as bytes has no folder")
+        raise Error(f"{label}: its program is in the file {name!r}, and a model given as bytes has no folder")
     if "\0" not in name and not Path(name).is_absolute() and ".." not in Path(name).parts:
         path = Path(os.path.realpath(folder / name))
         if path.is_relative_to(os.path.realpath(folder)):
             if not os.path.isfile(path):  # noqa: PTH113 - Unlike Path's, it takes a name that is too long.
-                raise Error(f"{place}: its program, {name!r}, is not in {folder}; the two files must stay together")
+                raise Error(f"{label}: its program, {name!r}, is not in {folder}; the two files must stay together")
             return path
-    raise Error(f"{place}: the path of its program, {name!r}, leaves the model's folder")
+    raise Error(f"{label}: the path of its program, {name!r}, leaves the model's folder")
 
 
-def _renamed(executable: Executable, node: NodeProto, place: str) -> Executable:
-    """A graph optimiser may have given the node's tensors other names, but keeps their order."""
+def _renamed(executable: Executable, node: NodeProto, label: str) -> Executable:
+    """Gives an executable its node's tensor names. A graph optimiser may have changed them, but keeps their order."""
     inputs, outputs = _ports(executable)
     if (len(inputs), len(outputs)) != (len(node.input), len(node.output)):
         counts = f"{len(node.input)} inputs and {len(node.output)} outputs"
-        raise Error(f"{place} has {counts}, but its program has {len(inputs)} and {len(outputs)}")
+        raise Error(f"{label} has {counts}, but its program has {len(inputs)} and {len(outputs)}")
     names = dict(zip([*inputs, *outputs], map(text_of, [*node.input, *node.output]), strict=True))
     return replace(
         executable,

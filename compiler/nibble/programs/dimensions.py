@@ -7,12 +7,12 @@ from nibble.frontends.onnx.options import ImportOptions, Range
 from nibble_runtime.errors import Error
 
 Declared = Mapping[str, tuple[int | str, ...] | None]
-"""As a model has them: a name, possibly empty, for each open axis, and None for an open rank."""
+"""Input shapes as a model declares them: a name, possibly empty, for each open axis, and None for an open rank."""
 
 Dims = Mapping[str, tuple[int | Range, ...] | None]
 
 MAX_BATCH = 1024
-"""Padding is shown to be right for one batch size at a time, so their number is limited."""
+"""The largest batch size. There is a limit because padding is proved for one size at a time."""
 
 MAX_PROGRAMS = 64
 
@@ -20,21 +20,21 @@ NO_BATCH = "batch sizes need an ONNX model with an input whose first axis is ope
 
 
 def powers_of_two(largest: int) -> tuple[int, ...]:
-    """Up to `largest`, and then `largest` itself."""
+    """The powers of two below `largest`, and then `largest` itself."""
     return (*(1 << power for power in range((largest - 1).bit_length())), largest)
 
 
-def batch_size(place: str, word: str) -> int:
+def batch_size(option: str, word: str) -> int:
     digits = word.strip()
     if not (digits.isascii() and digits.isdecimal() and len(digits) < 10 and 1 <= int(digits) <= MAX_BATCH):
-        raise Error(f"{place}: a batch size is a whole number from 1 to {MAX_BATCH}, not {word!r}")
+        raise Error(f"{option}: a batch size is a whole number from 1 to {MAX_BATCH}, not {word!r}")
     return int(digits)
 
 
-def batch_sizes(place: str, words: str) -> tuple[int, ...]:
-    """From a list such as `1,4,12`."""
-    if len(sizes := {batch_size(place, word) for word in words.split(",")}) > MAX_PROGRAMS:
-        raise Error(f"{place}: a program holds at most {MAX_PROGRAMS} batch sizes, not {len(sizes)}")
+def batch_sizes(option: str, words: str) -> tuple[int, ...]:
+    """Parses a list of batch sizes such as `1,4,12`."""
+    if len(sizes := {batch_size(option, word) for word in words.split(",")}) > MAX_PROGRAMS:
+        raise Error(f"{option}: a program holds at most {MAX_PROGRAMS} batch sizes, not {len(sizes)}")
     return tuple(sorted(sizes))
 
 
@@ -74,7 +74,7 @@ def _open_axis(name: str, options: ImportOptions) -> int | Range:
 
 
 def _batch_axes(declared: Declared, options: ImportOptions) -> dict[str, list[int]]:
-    """Every open first axis, even of an input whose lengths are given, and any other axis with the name of one."""
+    """Finds each input's batch axes: an open first axis, even if its length is given, and any axis named like one."""
     stated: dict[str, tuple[int | str | Range, ...]]
     stated = {name: options.input_ranges.get(name) or lens or () for name, lens in declared.items()}
     firsts = [lens[0] for lens in stated.values() if lens]
@@ -87,7 +87,7 @@ def _batch_axes(declared: Declared, options: ImportOptions) -> dict[str, list[in
 
 
 def unfixed_inputs(declared: Declared, options: ImportOptions) -> list[str]:
-    """Those with a length, other than a batch of given sizes, that nothing fixes."""
+    """The names of the inputs with a length that nothing fixes, other than a batch of given sizes."""
     if not options.default_dim_value:
         options = replace(options, default_range=Range())
     return [

@@ -29,7 +29,7 @@ class Dynamic(Source):
     options: ImportOptions
     dims: Dims
     changes: tuple[Callable[[Module], Module], ...] = ()
-    """Made to the graph at each shape."""
+    """Transformations that are applied to the graph at each shape."""
 
     def graph(self) -> Module:
         raise Error(f"the model has no one graph, as {self}; give fixed lengths, or compile it first")
@@ -99,7 +99,7 @@ class Dynamic(Source):
         return self.completed({name: tuple(np.shape(array)) for name, array in inputs.items()})
 
     def completed(self, given: Lengths) -> Lengths:
-        """Lengths for every input. An input that is not given follows those that are, or else the example."""
+        """Completes `given` with lengths for the other inputs, which follow the given ones, or else the example."""
         chosen: dict[int | Range, int] = {}
         for name, dims in self.dims.items():
             if name in given and dims:
@@ -116,7 +116,7 @@ class Dynamic(Source):
 
     @cached_property
     def ranges(self) -> list[Range]:
-        """The batch comes first: it is the one with optimal lengths, or failing that, the one on a first axis."""
+        """The distinct ranges, the batch first: the one with optimal lengths, or else the one on a first axis."""
         placed = [(axis, n) for dims in self.dims.values() for axis, n in enumerate(dims or ()) if isinstance(n, Range)]
         return list(dict.fromkeys(n for _, n in sorted(placed, key=lambda item: (not item[1].optimals, item[0]))))
 
@@ -128,7 +128,7 @@ class Dynamic(Source):
         }
 
     def batch_size(self, lens: Lengths) -> int | None:
-        """None unless the inputs agree on one."""
+        """The batch size of inputs with these lengths, or None unless they agree on one."""
         sizes = {lens[name][axis] for name, axis in self.batch_axes.items() if axis is not None}
         return sizes.pop() if len(sizes) == 1 else None
 

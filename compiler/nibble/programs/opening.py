@@ -1,4 +1,4 @@
-"""Tells what an ONNX file holds under the user's options: a compiled context, a dynamic model or a fixed one."""
+"""Opens an ONNX file under the user's options, as a compiled context, a dynamic model or a fixed one."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -35,7 +35,7 @@ def _declared(inputs: Iterable[ValueInfoProto]) -> Declared:
 
 
 def require_fixed_shapes(inputs: Iterable[ValueInfoProto], options: ImportOptions, ways_forward: str) -> None:
-    """A context has no compiler behind it, so it cannot wait for a run to learn its shapes, nor should it guess."""
+    """Refuses dynamic inputs in a context model, which has no compiler to handle a new shape, and should not guess."""
     if names := unfixed_inputs(declared := _declared(inputs), options):
         shapes = ", ".join(f"{name!r} {_show(options.input_ranges.get(name, declared[name]))}" for name in names)
         raise Error(f"an EPContext needs fixed shapes, and these inputs are dynamic: {shapes}; {ways_forward}")
@@ -46,7 +46,7 @@ def _show(lens: object) -> str:
 
 
 def survey(origin: Origin, options: ImportOptions) -> ImportReport:
-    """As `nibble.onnx.check.check`, for contexts and dynamic models too."""
+    """Reports what stops a model, as `nibble.onnx.check.check` does, for contexts and dynamic models too."""
     file = read(origin, options)
     try:
         source = open_model(file, options)

@@ -20,7 +20,7 @@ from nibble_runtime.executable import Batch, Executable
 
 @dataclass(frozen=True)
 class Padded:
-    """Runs a batch of `size` on the program for a larger one."""
+    """A runner that pads a batch of `size` to run it on the program for a larger one."""
 
     source: Source
     size: int
@@ -35,7 +35,7 @@ class Padded:
 
 
 class Resizing:
-    """Keeps the programs that were used last. If only the batch is open, its optimal sizes are compiled at once."""
+    """A runner with a program for each recent shape. If only the batch is open, optimal sizes are compiled at once."""
 
     def __init__(self, source: Dynamic, compile: Callable[[Source], Runner]) -> None:
         self.source, self.compile = source, compile
@@ -66,14 +66,14 @@ class Resizing:
         return Padded(self.source.at(lens), size, batch, self._runner(self.source.with_batch(lens, larger)))
 
     def _exact(self, lens: Lengths) -> Runner:
-        """Programs for different lengths keep one copy of the constants that they have in common."""
+        """Compiles for exactly these lengths. Programs for different lengths share their equal constants."""
         if not isinstance(runner := self.compile(self.source.at(lens)), Native):
             return runner
         constants = (self._constants.setdefault(sha256(x.data).digest(), x) for x in runner.executable.constants)
         return replace(runner, executable=replace(runner.executable, constants=tuple(constants)))
 
     def executables(self) -> tuple[Executable, ...]:
-        """What a saved program holds, to serve without the compiler."""
+        """Compiles the executables that a saved program needs to serve the range without the compiler."""
         return tuple(map(self._executable, plan_batches(self.source)))
 
     def _executable(self, batch: Batch) -> Executable:

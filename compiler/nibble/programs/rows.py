@@ -17,18 +17,16 @@ import numpy as np
 
 from nibble.graph import Array, Module, Value, ops
 
-__all__ = ["Axes", "RowsMix", "growing_axes", "row_digest"]
-
 Axes = tuple[int | None, ...]
 
 
 class RowsMix(Exception):
-    """At the value that is the argument, a row may depend on other rows, or on which row it is."""
+    """Raised with a value at which a row may depend on other rows, or on which row it is."""
 
 
 @dataclass(frozen=True)
 class BatchRows:
-    """Where a tensor has the batch: row `r` is every element whose index on `axis` has `index // run % size == r`."""
+    """A tensor's batch rows: row `r` is every element whose index on `axis` has `index // run % size == r`."""
 
     axis: int
     run: int
@@ -38,12 +36,12 @@ class BatchRows:
         return BatchRows(axis, self.run, self.size)
 
 
-Part = tuple[Value, BatchRows | None]
+ValueRows = tuple[Value, BatchRows | None]
 """One row of a value, or with None, all of it."""
 
 
 def growing_axes(small: Module, large: Module) -> Axes:
-    """For each output, the first axis that is longer in `large`."""
+    """Finds, for each output, the first axis that is longer in `large`."""
     return tuple(
         next((axis for axis, (m, n) in enumerate(zip(x.lens, y.lens, strict=False)) if m != n), None)
         for x, y in zip(small.outputs, large.outputs, strict=True)
@@ -51,9 +49,9 @@ def growing_axes(small: Module, large: Module) -> Axes:
 
 
 def row_digest(module: Module, size: int, input_axes: Mapping[str, int | None], output_axes: Axes) -> list[bytes]:
-    """Equal for two graphs only if they do the same to each row of their batches. Raises `RowsMix`."""
+    """Digests what a graph does to one row: equal only for graphs that treat rows alike. Raises `RowsMix`."""
     wanted = [(y, _leading(y, axis, size)) for y, axis in zip(module.outputs, output_axes, strict=True)]
-    needs: dict[Value, dict[BatchRows | None, list[Part]]] = {value: {} for value in module.values}
+    needs: dict[Value, dict[BatchRows | None, list[ValueRows]]] = {value: {} for value in module.values}
     for value, rows in wanted:
         needs[value][rows] = []
     for value in reversed(module.values):
@@ -64,7 +62,7 @@ def row_digest(module: Module, size: int, input_axes: Mapping[str, int | None], 
             for operand, operand_rows in needs[value][rows]:
                 needs[operand].setdefault(operand_rows, [])
 
-    digests: dict[Part, bytes] = {}
+    digests: dict[ValueRows, bytes] = {}
     for value in module.values:
         for rows, operands in needs[value].items():
             digests[value, rows] = _digest((value, rows), operands, digests)
@@ -81,7 +79,7 @@ def _leading(value: Value, axis: int | None, size: int) -> BatchRows | None:
 
 
 def _sources(value: Value, rows: BatchRows | None) -> Sequence[BatchRows | None]:
-    """What one row of `value` needs of each input."""
+    """The rows of each input that one row of `value` reads."""
     if rows is None or not value.inputs:
         return [None] * len(value.inputs)
     x, axis = value.inputs[0], rows.axis
@@ -109,7 +107,7 @@ def _sources(value: Value, rows: BatchRows | None) -> Sequence[BatchRows | None]
 
 
 def _before_reshaping(value: Value, rows: BatchRows) -> BatchRows:
-    """Rows keep their place in row-major order, but must still lie along a single axis."""
+    """The rows of a reshape's input. They keep their row-major positions, but must still lie along a single axis."""
     lens, run = value.inputs[0].lens, rows.run * prod(value.lens[rows.axis + 1 :])
     for axis, length in enumerate(lens):
         stride = prod(lens[axis + 1 :])
@@ -119,7 +117,7 @@ def _before_reshaping(value: Value, rows: BatchRows) -> BatchRows:
 
 
 def _leaves_alone(value: Value, axis: int) -> bool:
-    """Whether each place on `axis` is computed from the same place in the inputs, and all in the same way."""
+    """Whether each index on `axis` is computed from the same index of the inputs, and all in the same way."""
     x = value.inputs[0]
     match value.op:
         case ops.Elementwise():
@@ -143,20 +141,20 @@ def _leaves_alone(value: Value, axis: int) -> bool:
     return False
 
 
-def _lens(part: Part) -> tuple[int, ...]:
+def _lens(part: ValueRows) -> tuple[int, ...]:
     value, rows = part
     return tuple(n // rows.size if rows and axis == rows.axis else n for axis, n in enumerate(value.lens))
 
 
-def _digest(part: Part, operands: list[Part], digests: Mapping[Part, bytes]) -> bytes:
-    """A step that changes nothing in one row is passed over, as the importer leaves it out of a batch of one."""
+def _digest(part: ValueRows, operands: list[ValueRows], digests: Mapping[ValueRows, bytes]) -> bytes:
+    """Digests a part, skipping an operator that changes nothing in one row, as the importer does for a batch of one."""
     value, _ = part
     if isinstance(value.op, ops.Reshaping | ops.Broadcasting | ops.Slice) and _lens(part) == _lens(operands[0]):
         return digests[operands[0]]
     return sha256(repr((_action(part), value.type, _lens(part), [digests[x] for x in operands])).encode()).digest()
 
 
-def _action(part: Part) -> object:
+def _action(part: ValueRows) -> object:
     """The operator, less the attributes that only restate the result's lengths."""
     value, rows = part
     match value.op:
@@ -184,7 +182,7 @@ _known_contents: WeakKeyDictionary[Value, str] = WeakKeyDictionary()
 
 
 def _whole_contents(literal: Value) -> str:
-    """A model's weights are the same values at every batch size, so they are read only once."""
+    """Digests a literal's data, and caches that: a model's weights are the same values at every batch size."""
     if literal not in _known_contents:
         _known_contents[literal] = _contents(literal.op.evaluate())
     return _known_contents[literal]

@@ -1,4 +1,4 @@
-"""Nibble as an execution provider of ONNX Runtime. `docs/guide/onnxruntime.md` is the manual."""
+"""Nibble as an execution provider of ONNX Runtime."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory

@@ -10,7 +10,7 @@ from nibble_runtime.errors import Error
 
 Handle = int
 
-PLACES = {
+POSITIONS = {
     "OrtApi": {
         "CreateStatus": 0,
         "GetErrorMessage": 2,
@@ -70,7 +70,7 @@ PLACES = {
     "OrtEpApi": {"CreateEpDevice": 0, "EpGraphSupportInfo_AddNodesToFuse": 2},
     "OrtModelEditorApi": {"CreateNode": 6},
 }
-"""Where each function is in its table."""
+"""The position of each function in its table of the C API."""
 
 _addresses: dict[str, int] = {}
 
@@ -83,7 +83,7 @@ def connect(api_base: Handle) -> None:
 
 def _read_table(name: str, address: Handle) -> None:
     table = cast(address, POINTER(c_void_p))
-    _addresses.update({function: table[place] for function, place in PLACES[name].items()})
+    _addresses.update({function: table[position] for function, position in POSITIONS[name].items()})
 
 
 def invoke(name: str, *arguments: object, returns: Any = c_void_p) -> Any:
@@ -91,7 +91,7 @@ def invoke(name: str, *arguments: object, returns: Any = c_void_p) -> Any:
 
 
 def call(name: str, *arguments: object) -> None:
-    """For a function that returns a status."""
+    """Calls an API function that returns a status, and raises `Error` if it fails."""
     if status := invoke(name, *arguments):
         message = invoke("GetErrorMessage", status, returns=c_char_p).decode(errors="replace")
         invoke("ReleaseStatus", status, returns=None)
@@ -99,7 +99,7 @@ def call(name: str, *arguments: object) -> None:
 
 
 def get(name: str, *arguments: object, of: Any = c_void_p) -> Any:
-    """For a function whose last argument points to its result."""
+    """Calls an API function whose last argument points to its result, and returns that result."""
     call(name, *arguments, byref(result := of()))
     return result.value
 
@@ -109,7 +109,7 @@ def text(name: str, handle: Handle) -> str:
 
 
 def items(name: str, handle: Handle) -> list[Handle]:
-    """For a function such as `Graph_GetNodes`, which `Graph_GetNumNodes` goes with. A gap in the list is None."""
+    """Fetches a list through a pair of functions such as `Graph_GetNumNodes` and `Graph_GetNodes`. A gap is None."""
     if not (count := get(name.replace("_Get", "_GetNum"), handle, of=c_size_t)):
         return []
     call(name, handle, found := (c_void_p * count)(), count)

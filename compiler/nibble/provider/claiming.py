@@ -28,7 +28,7 @@ _MEASURING = {"Shape", "Size"}
 
 
 def partitions(graph: OrtGraph) -> list[list[OrtNode]]:
-    """Each becomes one program. The log says why any other node is left."""
+    """Groups the nodes that Nibble can take into partitions, one program each, and logs why any other node is left."""
     taken: set[OrtNode] = set()
     foreseeable: set[str] = set()  # What follows from constants and from the lengths of tensors.
     for node in graph.nodes:
@@ -67,7 +67,7 @@ def _check_type(name: str, code: int) -> None:
 
 
 def _group(nodes: list[OrtNode], taken: set[OrtNode]) -> list[list[OrtNode]]:
-    """A node's stage counts the times that a path to it leaves the taken nodes, so none leaves a stage and returns."""
+    """Groups taken nodes by how many times a path to them leaves the taken nodes, so no path re-enters a group."""
     made_at: dict[str, tuple[int, bool]] = {}
     stages: defaultdict[int, list[OrtNode]] = defaultdict(list)
     for node in nodes:

@@ -29,7 +29,7 @@ _WAYS_FORWARD = (
 
 @dataclass(frozen=True)
 class Partition:
-    """`inputs` and `outputs` are in the order in which ONNX Runtime passes them."""
+    """A compiled partition. `inputs` and `outputs` are in the order in which ONNX Runtime passes them."""
 
     name: str
     inputs: Sequence[str]
@@ -52,7 +52,7 @@ class Provider:
 
     @cached_property
     def settings(self) -> ProviderSettings:
-        """Read only for compiling. Of an error before then, ONNX Runtime makes a session without the provider."""
+        """The settings, parsed only when compiling: on an earlier error, ONNX Runtime would drop the provider."""
         return read_settings(self.configuration)
 
     @property
@@ -60,7 +60,7 @@ class Provider:
         return ImportOptions(default_range=Range(), batch_sizes=self.settings.batch_sizes)
 
     def compile(self, graphs: Sequence[OrtGraph], fused: Sequence[OrtNode]) -> tuple[list[Partition], list[NodeProto]]:
-        """A partition for each graph, and if the session asks for them, a context node for each."""
+        """Compiles a partition for each graph, and if the session asks for them, a context node for each."""
         model_path = graphs[0].model_path
         contents = list(map(self._read, graphs, fused))
         if self.settings.writes_context:
@@ -75,8 +75,8 @@ class Provider:
     def _read(self, graph: OrtGraph, fused: OrtNode) -> ModelFile | NodeProto:
         if context.is_context(first := graph.nodes[0].proto):
             return first
-        places = {name: place for place, name in enumerate(self.model_outputs)}
-        outputs = sorted(fused.outputs, key=lambda name: places.get(name, len(places)))
+        positions = {name: position for position, name in enumerate(self.model_outputs)}
+        outputs = sorted(fused.outputs, key=lambda name: positions.get(name, len(positions)))
         return replace(read(graph.model(graph.nodes, outputs), self._options), name=str(graph.model_path or fused.name))
 
     def _runner(self, content: ModelFile | NodeProto, model_path: Path | None) -> Runner:

@@ -40,17 +40,17 @@ class OrtNode:
 
     @cached_property
     def reads(self) -> list[str]:
-        """The inputs that are there, and what the node's subgraphs take from around them."""
+        """The names that the node reads: its present inputs, and what its subgraphs capture."""
         return [*filter(None, self.inputs), *map(_name, abi.items("Node_GetImplicitInputs", self.handle))]
 
     @property
     def is_taken(self) -> bool:
-        """Whether a provider that comes earlier in the session has claimed it."""
+        """Whether a provider that comes earlier in the session has claimed the node."""
         return bool(abi.text("Node_GetEpName", self.handle))
 
     @cached_property
     def proto(self) -> NodeProto:
-        """Raises `Error` for a node with a subgraph."""
+        """The node as ONNX. Raises `Error` for a node with a subgraph."""
         domain = abi.text("Node_GetDomain", self.handle)
         node = helper.make_node(self.operator, self.inputs, self.outputs, self.name, domain=domain)
         attributes = map(values.attribute, abi.items("Node_GetAttributes", self.handle))
@@ -64,7 +64,7 @@ class OrtGraph:
 
     @cached_property
     def nodes(self) -> list[OrtNode]:
-        """Each after those that it reads."""
+        """The graph's nodes, in topological order."""
         return list(map(OrtNode, abi.items("Graph_GetNodes", self.handle)))
 
     @property
@@ -103,7 +103,7 @@ class OrtGraph:
         return list(map(helper.make_opsetid, domains, versions))
 
     def model(self, nodes: Sequence[OrtNode], outputs: Sequence[str]) -> ModelProto:
-        """These nodes, with a copy of their constants. Whatever else they read from outside is an input."""
+        """Builds a model of these nodes, with a copy of their constants. Whatever else they read is an input."""
         model = ModelProto(ir_version=onnx.IR_VERSION, opset_import=self._opsets)
         model.graph.node.extend(node.proto for node in nodes)
         model.graph.output.extend(ValueInfoProto(name=name) for name in outputs)

@@ -1,4 +1,4 @@
-"""What ONNX Runtime calls, by way of `shim.c`."""
+"""The provider's callbacks, which ONNX Runtime reaches through `shim.c`."""
 
 import os
 from collections.abc import Callable
@@ -39,7 +39,7 @@ class _FusionOptions(Structure):
 
 
 def _callback(function: Callable[..., None]) -> Any:
-    """As a C function whose arguments are machine words, and whose exceptions become a status."""
+    """Wraps a function as a C callback whose arguments are machine words, and whose exceptions become a status."""
 
     def guarded(*arguments: Handle) -> Handle | None:
         try:
@@ -57,7 +57,7 @@ def _words(address: Handle) -> Any:
 
 
 def _supported_devices(factory: Handle, devices: Handle, count: int, offered: Handle, room: int, used: Handle) -> None:
-    """Whatever the target, tensors come and go in the host's memory, so the provider's device is the CPU."""
+    """Offers the CPU as the provider's device: whatever the target, tensors come and go in host memory."""
     cpus = [x for x in _words(devices)[:count] if abi.invoke("HardwareDevice_Type", x, returns=c_int) == _CPU]
     _words(used)[0] = min(len(cpus), room, 1)
     if cpus and room:
@@ -91,19 +91,19 @@ def _compile(address: Handle, graphs: Handle, fused: Handle, count: int, made: H
     partitions, nodes = provider.compile(
         [*map(OrtGraph, _words(graphs)[:count])], [*map(OrtNode, _words(fused)[:count])]
     )
-    for place, partition in enumerate(partitions):
-        _words(made)[place] = computation = shim.new("computation")
+    for position, partition in enumerate(partitions):
+        _words(made)[position] = computation = shim.new("computation")
         _partitions[computation] = partition
-    for place, node in enumerate(nodes):
-        _words(contexts)[place] = values.new_node(node)
+    for position, node in enumerate(nodes):
+        _words(contexts)[position] = values.new_node(node)
 
 
 def _compute(address: Handle, state: Handle, context: Handle) -> None:
     partition = _partitions[address]
     inputs = [values.array(abi.get("KernelContext_GetInput", context, i)) for i in range(len(partition.inputs))]
-    for place, result in enumerate(partition.run(inputs)):
+    for position, result in enumerate(partition.run(inputs)):
         lens = (c_int64 * result.ndim)(*result.shape)
-        values.fill(abi.get("KernelContext_GetOutput", context, place, lens, len(lens)), result)
+        values.fill(abi.get("KernelContext_GetOutput", context, position, lens, len(lens)), result)
 
 
 def _forget(address: Handle) -> None:
@@ -120,4 +120,4 @@ CALLBACKS = (
     _callback(_compute),
     _callback(_forget),
 )
-"""In the order of the library's `struct Callbacks`."""
+"""The callbacks, in the order of the library's `struct Callbacks`."""

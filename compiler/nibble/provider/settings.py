@@ -13,7 +13,7 @@ from nibble_runtime.devices.choice import parse_device
 from nibble_runtime.errors import Error
 
 _PREFIX = f"ep.{PROVIDER.lower()}."
-"""ONNX Runtime files a provider's options in the session's configuration, under this."""
+"""The prefix under which ONNX Runtime files a provider's options in the session's configuration."""
 
 _OPTIONS = ("target", "device", "cache_dir", "disable_caching")
 _FLAGS = {"": False, "0": False, "false": False, "1": True, "true": True}
@@ -60,7 +60,7 @@ def _flag(options: Mapping[str, str], name: str) -> bool:
 
 
 def _batch_sizes() -> tuple[int, ...]:
-    """A variable that is empty or 0 is not set."""
+    """Reads the batch sizes from the environment. A variable that is empty or 0 counts as not set."""
     listed, largest = (os.environ.get(name, "").strip() for name in (BATCHES_VARIABLE, MAX_BATCH_VARIABLE))
     if listed not in ("", "0"):
         return dimensions.batch_sizes(BATCHES_VARIABLE, listed)

@@ -17,7 +17,7 @@ from nibble_runtime import __version__
 from nibble_runtime.errors import Error, InternalError
 
 API_VERSION = 24
-"""Of ONNX Runtime's C API. Later versions only add to it."""
+"""The version of ONNX Runtime's C API that the provider uses. Later versions only add to it."""
 
 SOURCE = Path(__file__).with_name("shim.c")
 DEFINITIONS = (f'-DNAME="{PROVIDER}"', f'-DVERSION="{__version__}"', f"-DAPI_VERSION={API_VERSION}")
@@ -54,7 +54,7 @@ def _library() -> bytes:
 
 
 def _build() -> bytes:
-    """Without a C library, which zig would first have to build. The process has one already."""
+    """Compiles and links the shim without libc, which zig would first have to build. The process has one already."""
     if not find_spec("ziglang"):
         raise Error("the provider's library is not in the kernel cache, and building it needs ziglang")
     target = f"--target={platform.machine()}-linux-gnu"

@@ -15,7 +15,7 @@ from nibble.provider.element_types import onnx_data_type
 from nibble_runtime.errors import Error
 
 _TENSOR = 1
-"""Among the kinds of value, which include sequences and maps."""
+"""The `ONNXType` of a tensor. Other kinds of value include sequences and maps."""
 
 
 class AttributeType(IntEnum):
@@ -67,7 +67,7 @@ def tensor(value: Handle, name: str = "") -> TensorProto:
 
 
 def declaration(value_info: Handle) -> ValueInfoProto:
-    """It has no type unless the value is known to be a tensor."""
+    """Converts a value's declaration to ONNX. It has no type unless the value is known to be a tensor."""
     name = abi.text("GetValueInfoName", value_info)
     try:
         type_info = abi.get("GetValueInfoTypeInfo", value_info)
@@ -103,7 +103,7 @@ def attribute(handle: Handle) -> AttributeProto:
 
 
 def _read(handle: Handle, type: int) -> bytes:
-    """Asked with no room, the function fails, and says how much it needs."""
+    """Reads an attribute's bytes. The first call gives no buffer, and so fails with the size that is needed."""
     if status := abi.invoke("ReadOpAttr", handle, type, None, 0, byref(size := c_size_t())):
         abi.invoke("ReleaseStatus", status, returns=None)
     if size.value:
@@ -112,7 +112,7 @@ def _read(handle: Handle, type: int) -> bytes:
 
 
 def new_node(node: NodeProto) -> Handle:
-    """For ONNX Runtime to own. The attributes are integers and strings."""
+    """Creates a node for ONNX Runtime to own. Its attributes must be integers or strings."""
     lists: list[Sized] = [
         (c_char_p * len(node.input))(*map(str.encode, node.input)),
         (c_char_p * len(node.output))(*map(str.encode, node.output)),

@@ -21,7 +21,7 @@ _AMD_FEATURES = {"sramecc+", "sramecc-", "xnack+", "xnack-"}
 
 
 def get_target(name: str, device: int | None = None) -> Target:
-    """`ref`, `cpu`, `gpu` (the one installed), or a chip; an AMD chip may carry features, as in `gfx950:xnack-`.
+    """Looks up `ref`, `cpu`, `gpu` (the one installed), or a chip; an AMD chip may carry features: `gfx950:xnack-`.
 
     `device` is the number of the GPU to run on, which also decides the chip that `gpu` stands for.
     """
@@ -54,7 +54,7 @@ def _named(name: str) -> Target:
 
 
 def default_target(device: int | None = None) -> Target:
-    """As `gpu` if a supported GPU is installed, and otherwise the CPU. A GPU that is passed over is announced."""
+    """Chooses `gpu` if a supported GPU is installed, and otherwise the CPU. A GPU that is passed over is announced."""
     try:
         return get_target(choose_gpu(GPU_CHIPS, device).chip, device)
     except NoGpu as absence:

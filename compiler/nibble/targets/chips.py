@@ -1,4 +1,4 @@
-"""One row for each chip."""
+"""The table of supported GPUs and CPU levels, with a row for each."""
 
 from functools import partial
 from typing import Any

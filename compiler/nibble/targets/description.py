@@ -24,12 +24,12 @@ class Target:
 
     @property
     def attention_types(self) -> tuple[ElementType, ...]:
-        """The operand types for which attention is one kernel."""
+        """The operand types for which attention is fused into one kernel."""
         return ()
 
     @property
     def has_tma(self) -> bool:
-        """Whether a copy engine can fill shared memory while the tensor cores read from it."""
+        """Whether the chip has TMA, which fills shared memory asynchronously while the tensor cores read from it."""
         return False
 
 
@@ -49,7 +49,7 @@ class Machine(Target):
 @dataclass(frozen=True)
 class Cpu(Machine):
     needs: tuple[str, ...]
-    """What `nibble_runtime.processor.features` must list."""
+    """The processor features that the code needs, as `nibble_runtime.processor.features` lists them."""
     vector_bytes: int
     vector_registers: int
 
@@ -63,7 +63,7 @@ class Cpu(Machine):
 
 
 class Family(StrEnum):
-    """Matrix instructions of one family share their lane layouts, which `lowering.matrix` holds."""
+    """A family of matrix instructions, which share the fragment layouts in `lowering.backends.gpu.matrix`."""
 
     MFMA = "mfma"
     SCALED_MFMA = "scaled_mfma"
@@ -79,7 +79,7 @@ class MatrixInstruction:
     operand: ElementType
     k: int
     cycles: int = 0
-    """For which each 16 by 16 results occupy a SIMD's unit; 0 where that is not known."""
+    """Cycles for which 16 by 16 results occupy a SIMD's matrix unit; 0 where that is not known."""
 
 
 @dataclass(frozen=True)
@@ -87,19 +87,19 @@ class Simd:
     """The part of a compute unit that runs waves."""
 
     count: int
-    """In a compute unit."""
+    """SIMDs in one compute unit."""
     lanes: int
-    """That it computes in a cycle."""
+    """Lanes that one SIMD computes per cycle."""
     waves: int
     registers: int
-    """For each lane, to be shared among its waves."""
+    """Vector registers for each lane, which the SIMD's resident waves share."""
     register_block: int
-    """A wave gets a multiple of this many."""
+    """The granularity of register allocation: a wave gets a multiple of this many."""
 
 
 @dataclass(frozen=True)
 class Gpu(Machine):
-    """The counts and rates are those of `product`, a large part made with the chip."""
+    """A GPU chip. The counts and rates are those of `product`, a large part made with it."""
 
     product: str
     wave: int
@@ -107,11 +107,11 @@ class Gpu(Machine):
     simd: Simd
     clock: float
     bandwidth: float
-    """Of global memory, in bytes a second."""
+    """Bandwidth of global memory, in bytes a second."""
     shared_memory: int
-    """Bytes that one workgroup may use."""
+    """Bytes of shared memory (LDS) that one workgroup may use."""
     banks: int
-    """Four-byte banks of shared memory."""
+    """The number of four-byte banks in shared memory."""
     matrix_instructions: tuple[MatrixInstruction, ...]
 
     @property
@@ -133,9 +133,9 @@ class Gpu(Machine):
 @dataclass(frozen=True)
 class AmdGpu(Gpu):
     dies: int
-    """Each has its own L2, and they take workgroups in turn."""
+    """The number of dies (XCDs). Each has its own L2, and they take workgroups in turn."""
     buffer_format: int
-    """The last word of a descriptor for plain bytes with a range check."""
+    """The last word of a buffer descriptor for raw bytes with a range check."""
     loads_to_shared: bool
-    """Whether a lane can load 16 bytes from global memory straight into shared memory."""
+    """Whether the chip has direct-to-LDS loads: 16 bytes a lane from global memory, bypassing registers."""
     converts_fp4: bool

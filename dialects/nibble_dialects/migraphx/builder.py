@@ -12,7 +12,7 @@ from nibble_dialects.migraphx.shaped import Shaped
 def build(
     name: str, operands: Sequence[ir.Value], result: Shaped, attributes: Mapping[str, object] | None = None
 ) -> ir.Value:
-    """`migraphx.<name>` at the current insertion point and location. Attributes are Python values or MLIR's own."""
+    """Creates `migraphx.<name>` at the current insertion point and location. Attributes are Python's or MLIR's."""
     operator = OPERATORS[name]
     converted = {key: to_attribute(value) for key, value in (attributes or {}).items()}
     if operator.is_scaled:

@@ -21,7 +21,7 @@ _CONSTRAINTS: dict[type, str] = {
 
 
 def definition(standalone: bool) -> str:
-    """With `standalone`, IRDL also refuses a lone scale. Otherwise our verifier does, with a better message."""
+    """Writes the dialect's IRDL. With `standalone` it refuses a lone scale; else our verifier does, more clearly."""
     operations = [_block(f"irdl.operation @{name}", *_body(op, standalone)) for name, op in OPERATORS.items()]
     return _block("irdl.dialect @migraphx", _TYPE, *operations) + "\n"
 

@@ -110,7 +110,7 @@ OPERATORS = _ROCMLIR | _OURS
 
 
 def operator_of(op: ir.Operation | ir.OpView | ir.Block) -> Operator | None:
-    """None for an operation of another dialect, and for a block, so that any value's `owner` may be asked about."""
+    """Looks up an operation's entry. None for another dialect's, and for a block, so any value's `owner` will do."""
     if isinstance(op, ir.Block):
         return None
     dialect, _, name = op.operation.name.partition(".")

@@ -22,7 +22,7 @@ def _type(match: re.Match[str]) -> str:
 
 
 def _operation(match: re.Match[str]) -> str:
-    """The custom form, or the generic one again for an operation too malformed to have one."""
+    """Prints an operation in the custom form, or leaves it generic if it is too malformed to have one."""
     lead, name, operands, rest = match.groups()
     dictionary = rest[: closing(rest, 0)] if rest.startswith("{") else ""
     signature = _SIGNATURE.fullmatch(rest, len(dictionary))

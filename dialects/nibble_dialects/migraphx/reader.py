@@ -67,7 +67,7 @@ class _Reader:
         self.at = 0
 
     def convert(self, ours: re.Pattern[str], start: int, end: int) -> None:
-        """Rewrite what the named groups of `ours` find between two offsets, and copy the rest."""
+        """Rewrites what the named groups of `ours` find between two offsets, and copies the rest."""
         self.at = copied = start
         while match := ours.search(self.text, self.at, end):
             self.at = match.start() if match.lastgroup in ("custom", "type") else match.end()
@@ -81,7 +81,7 @@ class _Reader:
         self.output.write(*self.type())
 
     def properties(self) -> None:
-        """IRDL's operations have no properties, so `<{...}>` joins the attribute dictionary."""
+        """Merges `<{...}>` into the attribute dictionary, since IRDL's operations have no properties."""
         self.expect("<", "'<'")
         entries = self.dictionary()
         self.expect(">", "'>' after the properties")
@@ -119,7 +119,7 @@ class _Reader:
         return OPERATORS[match["name"]]
 
     def operands(self, operator: Operator, item: Callable[[], _Word]) -> list[_Word | None]:
-        """One value or type for each of the operator's operands, the optional ones last."""
+        """Parses one value or type for each of the operator's operands, the optional ones last."""
         required: list[_Word | None] = []
         optional: list[_Word | None] = []
         for name in operator.operands:

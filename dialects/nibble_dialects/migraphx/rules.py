@@ -1,4 +1,4 @@
-"""The rules of the operators. Each yields what is wrong; only the first complaint is ever asked for."""
+"""The verifier's rules for the operators. Each yields what is wrong; only the first complaint is ever asked for."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ def transpose(op: Application) -> Complaints:
 
 
 def reshape(op: Application) -> Complaints:
-    """A 0 in `dims` is a length of 0, not a copy of the operand's as in ONNX."""
+    """Checks a reshape. A 0 in `dims` is a length of 0, not a copy of the operand's as in ONNX."""
     [x], dims = op.operands, list(op["dims"])
     if len(dims) != op.result.rank:
         yield f"has dims {dims}, but its result has {op.result.rank} axes"
@@ -139,7 +139,7 @@ def _spreads(op: Application, first: int) -> Complaints:
 
 
 def broadcast(op: Application) -> Complaints:
-    """An operand that already has the result's rank stays where it is, whatever `axis` says."""
+    """Checks a broadcast. An operand that already has the result's rank stays where it is, whatever `axis` says."""
     yield from _spreads(op, op["axis"] if op.operands[0].rank < op.result.rank else 0)
 
 
@@ -160,7 +160,7 @@ def reduction(op: Application) -> Complaints:
 
 
 def _applied(scale: Shaped) -> Shaped:
-    """An E8M0 scale is applied in f32."""
+    """The type in which a scale is applied: f32 for E8M0, and otherwise its own."""
     return scale.with_element("f32") if scale.element == _E8M0 else scale
 
 

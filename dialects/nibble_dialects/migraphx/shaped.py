@@ -16,11 +16,11 @@ PREFIX = "!migraphx.shaped"
 GENERIC = re.compile(rf"{re.escape(PREFIX)}<tensor<((?:\d+x)*)(\w+)>, strided<\[((?:\d+(?:, )?)*+)\]>>")
 
 MAX_DIGITS = 18
-"""Any length or stride of this many digits fits in 64 bits."""
+"""The most digits in a length or a stride, such that any fits in 64 bits."""
 
 FP4 = "f4E2M1FN"
 CARRIER = "f8E4M3FN"
-"""Besides being real fp8, this type carries pairs of fp4 numbers to `migraphx.unpack`."""
+"""The type that, besides being real fp8, carries pairs of fp4 numbers to `migraphx.unpack`."""
 
 FP8 = (CARRIER, "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ")
 INT8 = ("i8", "si8", "ui8")
@@ -33,7 +33,7 @@ def numbers(text: str) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Shaped:
-    """`element` is MLIR's name for the type. Strides count elements, which are nibbles for the 4-bit types."""
+    """A shaped type. `element` is MLIR's name; strides count elements, which are nibbles for the 4-bit types."""
 
     element: str
     lens: tuple[int, ...]
@@ -45,7 +45,7 @@ class Shaped:
 
     @staticmethod
     def from_generic(text: str) -> Shaped | None:
-        """None unless `text` is a shaped type with fixed lengths and one stride for each."""
+        """Parses the generic form. None unless `text` is a shaped type with fixed lengths and one stride for each."""
         if match := GENERIC.fullmatch(text):
             shaped = Shaped(match[2], numbers(match[1]), numbers(match[3]))
             return shaped if len(shaped.strides) == shaped.rank else None
@@ -76,14 +76,14 @@ class Shaped:
 
     @property
     def type(self) -> ir.Type:
-        """The type in the current context."""
+        """The MLIR type, in the current context."""
         return ir.Type.parse(self.generic)
 
     def with_element(self, element: str) -> Shaped:
         return replace(self, element=element)
 
     def __str__(self) -> str:
-        """rocMLIR's short spelling."""
+        """The type in rocMLIR's short spelling."""
         return f"<{self._dimensions}, {'x'.join(map(str, self.strides))}>" if self.lens else f"<{self.element}>"
 
     @property

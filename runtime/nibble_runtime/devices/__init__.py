@@ -10,7 +10,7 @@ from nibble_runtime.executable import Executable, Platform
 
 
 def load(executable: Executable, device: int | None = None) -> Device:
-    """`device` is the number of the GPU to use. AMD code for which there is no GPU runs in the emulator."""
+    """Loads an executable on the host, on GPU number `device`, or for AMD code that has no GPU, in the emulator."""
     if executable.platform is Platform.HOST:
         from nibble_runtime.devices.host import Host
 

@@ -18,7 +18,7 @@ _PLATFORMS = (Platform.NVIDIA, Platform.AMD)
 
 
 class NoGpu(Error):
-    """No GPU suits, and none was named, so the caller may fall back. Without a driver or a GPU, the text is empty."""
+    """Raised when no GPU suits and none was named, so the caller may fall back. With no driver or GPU it is empty."""
 
 
 def _survey(platform: Platform) -> tuple[list[InstalledGpu], str]:
@@ -76,7 +76,7 @@ def checked_device(device: object) -> int | None:
 
 
 def parse_device(name: str, word: str) -> int:
-    """`name` is that of the variable or option that holds `word`."""
+    """Parses a GPU's number. `name` is that of the variable or option that holds `word`."""
     if not word.isdecimal() or len(word) > 9:
         raise Error(f"{name} must be a GPU's number, such as 0 or 1, not {word!r}")
     return int(word)
@@ -88,5 +88,5 @@ def open_driver(gpu: InstalledGpu) -> Driver:
 
 @cache
 def announce_fallback(message: str, reason: str) -> None:
-    """Prints on standard error, once in a process."""
+    """Prints a notice of a fallback on standard error, once in a process."""
     print(f"nibble: {message} ({reason})" if reason else f"nibble: {message}", file=sys.stderr)

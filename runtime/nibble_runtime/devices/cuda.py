@@ -8,7 +8,7 @@ from functools import cache
 
 from nibble_runtime import buffers
 from nibble_runtime.devices.device import InstalledGpu, NotInstalled
-from nibble_runtime.devices.gpu import Argument, Work
+from nibble_runtime.devices.gpu import KernelArgument, Work
 from nibble_runtime.devices.streams import StreamDriver, argument_pointers
 from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error, InternalError
@@ -27,7 +27,7 @@ _NAMES = {
     **{name: f"{name}_v2" for name in ("MemcpyHtoDAsync", "MemcpyDtoHAsync", "StreamBeginCapture")},
     **{name: f"{name}_v2" for name in ("StreamDestroy", "EventDestroy")},
 }
-"""Where they differ from HIP's by more than the prefix."""
+"""CUDA's names for the calls that differ from HIP's by more than the prefix."""
 
 _MACHINE_FAULTS = {2, 3, 34, 35, 46, 100, 101, 222, 802, 803, 804}
 """Statuses that are the machine's doing and not ours: out of memory, no device, a driver too old, and the like."""
@@ -57,7 +57,7 @@ def _library() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: object) -> None:
-    """Plain integers go as C's `int`."""
+    """Calls the driver, and raises unless that succeeds. Plain integers go as C's `int`."""
     if status := _library()[name](*arguments):
         text = c_char_p()
         _library().cuGetErrorString(status, byref(text))
@@ -66,7 +66,7 @@ def _call(name: str, *arguments: object) -> None:
 
 
 def _integer(name: str, *arguments: object) -> int:
-    """What a call writes through its first argument."""
+    """Calls the driver, and returns the integer that it writes through its first argument."""
     value = c_int()
     _call(name, byref(value), *arguments)
     return value.value
@@ -87,7 +87,7 @@ def _describe(number: int) -> InstalledGpu:
 
 @cache
 def _context(number: int) -> c_void_p:
-    """Never released, as starting a context again takes a good part of a second."""
+    """Retains a GPU's primary context. It is never released, as starting one again takes a good part of a second."""
     context = c_void_p()
     _call("cuDevicePrimaryCtxRetain", byref(context), _integer("cuDeviceGet", number))
     return context
@@ -113,7 +113,7 @@ class Cuda(StreamDriver):
         _call("cuFuncSetAttribute", c_void_p(function), _MAX_DYNAMIC_SHARED_SIZE, kernel.shared)
         return function
 
-    def launch(self, function: int, kernel: Kernel, arguments: Sequence[Argument]) -> Work:
+    def launch(self, function: int, kernel: Kernel, arguments: Sequence[KernelArgument]) -> Work:
         pointers = argument_pointers(arguments)
         early = _Attribute(_PROGRAMMATIC_SERIALIZATION, (1,))  # Every kernel waits by itself for the one before.
         shape = (kernel.grid, 1, 1), (kernel.block, 1, 1), kernel.shared
@@ -131,11 +131,11 @@ class Cuda(StreamDriver):
 
     def encode_maps(self, kernel: Kernel, arguments: Sequence[int]) -> Array:
         encoded = buffers.allocate(len(kernel.maps) * TENSOR_MAP_BYTES)
-        for place, map in enumerate(kernel.maps):
+        for position, map in enumerate(kernel.maps):
             rank, (size, *strides) = len(map.lens), map.strides
             _call(
                 "cuTensorMapEncodeTiled",
-                c_void_p(encoded.ctypes.data + place * TENSOR_MAP_BYTES),
+                c_void_p(encoded.ctypes.data + position * TENSOR_MAP_BYTES),
                 size.bit_length() - 1,  # The types of 1, 2 and 4 unsigned bytes are numbered 0, 1 and 2.
                 rank,
                 c_void_p(arguments[map.argument] + map.start),

@@ -1,4 +1,4 @@
-"""What every device can do."""
+"""The interface that every device has, and the records that devices report."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class NotInstalled(Error):
-    """The machine has no trace of a vendor's driver or GPUs."""
+    """Raised when the machine has no trace of a vendor's driver or GPUs."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class InstalledGpu:
 
 @dataclass(frozen=True)
 class Usage:
-    """What a launch did in the emulator, and what its kernel takes: for a lane, but LDS for a workgroup."""
+    """An emulated launch's counters, with its kernel's registers and scratch for a lane, and LDS for a workgroup."""
 
     counters: "Counters"
     registers: int
@@ -43,17 +43,17 @@ class Usage:
 
 @dataclass(frozen=True)
 class Profile:
-    """Median seconds, with the inputs already on the device. Emulated times say nothing of the chip's speed."""
+    """Median times in seconds, with inputs already on the device. Emulated times say nothing of the chip's speed."""
 
     total: float
     launches: tuple[float, ...]
     emulated: bool = False
     usages: tuple[Usage, ...] = ()
-    """If emulated, one for each launch."""
+    """The counters and resources of each launch, if the run was emulated."""
 
 
 class Device(Protocol):
-    """Holds one executable. Inputs and outputs are flat arrays of bytes in the host's memory."""
+    """A device with one executable loaded. Inputs and outputs are flat arrays of bytes in host memory."""
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None: ...
 

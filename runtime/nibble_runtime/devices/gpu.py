@@ -20,11 +20,11 @@ from nibble_runtime.executable import Buffer, Executable, Kernel, Launch, Space
 
 MOST_BINDINGS = 16
 
-Argument = int | bytes
-"""Of a kernel: an address, or the bytes of a structure."""
+KernelArgument = int | bytes
+"""A kernel's argument: an address, or the bytes of a structure."""
 
 Work = Callable[[c_void_p], None]
-"""Puts launches on the stream that it is given."""
+"""A function that enqueues launches on the stream that it is given."""
 
 
 class Driver(Protocol):
@@ -35,41 +35,41 @@ class Driver(Protocol):
     def __init__(self, gpu: InstalledGpu) -> None: ...
 
     def current(self) -> AbstractContextManager[None]:
-        """Inside this, the calling thread may use the other methods."""
+        """Makes the GPU current. Inside this block, the calling thread may use the other methods."""
 
     def allocate(self, size: int) -> int: ...
 
     def upload(self, address: int, data: Array) -> None: ...
 
     def download(self, address: int, data: Array) -> None:
-        """Waits for the stream."""
+        """Copies bytes to the host, and waits for the stream."""
 
     def load(self, kernel: Kernel) -> int: ...
 
-    def launch(self, function: int, kernel: Kernel, arguments: Sequence[Argument]) -> Work:
-        """One launch of the kernel, with these arguments."""
+    def launch(self, function: int, kernel: Kernel, arguments: Sequence[KernelArgument]) -> Work:
+        """Prepares one launch of the kernel, with these arguments."""
 
     def encode_maps(self, kernel: Kernel, arguments: Sequence[int]) -> Array:
-        """The bytes of the kernel's tensor maps, for these arguments."""
+        """Encodes the kernel's TMA tensor maps for these arguments."""
 
     def record(self, work: Work) -> Work:
         """Captures the work as a graph, and gives the graph's replay."""
 
     def submit(self, work: Work) -> None:
-        """Puts the work on our own stream."""
+        """Enqueues the work on our own stream."""
 
     def submit_on(self, stream: int, work: Work) -> None:
-        """Puts the work on a caller's stream, after that of the last such call."""
+        """Enqueues the work on a caller's stream, after that of the last such call."""
 
     def is_capturing(self, stream: int) -> bool: ...
 
     def make_wait(self, stream: int | None = None) -> None:
-        """What `stream`, by default our own, is given next comes after the last `submit_on`."""
+        """Makes `stream`, by default our own, wait for the last `submit_on` before its next work."""
 
     def synchronize(self) -> None: ...
 
     def seconds(self, work: Work) -> float:
-        """Does the work, timed on the GPU."""
+        """Runs the work, and returns its time as measured on the GPU."""
 
     def close(self) -> None:
         """Releases all that was made, once no capture of ours is open. Any thread may call it, at any time."""
@@ -135,7 +135,7 @@ class GpuDevice:
         return Profile(total, tuple(launches))
 
     def run_in_place(self, inputs: list[int], stream: int) -> list[GpuArray]:
-        """Puts a run on `stream`, for inputs that already lie at these addresses, and does not wait for it."""
+        """Enqueues a run on `stream`, for inputs that already lie at these addresses, and does not wait for it."""
         with self.lock, self.driver.current():
             if self.driver.is_capturing(stream):
                 raise Error("the stream is being captured, and a run cannot be part of a caller's graph")
@@ -178,7 +178,7 @@ def _launches_directly() -> bool:
     return word.lower() in ("1", "true")
 
 
-def _arguments(owner: Driver, addresses: Addresses, launch: Launch) -> Sequence[Argument]:
+def _arguments(owner: Driver, addresses: Addresses, launch: Launch) -> Sequence[KernelArgument]:
     def address(buffer: Buffer) -> int:
         listed = addresses[buffer.space]
         return listed[0] + buffer.place if buffer.space is Space.ARENA else listed[buffer.place]

@@ -8,7 +8,7 @@ from functools import cache
 
 from nibble_runtime.devices import hip_library
 from nibble_runtime.devices.device import InstalledGpu
-from nibble_runtime.devices.gpu import Argument, Work
+from nibble_runtime.devices.gpu import KernelArgument, Work
 from nibble_runtime.devices.streams import StreamDriver, argument_pointers
 from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error, InternalError
@@ -114,7 +114,7 @@ class Hip(StreamDriver):
         finally:
             _call("SetDevice", chosen)
 
-    def launch(self, function: int, kernel: Kernel, arguments: Sequence[Argument]) -> Work:
+    def launch(self, function: int, kernel: Kernel, arguments: Sequence[KernelArgument]) -> Work:
         pointers, shape = argument_pointers(arguments), (kernel.grid, 1, 1, kernel.block, 1, 1)
         return lambda stream: _call("ModuleLaunchKernel", function, *shape, kernel.shared, stream, pointers, None)
 

@@ -20,18 +20,18 @@ SYSTEM_NAMES = ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so")
 SYSTEM_ROOT = Path("/opt/rocm")
 
 KERNEL_DRIVER = Path("/dev/kfd")
-"""It exists where Linux has an AMD GPU to compute on."""
+"""The device file that exists where Linux has an AMD GPU to compute on."""
 
 _FILES = "libamdhip64*.so*"
 
 
 def load() -> ctypes.CDLL:
-    """Raises `NotInstalled` if there is no trace of HIP or of an AMD GPU, and `Error` if HIP cannot be loaded."""
+    """Loads HIP. Raises `NotInstalled` if there is no trace of it or of an AMD GPU, and `Error` if loading fails."""
     return _already_loaded() or _from_wheel() or _linked_to_pytorch() or _from_system()
 
 
 def _already_loaded() -> ctypes.CDLL | None:
-    """If there are several, PyTorch's. One whose file has been deleted is still known by its soname."""
+    """Finds the HIP that the process has loaded: of several, PyTorch's. A deleted one is still known by its soname."""
     pytorch = {path.resolve() for path in _files_in(_pytorch_folders())}
     for name in [*sorted(_mapped_files(), key=lambda path: path not in pytorch), *SYSTEM_NAMES]:
         with suppress(OSError):
@@ -49,7 +49,7 @@ def _mapped_files() -> list[Path]:
 
 
 def _from_wheel() -> ctypes.CDLL | None:
-    """PyTorch's own copy, or else that of AMD's `rocm` wheels. If it is broken, no other may take its place."""
+    """Loads PyTorch's own HIP, or else that of AMD's `rocm` wheels. If it is broken, no other may take its place."""
     if not (paths := _files_in(_pytorch_folders()) or _rocm_wheel_files()):
         return None
     try:
@@ -59,7 +59,7 @@ def _from_wheel() -> ctypes.CDLL | None:
 
 
 def _pytorch_folders() -> list[Path]:
-    """Found without importing PyTorch, which takes seconds."""
+    """Finds PyTorch's library folders without importing it, which takes seconds."""
     try:
         spec = find_spec("torch")
     except (ImportError, ValueError):
@@ -68,14 +68,14 @@ def _pytorch_folders() -> list[Path]:
 
 
 def _rocm_wheel_files() -> list[Path]:
-    """PyTorch asks `rocm_sdk` too. The wheel with the library can be installed without it, and may have a suffix."""
+    """Finds HIP through `rocm_sdk`, as PyTorch does, or else in its wheel, which may be alone and have a suffix."""
     with suppress(ImportError, OSError, AttributeError):
         return list(import_module("rocm_sdk").find_libraries("amdhip64"))
     return _files_in(folder for entry in sys.path for folder in sorted(Path(entry).glob("_rocm_sdk_core*/lib")))
 
 
 def _linked_to_pytorch() -> ctypes.CDLL | None:
-    """A PyTorch that was built from source names its ROCm in its libraries. Loading a small one brings that in."""
+    """Loads the ROCm that a PyTorch built from source is linked to, by loading one of PyTorch's small libraries."""
     for folder in _pytorch_folders():
         with suppress(OSError):
             ctypes.CDLL(str(folder / "libc10_hip.so"))

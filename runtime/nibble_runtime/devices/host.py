@@ -24,7 +24,7 @@ _Scheduler = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_v
 
 @cache
 def _helpers(process: int, count: int) -> ThreadPoolExecutor:
-    """By process, as a forked child has none of its parent's threads."""
+    """The thread pool of a process. It is keyed by process, as a forked child has none of its parent's threads."""
     return ThreadPoolExecutor(count, thread_name_prefix="nibble")
 
 
@@ -45,7 +45,7 @@ class Host:
         self.bases, self.offsets = np.array(places, np.uint64).reshape(-1, 2).T
 
     def _locate(self, buffer: Buffer) -> tuple[int, int]:
-        """Which of a run's addresses the buffer lies after (0, the arena, each input, each output), and how far."""
+        """Locates a buffer as a position among a run's base addresses (0, arena, inputs, outputs), and an offset."""
         match buffer.space:
             case Space.CONSTANT:
                 return 0, self.executable.constants[buffer.place].ctypes.data
@@ -80,7 +80,7 @@ class Host:
         scheduler = self.scheduler
 
         def work(kept_loaded: list[Library] = self.libraries) -> None:
-            """A helper may start after the program has died. It finds no task, but needs `steps` and the code."""
+            """Runs tasks. A late thread finds none, but needs `steps` and the code even after the program has died."""
             scheduler(steps.ctypes.data, steps.ctypes.data + steps.nbytes, _YIELD)
 
         threads = processor.thread_count()

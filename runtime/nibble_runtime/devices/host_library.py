@@ -12,7 +12,7 @@ _dlclose = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("dlclose", ctypes.CD
 
 
 class Library:
-    """Whoever may still call a function of it must hold it."""
+    """A loaded shared library. Whoever may still call a function of it must hold it."""
 
     def __init__(self, code: bytes) -> None:
         with TemporaryDirectory(prefix="nibble-") as folder:
@@ -33,7 +33,7 @@ _in_use: weakref.WeakValueDictionary[bytes, Library] = weakref.WeakValueDictiona
 
 
 def load_library(code: bytes) -> Library:
-    """Programs that have a kernel in common share its library."""
+    """Loads a kernel's library, or reuses it: programs that have a kernel in common share one."""
     if (library := _in_use.get(code)) is None:
         library = _in_use[code] = Library(code)
     return library

@@ -11,7 +11,7 @@ from threading import Lock
 
 _pending: deque[Callable[[], None]] = deque()
 _busy = Lock()
-"""Held during a capture and during a release. A finaliser never waits for it, as its own thread may be the holder."""
+"""A lock held during a capture or a release. A finaliser never waits for it, as its own thread may be the holder."""
 
 
 def release(action: Callable[[], None]) -> None:
@@ -22,7 +22,7 @@ def release(action: Callable[[], None]) -> None:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """No thread releases anything inside this block. Such blocks take turns."""
+    """Holds back every thread's releases until the block ends. Such blocks take turns."""
     try:
         with _busy:
             yield
@@ -31,7 +31,7 @@ def deferred() -> Iterator[None]:
 
 
 def _drain() -> None:
-    """Every holder looks at the queue again after letting go of the lock, so no action is left behind."""
+    """Runs the queued releases. Each holder checks the queue again after unlocking, so none is left behind."""
     while _pending and _busy.acquire(blocking=False):
         try:
             if _pending:

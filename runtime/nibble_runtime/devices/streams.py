@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 from nibble_runtime.devices import releases
 from nibble_runtime.devices.device import InstalledGpu
-from nibble_runtime.devices.gpu import Argument, Work
+from nibble_runtime.devices.gpu import KernelArgument, Work
 from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error, InternalError
 from nibble_runtime.executable import Kernel
@@ -17,14 +17,14 @@ _CAPTURE_THREAD_LOCAL, _CAPTURE_RELAXED = 1, 2
 _EVENT_UNTIMED = 2
 
 
-def argument_pointers(arguments: Sequence[Argument]) -> object:
+def argument_pointers(arguments: Sequence[KernelArgument]) -> object:
     """A launch's `kernelParams`: a C array with a pointer to each argument's bytes. It keeps them alive."""
     values = [x if isinstance(x, bytes) else bytes(c_uint64(x)) for x in arguments]
     return (c_char_p * len(values))(*values)
 
 
 class StreamDriver:
-    """Most of a `Driver`. Calls go by HIP's names, without the prefix."""
+    """The part of a `Driver` that CUDA and HIP share. Calls go by HIP's names, without the prefix."""
 
     def __init__(self, gpu: InstalledGpu) -> None:
         self.gpu = gpu
@@ -32,11 +32,11 @@ class StreamDriver:
         self._finished: c_void_p | None = None  # An event after the last work on a caller's stream.
 
     def _call(self, name: str, *arguments: object) -> None:
-        """Raises unless the call succeeds."""
+        """Calls the driver, and raises unless that succeeds."""
         raise NotImplementedError
 
     def _release(self, name: str, argument: object) -> None:
-        """Never raises, as every call fails once a kernel has faulted, and that has been reported."""
+        """Makes a clean-up call, ignoring failure: every call fails once a kernel has faulted, which was reported."""
         raise NotImplementedError
 
     def _selected(self) -> AbstractContextManager[None]:
@@ -45,8 +45,9 @@ class StreamDriver:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """In the default capture mode, allocating, freeing or waiting would invalidate another library's capture.
+        """Makes the GPU current, in the relaxed capture mode.
 
+        In the default mode, allocating, freeing or waiting would invalidate another library's capture.
         No call can tell that one is open. The relaxed mode is the drivers' way to say that ours are no part of it.
         """
         mode = c_int(_CAPTURE_RELAXED)

@@ -9,4 +9,4 @@ from nibble_runtime.emulator.gpu import Gpu
 __all__ = ["CHIPS", "Counters", "Fault", "Gpu", "Kernel", "LoadedKernel"]
 
 Kernel = LoadedKernel
-"""An earlier name, which programs may still use."""
+"""Another name for `LoadedKernel`, which programs may use."""

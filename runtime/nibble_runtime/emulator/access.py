@@ -11,19 +11,19 @@ Array = np.ndarray[Any, np.dtype[Any]]
 
 
 @dataclass(frozen=True)
-class Access:
-    """Lane `threads[i]` of the batch touches `size` bytes at `addresses[i]`. Data has the shape (lanes, size)."""
+class MemoryAccess:
+    """A memory access: lane `threads[i]` of the batch touches `size` bytes at `addresses[i]`. Data is (lanes, size)."""
 
     addresses: Array
     threads: Array
     size: int
     atomic: bool = False
 
-    def only(self, chosen: Array) -> "Access":
-        return Access(self.addresses[chosen], self.threads[chosen], self.size, self.atomic)
+    def only(self, chosen: Array) -> "MemoryAccess":
+        return MemoryAccess(self.addresses[chosen], self.threads[chosen], self.size, self.atomic)
 
     def refuse(self, guilty: Array, verb: str, reason: str, pc: int | None = None) -> None:
-        """Raise for the first lane that `guilty` marks, by lane or by byte, if there is one."""
+        """Raises for the first lane that `guilty` marks, by lane or by byte, if there is one."""
         if guilty.any():
             i = int(guilty.reshape(len(guilty), -1).any(axis=1).argmax())
             raise Violation(f"{verb} {self.size} bytes at {self.addresses[i]:#x}{reason}", int(self.threads[i]), pc)
@@ -34,19 +34,19 @@ class Memory(Protocol):
 
     name: str
 
-    def read(self, access: Access) -> Array: ...
+    def read(self, access: MemoryAccess) -> Array: ...
 
-    def write(self, access: Access, data: Array) -> None: ...
+    def write(self, access: MemoryAccess, data: Array) -> None: ...
 
 
 def gather(storage: Array, offsets: Array, size: int) -> Array:
-    """The `size` bytes at each offset, one to a row."""
+    """Reads the `size` bytes at each offset, one to a row."""
     records, indices = _records(storage, offsets, size)
     return records[indices].view(np.uint8).reshape(-1, size)
 
 
 def scatter(storage: Array, offsets: Array, data: Array) -> None:
-    """Store a row of `data` at each offset; a single row goes to them all."""
+    """Stores a row of `data` at each offset; a single row goes to them all."""
     records, indices = _records(storage, offsets, data.shape[1])
     records[indices] = np.ascontiguousarray(data).view(records.dtype)[:, 0]
 

@@ -8,14 +8,14 @@ from functools import cache
 
 import numpy as np
 
-from nibble_runtime.emulator.access import Access, Array
+from nibble_runtime.emulator.access import Array, MemoryAccess
 from nibble_runtime.emulator.chips import Chip
 
 _WRITE_BANKS = 32
 _DWORD_BITS = 16  # Enough for the largest LDS.
 
 
-def conflicts(chip: Chip, access: Access, reading: bool) -> int:
+def conflicts(chip: Chip, access: MemoryAccess, reading: bool) -> int:
     """The cycles that `access` takes beyond one for each phase."""
     banks = chip.read_banks if reading else _WRITE_BANKS
     dwords = -(-access.size // 4)

@@ -1,4 +1,4 @@
-"""What differs between the chips."""
+"""The properties that differ between the emulated chips."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ KIB = 1024
 
 
 @dataclass(frozen=True)
-class Family:
+class IsaFamily:
     """An instruction set."""
 
     name: Literal["cdna", "rdna3", "rdna4"]  # As the decoder spells it.
@@ -28,7 +28,7 @@ class Family:
     has_ieee_mode: bool = True  # MODE has the bits IEEE and DX10_CLAMP.
 
 
-CDNA = Family(
+CDNA = IsaFamily(
     "cdna",
     wave_size=64,
     m0=124,
@@ -38,7 +38,7 @@ CDNA = Family(
     stores_count_as_loads=True,
     cmpx_writes_vcc=True,
 )
-RDNA3 = Family(
+RDNA3 = IsaFamily(
     "rdna3",
     wave_size=32,
     m0=125,
@@ -50,7 +50,7 @@ RDNA3 = Family(
     wmma_repeats_inputs=True,
     dealloc_message=3,
 )
-RDNA4 = Family(
+RDNA4 = IsaFamily(
     "rdna4",
     wave_size=32,
     m0=125,
@@ -77,11 +77,11 @@ class Retired:
 
 @dataclass(frozen=True, eq=False)
 class Chip:
-    """One GPU."""
+    """The properties of one emulated chip."""
 
     name: str
     elf_machine: int  # EF_AMDGPU_MACH, the low byte of a code object's flags.
-    family: Family
+    family: IsaFamily
     lds_bytes: int = 64 * KIB
     read_banks: int = 32  # Of the LDS.
     wide_read_phases: tuple[int, ...] = (0, 1, 2, 3, 1, 0, 3, 2)  # When each four of 32 lanes read 16 bytes of LDS.

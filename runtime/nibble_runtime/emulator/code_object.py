@@ -21,7 +21,7 @@ _LARGEST_IMAGE = 1 << 30
 
 
 @dataclass(frozen=True)
-class Argument:
+class KernargSlot:
     """A slot of the kernel argument segment. `kind` starts with `hidden_` when the runtime fills it."""
 
     kind: str
@@ -50,7 +50,7 @@ class LoadedKernel:
     base: int  # The address of the image.
     entry: int  # An offset in the image, as every pc is.
     descriptor: Descriptor
-    arguments: tuple[Argument, ...]
+    arguments: tuple[KernargSlot, ...]
     vgprs: int
     agprs: int
     max_threads: int
@@ -66,7 +66,7 @@ class _Section(NamedTuple):
 
 
 def load(data: bytes, chip: Chip, memory: GlobalMemory) -> dict[str, LoadedKernel]:
-    """Map the code object into `memory`, where kernels find their constant tables, and return its kernels."""
+    """Maps the code object into `memory`, where kernels find their constant tables, and returns its kernels."""
     try:
         elf = _Elf(data)
         elf.check_target(chip)
@@ -90,7 +90,7 @@ def _kernel(entry: dict[str, Any], image: bytes, base: int, descriptor_at: int) 
         base=base,
         entry=descriptor_at + descriptor.entry_offset,
         descriptor=descriptor,
-        arguments=tuple(Argument(a[".value_kind"], a[".offset"], a[".size"]) for a in entry.get(".args", ())),
+        arguments=tuple(KernargSlot(a[".value_kind"], a[".offset"], a[".size"]) for a in entry.get(".args", ())),
         vgprs=entry[".vgpr_count"],
         agprs=entry.get(".agpr_count", 0),
         max_threads=entry[".max_flat_workgroup_size"],
@@ -122,8 +122,8 @@ class _Elf:
         # The linker leaves only 64-bit addresses to relocate. Symbol 0, at the base, serves the relative ones.
         values = [value for _, value in self.symbols()]
         for section in self._of_type(_SHT_RELA):
-            for place, symbol, addend in struct.iter_unpack("<Q4xIq", self._content(section)):
-                struct.pack_into("<Q", image, place, base + values[symbol] + addend)
+            for offset, symbol, addend in struct.iter_unpack("<Q4xIq", self._content(section)):
+                struct.pack_into("<Q", image, offset, base + values[symbol] + addend)
         return bytes(image)
 
     def symbols(self) -> Iterator[tuple[str, int]]:

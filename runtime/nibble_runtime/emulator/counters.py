@@ -1,4 +1,4 @@
-"""What a launch did."""
+"""The performance counters of a launch."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -15,7 +15,7 @@ from nibble_runtime.emulator.faults import Fault
 from nibble_runtime.emulator.lds import Lds
 from nibble_runtime.emulator.memory import GlobalMemory, Scratch
 from nibble_runtime.emulator.registers import AGPR, EXEC, TTMP, VGPR
-from nibble_runtime.emulator.waves import Batch
+from nibble_runtime.emulator.waves import WorkgroupBatch
 
 Dimensions = tuple[int, int, int]
 
@@ -78,7 +78,7 @@ class Dispatch:
         return -(-prod(self.block) // self.chip.family.wave_size)
 
     def segment(self, arguments: Sequence[int]) -> Array:
-        """The dispatch packet, followed by the kernel arguments."""
+        """Builds the kernarg segment: the dispatch packet, followed by the kernel arguments."""
         explicit = [slot for slot in self.kernel.arguments if not slot.kind.startswith("hidden_")]
         if len(arguments) != len(explicit):
             raise self._fault(f"it takes {len(explicit)} arguments, not {len(arguments)}")
@@ -94,13 +94,13 @@ class Dispatch:
         sizes = (*self.block, *self._threads(), self.kernel.descriptor.scratch_bytes, self.lds_bytes)
         return np.frombuffer(struct.pack("<2x4H2x5I32x", 3, *sizes) + data, np.uint8)
 
-    def batches(self, memory: GlobalMemory, segment: int, counters: Counters) -> Iterator[Batch]:
+    def batches(self, memory: GlobalMemory, segment: int, counters: Counters) -> Iterator[WorkgroupBatch]:
         """The workgroups in order, a batch at a time, ready to run. `segment` is the address of `self.segment`."""
         lanes, total = self.chip.family.wave_size, prod(self.grid)
         step = _BATCH_THREADS // (self.waves_per_group * lanes)
         for first in range(0, total, step):
             ids = np.stack(np.unravel_index(np.arange(first, min(first + step, total)), self.grid, order="F"), axis=1)
-            yield Batch(
+            yield WorkgroupBatch(
                 self.chip,
                 self.kernel,
                 ids,
@@ -142,7 +142,7 @@ class Dispatch:
         return scalars[:, :, None]
 
     def _user_registers(self, segment: int) -> list[int]:
-        """Those that the descriptor enables. A kernel that asks for preloaded arguments can also load them itself."""
+        """The user SGPRs that the descriptor enables. A kernel with preloaded arguments can also load them itself."""
         offered = (
             (0, 0, 0, SWIZZLED_BY_LANE),  # The scratch buffer.
             _halves(segment),  # The dispatch packet.

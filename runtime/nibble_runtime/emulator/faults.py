@@ -1,4 +1,4 @@
-"""How the emulator refuses."""
+"""The exceptions with which the emulator refuses a kernel or a call."""
 
 from nibble_runtime.errors import Error
 

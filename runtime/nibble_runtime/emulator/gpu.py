@@ -26,22 +26,22 @@ class Gpu:
         self._memory = GlobalMemory()
 
     def allocate(self, nbytes: int, name: str = "a buffer") -> int:
-        """The address, a multiple of 256, of memory that counts as never written. Faults call it `name`."""
+        """Allocates memory that counts as never written, at a multiple of 256. Faults call it `name`."""
         return self._memory.allocate(int(nbytes), name)
 
     def free(self, address: int) -> None:
         self._memory.free(address)
 
     def write(self, address: int, data: Array) -> None:
-        """Copy the bytes of an array to the GPU."""
+        """Copies the bytes of an array to the GPU."""
         self._memory.upload(address, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
 
     def read(self, address: int, nbytes: int) -> Array:
-        """Copy bytes, all of which must have been written, from the GPU."""
+        """Copies bytes, all of which must have been written, from the GPU."""
         return self._memory.download(address, nbytes)
 
     def load(self, data: bytes) -> dict[str, LoadedKernel]:
-        """The kernels of a linked code object, by name."""
+        """Loads a linked code object, and returns its kernels by name."""
         return code_object.load(bytes(data), self.chip, self._memory)
 
     def launch(
@@ -54,7 +54,7 @@ class Gpu:
         *,
         bank_conflicts: bool = False,
     ) -> Counters:
-        """Run `grid` workgroups of `block` threads to the end. Counting bank conflicts takes extra time."""
+        """Runs `grid` workgroups of `block` threads to the end. Counting bank conflicts takes extra time."""
         dispatch = Dispatch(self.chip, kernel, grid, block, dynamic_lds)
         segment = dispatch.segment(arguments)
         address = self.allocate(segment.size, "the kernel arguments")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nibble_runtime.emulator.access import Access, Array, gather, scatter
+from nibble_runtime.emulator.access import Array, MemoryAccess, gather, scatter
 
 _UNWRITTEN, _SETTLED, _SEVERAL_WAVES, _FIRST_WAVE = range(4)
 _IN_FLIGHT = 0x80  # Added to a wave's tag while its direct-to-LDS load has not been waited for.
@@ -22,13 +22,13 @@ _REMEMBERED_READS = 1024  # Bounds the memory of a long loop without barriers.
 class LdsWrite:
     """A write that its wave has not yet waited for."""
 
-    access: Access
+    access: MemoryAccess
     direct: bool  # From global memory: not even its own wave may read it yet.
 
 
 @dataclass(frozen=True)
 class _Read:
-    access: Access
+    access: MemoryAccess
     span: range
     pc: int
     earlier_writes: int
@@ -48,7 +48,7 @@ class Lds:
         self._reads: deque[_Read] = deque(maxlen=_REMEMBERED_READS)
         self._written: list[range] = []
 
-    def read(self, access: Access) -> Array:
+    def read(self, access: MemoryAccess) -> Array:
         span = self._span(access, "reads")
         offsets = self._offsets(access)
         tags = gather(self._tags, offsets, access.size)
@@ -61,8 +61,8 @@ class Lds:
             self._reads.append(_Read(access, span, self.pc, len(self._written)))
         return gather(self._data, offsets, access.size)
 
-    def write(self, access: Access, data: Array, direct: bool = False) -> None:
-        """Waves may write the same value to the same byte: replicated layouts do."""
+    def write(self, access: MemoryAccess, data: Array, direct: bool = False) -> None:
+        """Writes bytes and checks for races. Waves may write the same value to one byte: replicated layouts do."""
         self._written.append(self._span(access, "writes"))
         offsets = self._offsets(access)
         shared = self._foreign(access, gather(self._tags, offsets, access.size))
@@ -82,7 +82,7 @@ class Lds:
             self._tag(write.access, 0)
 
     def barrier(self, unfinished: Iterable[LdsWrite]) -> None:
-        """Settle every write, except those that their waves have not waited for."""
+        """Settles every write, except those that their waves have not waited for."""
         self.check_reads()
         if self._written:
             np.minimum(self._tags, _SETTLED, out=self._tags)
@@ -92,7 +92,7 @@ class Lds:
             self._written.append(range(0))
 
     def check_reads(self) -> None:
-        """Refuse any read since the last barrier whose bytes another wave went on to write."""
+        """Refuses any read since the last barrier whose bytes another wave went on to write."""
         for read in self._reads:
             later = self._written[read.earlier_writes :]
             if any(span.start < read.span.stop and read.span.start < span.stop for span in later):
@@ -100,23 +100,23 @@ class Lds:
                 read.access.refuse(self._foreign(read.access, tags), "reads", _race("then overwrites"), read.pc)
         self._reads.clear()
 
-    def _span(self, access: Access, verb: str) -> range:
+    def _span(self, access: MemoryAccess, verb: str) -> range:
         span = range(int(access.addresses.min()), int(access.addresses.max()) + access.size)
         if span.stop > self._size:
             outside = access.addresses + access.size > self._size
             access.refuse(outside, verb, f", out of bounds of its {self._size} bytes of LDS")
         return span
 
-    def _offsets(self, access: Access) -> Array:
+    def _offsets(self, access: MemoryAccess) -> Array:
         return self._thread_base[access.threads] + access.addresses
 
-    def _own_tags(self, access: Access) -> Array:
+    def _own_tags(self, access: MemoryAccess) -> Array:
         return np.repeat(self._thread_tag[access.threads], access.size).reshape(-1, access.size)
 
-    def _tag(self, access: Access, flag: int) -> None:
+    def _tag(self, access: MemoryAccess, flag: int) -> None:
         scatter(self._tags, self._offsets(access), self._own_tags(access) + np.uint8(flag))
 
-    def _foreign(self, access: Access, tags: Array) -> Array:
+    def _foreign(self, access: MemoryAccess, tags: Array) -> Array:
         touched = tags > _SETTLED
         return touched & (tags & (_IN_FLIGHT - 1) != self._own_tags(access)) if touched.any() else touched
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nibble_runtime.emulator.access import Access, Array, gather, scatter
+from nibble_runtime.emulator.access import Array, MemoryAccess, gather, scatter
 from nibble_runtime.emulator.faults import Fault, Violation
 
 _FIRST_ADDRESS = 1 << 40
@@ -36,7 +36,7 @@ class _Allocation:
 
 
 class GlobalMemory:
-    """Addresses are never reused, so a use after `free` is always caught."""
+    """The GPU's global memory. Addresses are never reused, so a use after `free` is always caught."""
 
     name = "global"
 
@@ -78,14 +78,14 @@ class GlobalMemory:
             raise Fault(f"the host reads memory that was never written: {allocation.describe(first)}")
         return allocation.data[span].copy()
 
-    def read(self, access: Access) -> Array:
+    def read(self, access: MemoryAccess) -> Array:
         parts = []
         for allocation, lanes, offsets in self._resolve(access, "reads"):
             unwritten = allocation.unwritten(offsets, access.size)
             if unwritten.any():
                 lane, byte = np.argwhere(unwritten)[0]
-                place = allocation.describe(allocation.start + offsets[lane] + byte)
-                raise Violation(f"reads memory that was never written: {place}", int(access.threads[lanes][lane]))
+                location = allocation.describe(allocation.start + offsets[lane] + byte)
+                raise Violation(f"reads memory that was never written: {location}", int(access.threads[lanes][lane]))
             parts.append((lanes, gather(allocation.data, offsets, access.size)))
         if len(parts) == 1:
             return parts[0][1]
@@ -94,8 +94,8 @@ class GlobalMemory:
             data[lanes] = part
         return data
 
-    def read_widened(self, access: Access) -> Array:
-        """As `read`, but an aligned access needs just one valid byte: LLVM widens scalar loads up to alignment."""
+    def read_widened(self, access: MemoryAccess) -> Array:
+        """Reads bytes, of which an aligned access needs just one valid: LLVM widens scalar loads up to alignment."""
         try:
             return self.read(access)
         except Violation:
@@ -104,13 +104,13 @@ class GlobalMemory:
             _, firsts, inverse = np.unique(access.addresses, return_index=True, return_inverse=True)
             return np.stack([self._read_partly_valid(access.only(first)) for first in firsts[:, None]])[inverse]
 
-    def write(self, access: Access, data: Array) -> None:
+    def write(self, access: MemoryAccess, data: Array) -> None:
         for allocation, lanes, offsets in self._resolve(access, "writes"):
             scatter(allocation.data, offsets, data[lanes])
             if allocation.written is not None:
                 scatter(allocation.written, offsets, np.ones((1, access.size), np.uint8))
 
-    def _read_partly_valid(self, access: Access) -> Array:
+    def _read_partly_valid(self, access: MemoryAccess) -> Array:
         address = int(access.addresses[0])
         if allocation := self._nearest(address):
             span = slice(address - allocation.start, address - allocation.start + access.size)
@@ -121,7 +121,7 @@ class GlobalMemory:
                 return np.pad(data, (0, access.size - data.size))
         return self.read(access)[0]
 
-    def _resolve(self, access: Access, verb: str) -> Iterator[tuple[_Allocation, Array | slice, Array]]:
+    def _resolve(self, access: MemoryAccess, verb: str) -> Iterator[tuple[_Allocation, Array | slice, Array]]:
         """Each allocation that is touched, with the lanes that touch it and their offsets in it."""
         allocation = self._holding(int(access.addresses.min()), access.size)
         if allocation and int(access.addresses.max()) + access.size <= allocation.end:
@@ -166,13 +166,13 @@ class Scratch:
         self._size = size
         self._data = np.full(threads * size, 0xFF, np.uint8)
 
-    def read(self, access: Access) -> Array:
+    def read(self, access: MemoryAccess) -> Array:
         return gather(self._data, self._offsets(access, "reads"), access.size)
 
-    def write(self, access: Access, data: Array) -> None:
+    def write(self, access: MemoryAccess, data: Array) -> None:
         scatter(self._data, self._offsets(access, "writes"), data)
 
-    def _offsets(self, access: Access, verb: str) -> Array:
+    def _offsets(self, access: MemoryAccess, verb: str) -> Array:
         outside = (access.addresses < 0) | (access.addresses > self._size - access.size)
         access.refuse(outside, verb, f", out of bounds of its {self._size} bytes of scratch")
         return access.threads * self._size + access.addresses

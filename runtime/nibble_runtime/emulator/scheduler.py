@@ -12,15 +12,15 @@ import numpy as np
 from nibble_runtime.emulator import isa
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.faults import Fault, Violation
-from nibble_runtime.emulator.isa import Step, Stop
+from nibble_runtime.emulator.isa import Stop, WaveStep
 from nibble_runtime.emulator.waits import Outstanding
-from nibble_runtime.emulator.waves import Batch, Waves
+from nibble_runtime.emulator.waves import Waves, WorkgroupBatch
 
 
 class Scheduler:
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: WorkgroupBatch) -> None:
         self._batch = batch
-        self._steps: dict[int, Step] = {}
+        self._steps: dict[int, WaveStep] = {}
         self._indexed: dict[int, Callable[[Waves], None]] = {}
         self._executed: Counter[int] = Counter()
         self._ready: dict[int, Waves] = {}
@@ -40,7 +40,7 @@ class Scheduler:
             batch.counters.opcodes[self._steps[pc].inst.name] += times
 
     def _advance(self, waves: Waves) -> None:
-        """Step the waves until they stop, part, or reach waves that are ahead of them."""
+        """Steps the waves until they stop, diverge, or reach waves that are ahead of them."""
         ahead = min(self._ready, default=len(self._batch.kernel.image))
         while True:
             outcome = self._step(waves)
@@ -68,7 +68,7 @@ class Scheduler:
         except Violation as violation:
             raise self._fault(violation, pc, int(waves.indices[0])) from None
 
-    def _fetch(self, pc: int) -> Step:
+    def _fetch(self, pc: int) -> WaveStep:
         step = self._steps[pc] = isa.translate(self._batch.chip, self._code_at(pc))
         return step
 

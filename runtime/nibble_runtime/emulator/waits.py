@@ -20,7 +20,7 @@ _DEEPEST = 64  # No counter goes higher: a wave stalls instead.
 
 @dataclass(frozen=True)
 class Pending:
-    """An operation. `registers` has a bit for the operand code of each register that it loads."""
+    """A memory operation in flight. `registers` has a bit for the operand code of each register that it loads."""
 
     registers: int = 0
     writes: tuple[LdsWrite, ...] = ()
@@ -31,7 +31,7 @@ class Pending:
 
 
 class Outstanding:
-    """Each queue lists its newest operation first."""
+    """The queues of memory operations in flight, each with its newest operation first."""
 
     def __init__(self, queues: dict[Queue, list[Pending]] | None = None) -> None:
         self._queues = queues or {queue: [] for queue in QUEUES}
@@ -39,14 +39,14 @@ class Outstanding:
         self.registers = self._all_registers()
 
     def issue(self, queue: Queue, operation: Pending) -> list[LdsWrite]:
-        """Add an operation; returns, as `wait` does, the LDS writes that are now complete."""
+        """Adds an operation, and returns, as `wait` does, the LDS writes that are now complete."""
         self._queues[queue].insert(0, operation)
         self._loading[queue] |= operation.registers
         self.registers |= operation.registers
         return self.wait(queue, _DEEPEST)
 
     def wait(self, queue: Queue, count: int) -> list[LdsWrite]:
-        """Let at most `count` operations remain. Scalar loads finish in any order, so only zero says which did."""
+        """Retires all but `count` operations. Scalar loads finish in any order, so only zero says which did."""
         operations = self._queues[queue]
         if len(operations) <= count or (queue == "smem" and count):
             return []
@@ -56,7 +56,7 @@ class Outstanding:
         return [write for operation in operations[count:] for write in operation.writes]
 
     def clash(self, touched: int, loaded: int, queue: Queue | None) -> tuple[int, Queue] | None:
-        """A register that an instruction uses too early. A load may follow a load in the same ordered queue."""
+        """Finds a register that an instruction uses too early. A load may follow a load in the same ordered queue."""
         for other, loading in self._loading.items():
             ordered = other == queue and queue != "smem"
             if early := loading & (touched if ordered else touched | loaded):
@@ -67,11 +67,11 @@ class Outstanding:
         return (write for queue in self._queues.values() for operation in queue for write in operation.writes)
 
     def only(self, threads: Array) -> "Outstanding":
-        """The share of the waves that own `threads`."""
+        """The queues of just the waves that own `threads`."""
         return Outstanding({name: [op.only(threads) for op in queue] for name, queue in self._queues.items()})
 
     def merge(self, other: "Outstanding") -> "Outstanding":
-        """For waves that come together again. A count reaches back from the newest, so the queues align there."""
+        """Merges the queues of waves that reconverge, aligned at the newest, from which a count reaches back."""
         return Outstanding(
             {
                 name: [

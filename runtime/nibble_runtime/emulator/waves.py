@@ -19,7 +19,7 @@ from nibble_runtime.emulator.waits import Outstanding, Pending, Queue
 
 
 @dataclass(frozen=True)
-class Batch:
+class WorkgroupBatch:
     """Workgroups that run at the same time. Each has `waves_per_group` consecutive rows of the register files."""
 
     chip: Chip
@@ -38,7 +38,7 @@ class Batch:
 class Waves:
     """Waves of a batch that are at the same instruction, and step together."""
 
-    def __init__(self, batch: Batch, indices: Array, pc: int, outstanding: Outstanding) -> None:
+    def __init__(self, batch: WorkgroupBatch, indices: Array, pc: int, outstanding: Outstanding) -> None:
         self.batch = batch
         self.indices = indices
         self.pc = pc  # While an instruction runs, that of the next.
@@ -65,7 +65,7 @@ class Waves:
         return np.ones(self.shape, bool) if self.active is None else self.active
 
     def write_vectors(self, registers: int | slice, value: Array) -> None:
-        """Write the active lanes."""
+        """Writes vector registers in the active lanes."""
         if self.active is not None:
             value = np.where(self.active, value, self.vectors[registers, self.rows])
         self.vectors[registers, self.rows] = value
@@ -89,5 +89,5 @@ class Waves:
 
 
 def unpack_lanes(masks: Array) -> Array:
-    """A row of booleans from each row of mask words."""
+    """Unpacks each row of mask words into a row of booleans."""
     return np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little").view(bool)

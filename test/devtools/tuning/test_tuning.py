@@ -10,7 +10,8 @@ import nibble
 from nibble.compilation import cache, compiler, tuning_file, workers
 from nibble.devtools import tuning
 from nibble_runtime.devices import installed_gpu
-from nibble_runtime.session import Profile, Session
+from nibble_runtime.devices.device import Profile
+from nibble_runtime.session import Session
 from support.command_line import refusal, succeed
 
 CPU = nibble.get_target("cpu")

@@ -75,7 +75,7 @@ def _note_gaps(batches: list[Batch], arguments: Namespace) -> None:
 
 
 def write_context(document: Document, arguments: Namespace) -> None:
-    """On standard output a context has no folder, so its program goes to the model's."""
+    """Writes an EPContext model. On standard output it has no folder, so its program goes beside the source model."""
     from nibble.programs.context import context_model
     from nibble.programs.opening import require_fixed_shapes
 

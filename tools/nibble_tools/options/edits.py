@@ -40,7 +40,7 @@ def transformed(document: Document, change: Pass) -> Document:
 
 
 def _excerpt(arguments: Namespace, document: Document) -> Document:
-    """It has other inputs or outputs, and so is no longer the model that was read."""
+    """Cuts out an excerpt of a program. It has other inputs or outputs, so it is no longer the model that was read."""
     module = excerpts.trim(document.source.graph(), arguments.trim, arguments.trim_size)
     if arguments.replace_literals:
         module = excerpts.replace_literals(module)

@@ -15,7 +15,7 @@ Shapes = Mapping[str, Shape]
 
 
 class GivenInputs:
-    """They are read in two steps, as some fix the model's open lengths, and others are made by cutting it."""
+    """The inputs that options name, read in two steps: some fix open lengths, and others come of trimming the model."""
 
     def __init__(self, arguments: Namespace) -> None:
         self.arrays: dict[str, Array] = {}
@@ -24,10 +24,10 @@ class GivenInputs:
         self._fills = [getattr(arguments, f"fill{number}", ()) for number in (0, 1)]
 
     def read_files_for(self, shapes: Shapes) -> dict[str, Array]:
-        """Files for other inputs are left for later."""
+        """Reads the files of the inputs in `shapes`, and leaves the others for later."""
         for word in [word for word in self._words if word.startswith(tuple(f"{name}=" for name in shapes))]:
-            name, place = split_name(word, shapes, "input")
-            self._add(name, read_input(name, place, shapes[name]))
+            name, file_spec = split_name(word, shapes, "input")
+            self._add(name, read_input(name, file_spec, shapes[name]))
             self._words.remove(word)
         for name, path in [entry for entry in self._saved if entry[0] in shapes]:
             self._add(name, _saved_argument(path, shapes[name]))
@@ -57,6 +57,6 @@ def _check_name(option: str, name: str, shapes: Shapes) -> None:
 
 
 def _saved_argument(path: Path, wanted: Shape) -> Array:
-    """MIGraphX has no rank 0: its scalars have one axis."""
+    """Reads an argument that MIGraphX saved. It has no rank 0, so its scalars have one axis."""
     array = read_argument(path)
     return array.reshape(()) if not wanted.rank and array.shape == (1,) else array

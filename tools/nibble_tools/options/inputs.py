@@ -24,7 +24,7 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
 
 
 def load_with_inputs(arguments: argparse.Namespace, make_up: bool = True) -> tuple[Document, dict[str, Array]]:
-    """The program, with its open lengths taken from the files given, and one array for each of its inputs."""
+    """Loads the program, with its open lengths taken from the files given, and one array for each of its inputs."""
     document, given = load_as_written(arguments), GivenInputs(arguments)
     lens = {name: array.shape for name, array in given.read_files_for(document.source.inputs).items()}
     document = edited(arguments, document.fitted(lens))

@@ -54,7 +54,7 @@ def _log_pass(event: tracing.Event) -> None:
 
 
 class _Tee:
-    """It claims not to be a terminal, so that no progress bar gets into the files."""
+    """A stream that also writes to log files. It claims not to be a terminal, to keep progress bars out of them."""
 
     def __init__(self, stream: TextIO, files: list[FileIO]) -> None:
         self.stream, self.files = stream, files

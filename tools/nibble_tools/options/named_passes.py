@@ -33,7 +33,7 @@ def named_pass(spelling: str) -> Callable[[Module], Module]:
 
 
 def _value(word: str, option: Parameter, owner: str) -> object:
-    """An option has the type of its default."""
+    """Parses the value of a pass's option, which has the type of its default."""
     kind = type(option.default)
     with suppress(KeyError, ValueError):
         return _TRUTHS[word.lower()] if kind is bool else kind(word)

@@ -47,7 +47,7 @@ def check_names(watch: Watch, unknown_to_mlir: Callable[[set[str]], list[str]]) 
 
 @contextmanager
 def watched(watch: Watch, arguments: Namespace) -> Iterator[None]:
-    """Does what the options ask, for the passes that run inside the block."""
+    """Prints the IR and the times, as the options ask, for the passes that run inside the block."""
     if not (watch.before or watch.after or arguments.mlir_timing):
         yield
         return

@@ -16,7 +16,7 @@ def dimension(word: str) -> Dimension:
 
 
 def named_dimensions(item: str) -> tuple[str, list[Dimension]]:
-    """`@x "[{min:1,max:8},3]"`, or the same as separate words."""
+    """Parses an input's dimensions: `@x "[{min:1,max:8},3]"`, or the same as separate words."""
     name, words = named_words(item)
     if len(words) == 1 and words[0].lstrip().startswith("["):
         return name, [_dimension(value, words[0]) for value in _decoded(words[0])]

@@ -18,7 +18,7 @@ _STAGES = {
     "binary": "binary",
     "full": "binary",
 }
-"""For each of its pipelines, the stage that is as far along."""
+"""The stage that corresponds to each of rocmlir-driver's pipelines."""
 
 _PERF_CONFIG = "the tile decides it, so give the product a perf_config or use `nibble tune`"
 _MEANINGLESS = {
@@ -54,7 +54,7 @@ def add_rocmlir_options(parser: ArgumentParser) -> None:
 
 
 def translate(arguments: Namespace) -> None:
-    """Sets the options of our own that these flags stand for."""
+    """Sets Nibble's own options from the rocmlir-driver flags that stand for them."""
     if arguments.kernel_stage and arguments.emit:
         raise Error("-kernel-pipeline and --emit both choose the stage to print; give one of them")
     arguments.emit = arguments.emit or arguments.kernel_stage
@@ -73,7 +73,7 @@ def _level(word: str) -> str:
 
 
 def _last_stage(pipelines: str) -> str:
-    """The list is a set: the order in which it is written does not matter."""
+    """The latest stage that a list of pipelines reaches. The order in which the list is written does not matter."""
     names = [name.strip() for name in pipelines.split(",") if name.strip()] or ["migraphx"]
     if unknown := [name for name in names if name not in _STAGES]:
         raise ArgumentTypeError(f"there is no pipeline {unknown[0]!r}; there are {', '.join(_STAGES)}")

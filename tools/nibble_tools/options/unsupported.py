@@ -17,7 +17,7 @@ class Foreign:
     reason: str
     instead: str
     commands: tuple[str, ...] = _LOADING
-    """Those that take the flags in MIGraphX."""
+    """The commands that take the flags in MIGraphX."""
 
     @property
     def advice(self) -> str:
@@ -60,14 +60,14 @@ FOREIGN = (
 
 
 def refuse_if_foreign(word: str) -> None:
-    """For a command or a pass."""
+    """Refuses a command or a pass of MIGraphX's that has no meaning here."""
     for entry in FOREIGN:
         if word in entry.words.split():
             _refuse(word, entry.advice)
 
 
 def add_foreign_flags(parser: ArgumentParser, commands: Mapping[str, ArgumentParser]) -> None:
-    """Hidden options, so that they are refused before argparse can mistake their values for something else."""
+    """Adds foreign flags as hidden options, to refuse them before argparse mistakes their values for something else."""
     for entry in FOREIGN:
         if flags := [word for word in entry.words.split() if word.startswith("-")]:
             for taker in [commands[name] for name in entry.commands] or [parser]:
@@ -77,7 +77,7 @@ def add_foreign_flags(parser: ArgumentParser, commands: Mapping[str, ArgumentPar
 
 
 class RefuseOption(Action):
-    """`const` is the rest of the message."""
+    """An argparse action that refuses its option. `const` is the rest of the message."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> NoReturn:
         _refuse(str(option_string), self.const)

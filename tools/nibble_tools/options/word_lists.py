@@ -8,11 +8,11 @@ from pathlib import Path
 
 _NUMBER = re.compile(r"[-+]?[0-9]{1,20}")
 _JOINER = "\0"
-"""No word of a command line can hold this."""
+"""A separator that no word of a command line can hold."""
 
 
 def one_item_an_option(words: Sequence[str]) -> Iterator[str]:
-    """`--input a=1 b=2` as `--input=a=1 --input=b=2`, and likewise each `@name 1 128` of `--input-dim`."""
+    """Rewrites `--input a=1 b=2` as `--input=a=1 --input=b=2`, and likewise each `@name 1 128` of `--input-dim`."""
     remaining = deque(words)
     while remaining:
         word = remaining.popleft()

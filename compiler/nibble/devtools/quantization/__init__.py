@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from nibble.devtools.quantization.workflow import Quantized
     from nibble.frontends.onnx.source import Origin
 
-__all__ = ["quantize_mxfp4"]
-
 
 def quantize_mxfp4(
     model: "Origin",

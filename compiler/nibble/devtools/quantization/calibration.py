@@ -18,12 +18,12 @@ from nibble.programs.sources import from_model
 from nibble.targets import get_target
 from nibble_runtime.errors import Error
 
-Run = dict[str, Array]
-"""One array for each input."""
+RunInputs = dict[str, Array]
+"""The inputs of one run of the model, by name."""
 
 
-def split_into_runs(source: ModelFile, batches: Sequence[Mapping[str, ArrayLike]]) -> list[Run]:
-    """Where the model fixes the length of its first axis, a longer batch is cut into runs of that length."""
+def split_into_runs(source: ModelFile, batches: Sequence[Mapping[str, ArrayLike]]) -> list[RunInputs]:
+    """Checks calibration batches, and cuts those longer than the model's fixed first axis into runs of that length."""
     declared = {text_of(value.name): declared_lens(value) for value in source.inputs}
     runs = []
     for number, batch in enumerate(batches, 1):
@@ -34,7 +34,7 @@ def split_into_runs(source: ModelFile, batches: Sequence[Mapping[str, ArrayLike]
     return runs
 
 
-def _runs(batch: Mapping[str, ArrayLike], declared: Mapping[str, tuple[int | str, ...] | None]) -> list[Run]:
+def _runs(batch: Mapping[str, ArrayLike], declared: Mapping[str, tuple[int | str, ...] | None]) -> list[RunInputs]:
     if not isinstance(batch, Mapping) or batch.keys() != declared.keys():
         given = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
         raise Error(f"it must map each of the inputs {list(declared)} to an array, but is {given}")
@@ -58,14 +58,14 @@ def _parts(name: str, array: Array, lens: tuple[int | str, ...] | None) -> list[
     return parts
 
 
-def lens_of(run: Run) -> dict[str, tuple[int, ...]]:
+def lens_of(run: RunInputs) -> dict[str, tuple[int, ...]]:
     return {name: array.shape for name, array in run.items()}
 
 
 def gram_matrices(
-    source: ModelFile, activations: Iterable[Activation], runs: Sequence[Run], options: ImportOptions
+    source: ModelFile, activations: Iterable[Activation], runs: Sequence[RunInputs], options: ImportOptions
 ) -> dict[Activation, Array]:
-    """For each activation, the sum of `x' x` over every row `x` that is multiplied by the weights."""
+    """Computes each activation's Gram matrix: the sum of `x' x` over every row `x` that multiplies the weights."""
     grams = {activation: np.zeros((activation.depth,) * 2) for activation in activations}
     names = list(dict.fromkeys(activation.name for activation in grams))
     for tensors in _observe(source, names, runs, options):
@@ -78,8 +78,10 @@ def gram_matrices(
     return grams
 
 
-def _observe(source: ModelFile, names: list[str], runs: Sequence[Run], options: ImportOptions) -> Iterator[Run]:
-    """The tensors `names` in each run. The model is compiled for the CPU once for each set of lengths."""
+def _observe(
+    source: ModelFile, names: list[str], runs: Sequence[RunInputs], options: ImportOptions
+) -> Iterator[RunInputs]:
+    """Yields the tensors `names` of each run. The model is compiled for the CPU once for each set of input shapes."""
     probe = replace(source, outputs=names)
     for lens, alike in groupby(sorted(runs, key=lambda run: list(lens_of(run).values())), lens_of):
         model = Model(probe, replace(options, map_input_dims=lens))

@@ -17,22 +17,22 @@ from nibble_runtime.atomic import atomic_file, write_atomically
 from nibble_runtime.errors import Error
 
 OPSET, IR_VERSION = 24, 12
-"""The first that have FLOAT8E8M0."""
+"""The first opset and IR version that have FLOAT8E8M0."""
 
 SMALL_TENSOR = 1024
-"""Elements. Shapes and axes, which tools read, take no more; weights take more."""
+"""The most elements in a tensor that counts as small: enough for shapes and axes, which tools read, but not weights."""
 
 MOST_BYTES_INSIDE = MAX_FILE_BYTES - (64 << 20)
-"""For the tensors of a single file. The rest is room for the graph."""
+"""The most bytes of tensors in a single ONNX file. The rest is room for the graph."""
 
 ALIGNMENT = 4096
-"""Bytes. ONNX asks for this of external data, so that it can be mapped."""
+"""The alignment of external data in bytes, which ONNX asks for so that it can be memory-mapped."""
 
 _ASIDE = helper.make_opsetid("nibble.aside", 1)
 
 
 def working_copy(source: ModelFile) -> ModelProto:
-    """The model with its functions inlined, its external data inside, and nothing that its outputs do not need."""
+    """Copies the model, with its functions inlined, its external data inside, and dead nodes and tensors dropped."""
     graph = source.proto.graph
     read = {*source.outputs, *(name for node in source.nodes for name in names_read(node))}
     if garbled := next((name for name in read if not isinstance(name, str)), None):
@@ -51,7 +51,7 @@ def working_copy(source: ModelFile) -> ModelProto:
 
 
 def _outline(source: ModelFile, tensors: list[TensorProto]) -> ModelProto:
-    """The model with its weights as inputs, because ONNX's tools copy it several times, and stop at 2 GiB."""
+    """Copies the model with its weights as inputs, because ONNX's tools copy it several times, and stop at 2 GiB."""
     graph = source.proto.graph
     hidden = [(tensor.name, tensor.data_type, tensor.dims) for tensor in tensors if _is_large(tensor)]
     hidden += [(sparse.values.name, sparse.values.data_type, sparse.dims) for sparse in graph.sparse_initializer]
@@ -80,7 +80,7 @@ def _upgraded(model: ModelProto) -> ModelProto:
 
 
 def _converted(model: ModelProto, opset: int) -> ModelProto:
-    """ONNX Runtime's optimiser puts operators of its own in the standard's domain. The converter must not see them."""
+    """Converts a model to `OPSET`, hiding the operators that ONNX Runtime's optimiser puts in the standard domain."""
     for node in nested_nodes(model.graph.node):
         if not canonical_domain(node.domain) and not find_schema("", node.op_type, opset):
             node.domain = _ASIDE.domain
@@ -114,7 +114,7 @@ def stored_bytes(model: ModelProto) -> int:
 
 
 def save(model: ModelProto, path: Path) -> None:
-    """The weights of a model that is too large for one file go into a second, named with `.data` added."""
+    """Saves a model. If it is too large for one file, its weights go into a second, named with `.data` added."""
     if stored_bytes(model) > MOST_BYTES_INSIDE:
         model = _with_external_data(model, path.with_name(f"{path.name}.data"))
     write_atomically(path, model.SerializeToString())
@@ -127,9 +127,9 @@ def _with_external_data(model: ModelProto, path: Path) -> ModelProto:
         for tensor in _tensors(copy.graph):
             if _is_large(tensor) and tensor.HasField("raw_data"):
                 file.write(bytes(-file.tell() % ALIGNMENT))
-                place = {"location": path.name, "offset": file.tell(), "length": file.write(tensor.raw_data)}
+                reference = {"location": path.name, "offset": file.tell(), "length": file.write(tensor.raw_data)}
                 tensor.ClearField("raw_data")
                 tensor.data_location = TensorProto.EXTERNAL
-                for key, value in place.items():
+                for key, value in reference.items():
                     tensor.external_data.add(key=key, value=str(value))
     return copy

@@ -11,7 +11,7 @@ from nibble.devtools.quantization.rounding import Rounded, candidate_scales, in_
 from nibble.graph import Array, ops
 
 DAMPING = 0.01
-"""Added to the diagonal, as a share of its mean, so that what calibration did not see still counts."""
+"""The share of its mean that is added to the Gram matrix's diagonal, so that what calibration missed still counts."""
 
 
 def gptq(matrix: Array, gram: Array) -> Rounded:
@@ -31,9 +31,9 @@ def gptq(matrix: Array, gram: Array) -> Rounded:
         elements.append(numbers)
         scales.append(scale)
 
-    places = np.argsort(order)
-    block_places = places[:: ops.MX_BLOCK] // ops.MX_BLOCK
-    return Rounded(np.concatenate(elements)[places[: matrix.shape[1]]].T, np.stack(scales)[block_places].T)
+    positions = np.argsort(order)
+    block_positions = positions[:: ops.MX_BLOCK] // ops.MX_BLOCK
+    return Rounded(np.concatenate(elements)[positions[: matrix.shape[1]]].T, np.stack(scales)[block_positions].T)
 
 
 def _damped(gram: Array) -> Array:
@@ -42,14 +42,14 @@ def _damped(gram: Array) -> Array:
 
 
 def _strongest_first(energies: Array) -> Array:
-    """An order that keeps blocks whole. The errors of the last columns go unanswered, so those should matter least."""
+    """Orders columns by falling energy, keeping blocks whole. The last columns' errors go uncompensated."""
     energies = energies.reshape(-1, ops.MX_BLOCK)
     within = np.argsort(-energies, 1, kind="stable") + np.arange(0, energies.size, ops.MX_BLOCK)[:, None]
     return within[np.argsort(-energies.sum(1), kind="stable")].ravel()
 
 
 def _factors(gram: Array) -> tuple[Array, Array]:
-    """`U`, and the diagonal of `D`."""
+    """Factorises the Gram matrix as `U D U'`, and returns `U` and the diagonal of `D`."""
     upper = np.linalg.cholesky(gram[::-1, ::-1])[::-1, ::-1]
     return (upper / np.diag(upper)).astype(np.float32), np.diag(upper) ** 2
 

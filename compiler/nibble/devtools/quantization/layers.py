@@ -17,7 +17,7 @@ from nibble.graph import Array, ops
 from nibble_runtime.errors import Error
 
 _PRODUCTS = {("", "MatMul"), ("", "Gemm"), ("", "Conv"), ("com.microsoft", "Attention")}
-"""Each takes activations first and weights second."""
+"""The operators that can be quantised. Each takes activations first and weights second."""
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _PASSAGES = ("Identity", "Transpose", "Cast")
@@ -29,20 +29,20 @@ class Weights:
 
     name: str
     permutation: tuple[int, ...]
-    """Takes the stored tensor's axes to those of the operand."""
+    """The permutation from the stored tensor's axes to those of the operand."""
     type: int
     axis: int
-    """The operand's axis that is summed over, counted from the end."""
+    """The operand's reduction axis, counted from the end."""
 
 
 @dataclass(frozen=True)
 class Activation:
     name: str
     axis: int
-    """The axis that is summed over, counted from the end."""
+    """The reduction axis, counted from the end."""
     depth: int
     groups: int = 1
-    """That axis holds this many runs of `depth`, each summed alone."""
+    """The number of groups of `depth` along the reduction axis, each of which is summed alone."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class Layer:
     activation: Activation
     tensor: TensorProto
     exemption: str = ""
-    """Why the layer is left as it is."""
+    """Why the layer is not quantised, or empty if it is."""
 
     @property
     def name(self) -> str:
@@ -63,12 +63,12 @@ class Layer:
         return tuple(self.tensor.dims[axis] for axis in self.weights.permutation)
 
     def array(self) -> Array:
-        """The operand in f32, with the axis that is summed over last."""
+        """The weights in f32, with the reduction axis last."""
         operand = numpy_helper.to_array(self.tensor).astype(numpy_type(self.weights.type), copy=False)
         return np.moveaxis(operand.transpose(self.weights.permutation), self.weights.axis, -1).astype(np.float32)
 
     def matches(self, pattern: str) -> bool:
-        """Names are full of dots and brackets, so a pattern is tried as plain text too."""
+        """Whether a pattern is in the layer's or its weights' name, as a glob or as text: names hold brackets."""
         names = self.name, self.weights.name
         return any(pattern in name or fnmatchcase(name, f"*{pattern}*") for name in names)
 
@@ -88,7 +88,7 @@ class Survey:
         return tensors | {tensor.name: tensor for tensor in self.graph.initializer}
 
     def route(self, name: str) -> tuple[str, list[NodeProto]]:
-        """Where `name` comes from, and the nodes that only pass it on from there, in order."""
+        """Traces `name` back through nodes that only pass it on. Returns its origin, and those nodes in order."""
         nodes: list[NodeProto] = []
         while node := self.producers.get(name):
             nodes.insert(0, node)
@@ -102,7 +102,7 @@ class Survey:
                 yield _layer(node, name, tensor, route)
 
     def read_elsewhere(self) -> set[str]:
-        """What is needed other than as the weights of a product, as a table of embeddings may be."""
+        """The tensors that are used other than as the weights of a product, as an embedding table may be."""
         names = [output.name for output in self.graph.output]
         for node in self.graph.node:
             if not _is_passage(node):
@@ -137,7 +137,7 @@ def _layer(node: NodeProto, name: str, tensor: TensorProto, route: list[NodeProt
 
 
 def choose_layers(graph: GraphProto, recipe: Recipe) -> list[Layer]:
-    """Every layer with stored weights. Those that are not to be quantised say why."""
+    """Lists every layer with stored weights. Each that is not to be quantised has an exemption that says why."""
     survey = Survey(graph)
     layers, tied = list(survey.layers()), survey.read_elsewhere()
     if not layers:
@@ -156,7 +156,7 @@ def _example(layer: Layer) -> str:
 
 
 def _exemption(layer: Layer, recipe: Recipe, is_tied: bool) -> str:
-    """What is possible but seldom pays is done only for a layer that a pattern includes."""
+    """Why the layer is to be left out, if it is. What seldom pays is done only for a layer that a pattern includes."""
     if any(map(layer.matches, recipe.exclude)):
         return "excluded"
     if recipe.include and not any(map(layer.matches, recipe.include)):

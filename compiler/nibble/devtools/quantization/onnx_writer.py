@@ -20,7 +20,7 @@ _ELEMENTS = {
 
 
 class Editor:
-    """Adds nodes and tensors under fresh names. The graph is valid again after `finish`."""
+    """An editor that adds nodes and tensors to a graph under fresh names. The graph is valid again after `finish`."""
 
     def __init__(self, graph: GraphProto) -> None:
         self.graph = graph
@@ -50,13 +50,13 @@ class Editor:
         self.graph.node.extend(nodes)
         read = {*outputs, *(name for node in nodes for name in names_read(node))}
         for field in (self.graph.initializer, self.graph.value_info):
-            for place in reversed(range(len(field))):
-                if field[place].name not in read:
-                    del field[place]
+            for position in reversed(range(len(field))):
+                if field[position].name not in read:
+                    del field[position]
 
 
 def packed_weights(editor: Editor, layer: Layer, rounded: Rounded) -> str:
-    """The operand, from tensors whose last axis is the one summed over, so that a block's 16 bytes lie together."""
+    """Adds MXFP4 weights and their dequantisation. The reduction axis is last, so a block is 16 adjacent bytes."""
     stem, rank = layer.weights.name, len(layer.lens)
     axis = rank + layer.weights.axis
     rows = (*layer.lens[:axis], *layer.lens[axis + 1 :], -1)
@@ -70,7 +70,7 @@ def packed_weights(editor: Editor, layer: Layer, rounded: Rounded) -> str:
 
 
 def rounded_activation(editor: Editor, x: Activation, type: int, element: Activations) -> str:
-    """`x`, of ONNX's type `type`, quantised by the floor rule as the model runs, and restored."""
+    """Adds nodes that quantise `x` by the floor rule at run time, and dequantise it to ONNX's type `type`."""
     code, element_type = _ELEMENTS[element]
     wide = x.name if type == TensorProto.FLOAT else editor.node(x.name, "Cast", x.name, to=TensorProto.FLOAT)
     largest = _block_maxima(editor, x, wide)
@@ -85,7 +85,7 @@ def rounded_activation(editor: Editor, x: Activation, type: int, element: Activa
 
 
 def _block_maxima(editor: Editor, x: Activation, wide: str) -> str:
-    """Neither the rank nor the other lengths need be known, so open dimensions stay open."""
+    """Adds nodes for each block's largest magnitude. They need no rank or other length, so open axes stay open."""
     length = x.depth * x.groups
     if padding := -length % ops.MX_BLOCK:
         wide = editor.node(x.name, "Pad", wide, _ints([0, padding]), "", _ints([x.axis]))

@@ -25,7 +25,7 @@ def quantized(
     target: Target,
     names: Collection[str] = PRODUCTS,
 ) -> Module:
-    """Without calibration, an operand that depends on the inputs has its scale found in each run."""
+    """Quantises a graph's products to `type`. Without calibration, activations have their scales found in each run."""
     if not isinstance(target, Target):
         raise Error(f"quantising takes a target from nibble.get_target, not {target!r}")
     if unknown := [name for name in names if name not in PRODUCTS]:

@@ -14,7 +14,7 @@ from nibble.targets import Target
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of rounding one tensor of weights."""
+    """The sizes and errors that come of rounding one tensor of weights."""
 
     values: int
     bytes_before: int
@@ -22,7 +22,7 @@ class Outcome:
     weight_error: float
     """The norm of the change in the weights, over the norm of the weights."""
     output_error: float | None
-    """The same for the layer's product on the calibration inputs, if there are any. Activations count as exact."""
+    """The relative error of the layer's product on the calibration inputs, if any. Activations count as exact."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class LayerReport:
     lens: tuple[int, ...]
     outcome: Outcome | None
     exemption: str
-    """Why there is no outcome."""
+    """Why the layer was not quantised, if it has no outcome."""
     native: bool | None
     """Whether the target multiplies the fp4 numbers as they are. None if the model has no graph until it is run."""
 
@@ -43,14 +43,14 @@ class QuantizationReport:
     target: Target
     layers: tuple[LayerReport, ...]
     outcomes: tuple[Outcome, ...]
-    """One for each tensor, however many layers share it."""
+    """An outcome for each tensor, however many layers share it."""
     bytes_before: int
-    """Of all the model's tensors."""
+    """The size of all the model's tensors before quantisation."""
     bytes_after: int
 
     @property
     def bits_per_value(self) -> float:
-        """Of the quantised weights, scales included."""
+        """The mean number of bits in a quantised weight, scales included."""
         return 8 * sum(outcome.bytes_after for outcome in self.outcomes) / sum(x.values for x in self.outcomes)
 
     def table(self) -> list[list[str]]:
@@ -88,7 +88,7 @@ def _row(layer: LayerReport) -> list[str]:
 
 
 def relative_error(got: Array, want: Array, gram: Array | None = None) -> float:
-    """Of two matrices of weights, or of their products with the inputs whose Gram matrix is `gram`."""
+    """The relative error of a weight matrix, or of its product with the inputs whose Gram matrix is `gram`."""
 
     def energy(x: Array) -> float:
         return max(float(np.einsum("ij,ij->", x if gram is None else x @ gram.astype(x.dtype), x, dtype=np.float64)), 0)

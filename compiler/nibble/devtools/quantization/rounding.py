@@ -13,13 +13,13 @@ E8M0 = ElementType.E8M0.dtype
 @dataclass(frozen=True)
 class Rounded:
     elements: Array
-    """`[rows, depth]` of E2M1."""
+    """The E2M1 elements, of shape `[rows, depth]`."""
     scales: Array
-    """`[rows, blocks]` of E8M0."""
+    """The E8M0 scales, of shape `[rows, blocks]`."""
 
     @staticmethod
     def of_blocks(elements: Array, scales: Array, depth: int) -> "Rounded":
-        """From `[rows, blocks, 32]` and `[rows, blocks, 1]`."""
+        """Flattens elements of shape `[rows, blocks, 32]` and scales of shape `[rows, blocks, 1]`."""
         return Rounded(elements.reshape(len(elements), -1)[:, :depth], scales[..., 0])
 
     @property
@@ -32,13 +32,13 @@ class Rounded:
 
 
 def in_blocks(matrix: Array) -> Array:
-    """`[rows, blocks, 32]` of f32. A short last block is padded with zeros."""
+    """Cuts a matrix into f32 blocks, `[rows, blocks, 32]`. A short last block is padded with zeros."""
     padded = np.pad(matrix.astype(np.float32, copy=False), [(0, 0), (0, -matrix.shape[1] % ops.MX_BLOCK)])
     return padded.reshape(len(matrix), -1, ops.MX_BLOCK)
 
 
 def nearest(x: Array, scales: Array) -> Array:
-    """Ties go to even, and magnitudes over 6 to 6."""
+    """Rounds `x / scales` to the nearest E2M1 number. Ties go to even, and magnitudes over 6 to 6."""
     return (x / scales.astype(np.float32)).astype(ml_dtypes.float4_e2m1fn)
 
 
@@ -62,14 +62,14 @@ def candidate_scales(largest: Array) -> Array:
 
 
 def floor_rule(matrix: Array) -> Rounded:
-    """OCP's rule: the largest magnitude of each block is scaled into [4, 8)."""
+    """Rounds a matrix by OCP's rule: the largest magnitude of each block is scaled into [4, 8)."""
     blocks = in_blocks(matrix)
     scales = floor_scales(np.abs(blocks).max(-1, keepdims=True))
     return Rounded.of_blocks(nearest(blocks, scales), scales, matrix.shape[1])
 
 
 def least_error(matrix: Array) -> Rounded:
-    """Each block has the scale that gives it the least sum of squared errors."""
+    """Rounds a matrix with, for each block, the scale that gives the least sum of squared errors."""
     blocks = in_blocks(matrix)
     candidates = candidate_scales(np.abs(blocks).max(-1, keepdims=True))
     differences = (blocks - restored(nearest(blocks, scales), scales) for scales in candidates)

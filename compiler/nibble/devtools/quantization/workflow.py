@@ -22,7 +22,7 @@ from nibble.graph import Array
 from nibble.targets import Target
 
 Progress = Callable[[Sequence[list[Layer]]], Iterable[list[Layer]]]
-"""Is handed the slow part of the work, to count it as it goes."""
+"""A progress bar: it wraps the list of layers to round, which is the slow part of the work."""
 
 
 @dataclass(frozen=True)

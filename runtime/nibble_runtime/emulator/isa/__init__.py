@@ -4,6 +4,6 @@
 from nibble_runtime.emulator.isa import alu, atomics, control, lanes, matrix, narrow, packed, transfers  # noqa: F401
 from nibble_runtime.emulator.isa.decoder import LONGEST_INSTRUCTION, describe
 from nibble_runtime.emulator.isa.indexing import in_indexing_mode
-from nibble_runtime.emulator.isa.steps import Step, Stop, translate
+from nibble_runtime.emulator.isa.steps import Stop, WaveStep, translate
 
-__all__ = ["LONGEST_INSTRUCTION", "Step", "Stop", "describe", "in_indexing_mode", "translate"]
+__all__ = ["LONGEST_INSTRUCTION", "Stop", "WaveStep", "describe", "in_indexing_mode", "translate"]

@@ -1,14 +1,14 @@
-"""Where the lanes of a vector memory instruction point."""
+"""Computes the address of each lane of a vector memory instruction."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from nibble_runtime.emulator.access import Access, Array, Memory
+from nibble_runtime.emulator.access import Array, Memory, MemoryAccess
 from nibble_runtime.emulator.dispatch import SWIZZLED_BY_LANE
 from nibble_runtime.emulator.faults import Unimplemented
-from nibble_runtime.emulator.isa.decoder import Instruction
+from nibble_runtime.emulator.isa.decoder import MachineInst
 from nibble_runtime.emulator.isa.operands import U64, Operands, join
 from nibble_runtime.emulator.waves import Waves
 
@@ -16,14 +16,14 @@ _RAW_CHECK, _NO_CHECK = 3, 2  # OOB_SELECT, in the last word of an RDNA buffer d
 
 
 @dataclass(frozen=True)
-class Target:
+class LaneAddresses:
     """An address for each lane. In a buffer, `room` is the number of bytes from there to the end of its range."""
 
     memory: Memory
     addresses: Array
     room: Array | None = None
 
-    def pieces(self, waves: Waves, size: int) -> Iterator[tuple[Access, Array | None, slice]]:
+    def pieces(self, waves: Waves, size: int) -> Iterator[tuple[MemoryAccess, Array | None, slice]]:
         """The accesses to make, each with its lanes (None for all) and its part of their `size` bytes.
 
         Inactive lanes drop out. So does, dword by dword, whatever is beyond the range of a buffer.
@@ -40,10 +40,14 @@ class Target:
         for lanes, part in parts:
             chosen = select(addresses, lanes)
             if chosen.size:
-                yield Access(chosen + part.start, select(waves.threads, lanes), part.stop - part.start), lanes, part
+                yield (
+                    MemoryAccess(chosen + part.start, select(waves.threads, lanes), part.stop - part.start),
+                    lanes,
+                    part,
+                )
 
 
-Locate = Callable[[Waves], Target]
+Locate = Callable[[Waves], LaneAddresses]
 
 
 def select(values: Array, lanes: Array | None) -> Array:
@@ -51,41 +55,41 @@ def select(values: Array, lanes: Array | None) -> Array:
     return values.reshape(-1, *values.shape[2:]) if lanes is None else values[lanes]
 
 
-def locate(inst: Instruction, operands: Operands, space: str) -> Locate:
-    """`space` is the first word of the mnemonic."""
+def locate(inst: MachineInst, operands: Operands, space: str) -> Locate:
+    """Builds an instruction's address computation. `space` is the first word of the mnemonic."""
     if space == "ds":
         return in_lds(inst, operands, inst["offset1"] << 8 | inst["offset0"])
     return {"global": _global, "flat": _flat, "scratch": _scratch, "buffer": _buffer}[space](inst, operands)
 
 
-def in_lds(inst: Instruction, operands: Operands, offset: int) -> Locate:
+def in_lds(inst: MachineInst, operands: Operands, offset: int) -> Locate:
     address = operands.bits(inst["addr"])
-    return lambda waves: Target(waves.batch.lds, (address(waves) + offset).astype(np.int64))
+    return lambda waves: LaneAddresses(waves.batch.lds, (address(waves) + offset).astype(np.int64))
 
 
-def _flat(inst: Instruction, operands: Operands) -> Locate:
-    """Always global: a flat pointer to anything else starts from an aperture register, which the emulator lacks."""
+def _flat(inst: MachineInst, operands: Operands) -> Locate:
+    """Addresses a flat access, always as global: other flat pointers need an aperture, which is not emulated."""
     address = operands.bits(inst["addr"], U64)
     offset = inst.signed("offset") if inst.widths["offset"] > 12 else inst["offset"]
-    return lambda waves: Target(waves.batch.memory, address(waves).view(np.int64) + offset)
+    return lambda waves: LaneAddresses(waves.batch.memory, address(waves).view(np.int64) + offset)
 
 
-def _global(inst: Instruction, operands: Operands) -> Locate:
+def _global(inst: MachineInst, operands: Operands) -> Locate:
     if inst["saddr"] == inst.chip.family.no_base:
         return _flat(inst, operands)
     base, index, offset = operands.bits(inst["saddr"], U64), operands.bits(inst["addr"]), inst.signed("offset")
-    return lambda waves: Target(waves.batch.memory, base(waves).view(np.int64) + offset + index(waves))
+    return lambda waves: LaneAddresses(waves.batch.memory, base(waves).view(np.int64) + offset + index(waves))
 
 
-def _scratch(inst: Instruction, operands: Operands) -> Locate:
+def _scratch(inst: MachineInst, operands: Operands) -> Locate:
     used = {"saddr": inst["saddr"] != inst.chip.family.no_base, "addr": inst["sve"]}
     parts = [operands.bits(inst[field]) for field in used if used[field]]
     offset = np.full((1, 1), inst.signed("offset"))
-    return lambda waves: Target(waves.batch.scratch, sum((part(waves).view(np.int32) for part in parts), offset))
+    return lambda waves: LaneAddresses(waves.batch.scratch, sum((part(waves).view(np.int32) for part in parts), offset))
 
 
-def _buffer(inst: Instruction, operands: Operands) -> Locate:
-    """A raw buffer, whose range check takes in every part of the offset; or, on gfx90a, scratch."""
+def _buffer(inst: MachineInst, operands: Operands) -> Locate:
+    """Addresses a raw buffer, whose range check takes in every part of the offset; or, on gfx90a, scratch."""
     if inst["idxen"]:
         raise Unimplemented("indexed buffers")
     descriptor = [operands.bits(inst["srsrc"] + i) for i in range(4)]
@@ -93,16 +97,16 @@ def _buffer(inst: Instruction, operands: Operands) -> Locate:
     by_lane = operands.bits(inst["addr"]) if inst["offen"] else lambda waves: np.zeros((1, 1), np.uint32)
     selects_check = inst.chip.family.buffers_select_check
 
-    def find(waves: Waves) -> Target:
+    def find(waves: Waves) -> LaneAddresses:
         low, high, records, flags = (word(waves) for word in descriptor)
         offset = (by_lane(waves) + inst["offset"]).astype(np.int64)
         if flags[0, 0] & SWIZZLED_BY_LANE:
-            return Target(waves.batch.scratch, offset + by_wave(waves) // waves.shape[1])
+            return LaneAddresses(waves.batch.scratch, offset + by_wave(waves) // waves.shape[1])
         check = flags[0, 0] >> 28 & 3 if selects_check else _RAW_CHECK
         if check not in (_RAW_CHECK, _NO_CHECK) or (high >> 31).any():
             raise Unimplemented("structured or swizzled buffers")
         offset = offset + by_wave(waves)
         base = join(low, high & 0xFFFF).view(np.int64)
-        return Target(waves.batch.memory, base + offset, records - offset if check == _RAW_CHECK else None)
+        return LaneAddresses(waves.batch.memory, base + offset, records - offset if check == _RAW_CHECK else None)
 
     return find

@@ -6,7 +6,7 @@ from functools import partial
 
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.isa import integers, modifiers
-from nibble_runtime.emulator.isa.decoder import Instruction, dual_halves
+from nibble_runtime.emulator.isa.decoder import MachineInst, dual_halves
 from nibble_runtime.emulator.isa.dpp import Dpp
 from nibble_runtime.emulator.isa.operands import Operands, dtype_of
 from nibble_runtime.emulator.isa.operations import Operation, Slot, find_operation
@@ -17,17 +17,17 @@ from nibble_runtime.emulator.waves import Waves
 
 @instruction("s_.*", "salu", last_resort=True)
 @instruction("v_.*", "valu", last_resort=True)
-def _plain(inst: Instruction, operands: Operands) -> Run:
+def _plain(inst: MachineInst, operands: Operands) -> Run:
     return apply(inst, operands, find_operation(inst.name))
 
 
-def apply(inst: Instruction, operands: Operands, operation: Operation) -> Run:
+def apply(inst: MachineInst, operands: Operands, operation: Operation) -> Run:
     compute, commit = _stages(inst, operands, operation)
     return lambda waves: commit(waves, compute(waves))
 
 
 def _stages(
-    inst: Instruction, operands: Operands, operation: Operation
+    inst: MachineInst, operands: Operands, operation: Operation
 ) -> tuple[Callable[[Waves], Sequence[Array]], Callable[[Waves, Sequence[Array]], None]]:
     """A function that computes the results, and one that writes them."""
     reads = [modifiers.source(inst, operands, slot) for slot in operation.sources]
@@ -56,8 +56,8 @@ def _stages(
 
 
 @instruction("v_dual", "valu")
-def _dual(inst: Instruction, operands: Operands) -> Run:
-    """Two operations, both of which read before either writes."""
+def _dual(inst: MachineInst, operands: Operands) -> Run:
+    """Builds a VOPD instruction: two operations, both of which read before either writes."""
     (compute_x, commit_x), (compute_y, commit_y) = (
         _stages(half, operands, find_operation(half.name)) for half in dual_halves(inst)
     )
@@ -71,8 +71,8 @@ def _dual(inst: Instruction, operands: Operands) -> Run:
 
 
 @instruction("v_bitop3_(b16|b32)", "valu")
-def _bitop3(inst: Instruction, operands: Operands, kind: str) -> Run:
-    """The truth table takes the place of the modifiers."""
+def _bitop3(inst: MachineInst, operands: Operands, kind: str) -> Run:
+    """Builds a three-input bitwise operation, whose truth table takes the place of the modifiers."""
     table = inst["omod"] << 6 | inst["abs"] << 3 | inst["neg"]
     sources = tuple(Slot(f"src{i}", dtype_of(kind)) for i in range(3))
     operation = Operation(sources, (Slot("dst", dtype_of(kind)),), partial(integers.truth_table, table))
@@ -80,13 +80,13 @@ def _bitop3(inst: Instruction, operands: Operands, kind: str) -> Run:
 
 
 @instruction("v_accvgpr_(read|write|mov_b32)", "valu")
-def _accumulator_move(inst: Instruction, operands: Operands, direction: str) -> Run:
+def _accumulator_move(inst: MachineInst, operands: Operands, direction: str) -> Run:
     read = operands.bits(inst["src0"] + (AGPR - VGPR) * (direction != "write"))
     write = operands.destination(inst["dst"] + (AGPR - VGPR) * (direction != "read"))
     return lambda waves: write(waves, read(waves))
 
 
 @instruction("v_swap_(b16|b32)", "valu")
-def _swap(inst: Instruction, operands: Operands, kind: str) -> Run:
+def _swap(inst: MachineInst, operands: Operands, kind: str) -> Run:
     slots = (Slot("src0", dtype_of(kind)), Slot("dst", dtype_of(kind)))
     return apply(inst, operands, Operation(slots, slots, lambda a, b: (b.copy(), a.copy())))

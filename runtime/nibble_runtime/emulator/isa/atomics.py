@@ -10,7 +10,7 @@ import numpy as np
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.isa import floats
 from nibble_runtime.emulator.isa.addressing import locate, select
-from nibble_runtime.emulator.isa.decoder import Instruction
+from nibble_runtime.emulator.isa.decoder import MachineInst
 from nibble_runtime.emulator.isa.operands import U8, U32, DType, Operands, dtype_of
 from nibble_runtime.emulator.isa.operations import Function
 from nibble_runtime.emulator.isa.steps import Run, instruction
@@ -43,7 +43,7 @@ def _element_type(sign: str, suffix: str | None) -> DType:
 
 
 def _turns(addresses: Array) -> Iterator[Array]:
-    """Sets of lanes, within each of which all addresses differ."""
+    """Splits lanes into sets, within each of which all addresses differ."""
     order = np.argsort(addresses, kind="stable")
     _, starts, counts = np.unique(addresses[order], return_index=True, return_counts=True)
     for turn in range(counts.max()):
@@ -52,7 +52,7 @@ def _turns(addresses: Array) -> Iterator[Array]:
 
 @instruction(f"(global|flat|buffer)_atomic_{_NAME}", "vmem")
 @instruction(f"(ds)_{_NAME}", "lds")
-def _atomic(inst: Instruction, operands: Operands, space: str, sign: str, name: str, suffix: str | None) -> Run:
+def _atomic(inst: MachineInst, operands: Operands, space: str, sign: str, name: str, suffix: str | None) -> Run:
     dtype, find = _element_type(sign, suffix), locate(inst, operands, space)
     count, first = max(dtype.itemsize // 4, 1), data_register(inst, "data")
     second = data_register(inst, "data1") if space == "ds" else first + count

@@ -4,7 +4,7 @@ import numpy as np
 
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.faults import Unimplemented, Violation
-from nibble_runtime.emulator.isa.decoder import Instruction
+from nibble_runtime.emulator.isa.decoder import MachineInst
 from nibble_runtime.emulator.isa.operands import U32, U64, Operands
 from nibble_runtime.emulator.isa.steps import Run, Stop, instruction
 from nibble_runtime.emulator.waits import Pending, Queue
@@ -25,34 +25,34 @@ _HINTS = (
 
 
 @instruction(_HINTS, "sync")
-def _hint(inst: Instruction, operands: Operands) -> Run:
+def _hint(inst: MachineInst, operands: Operands) -> Run:
     return lambda waves: None
 
 
 @instruction("s_sendmsg", "sync")
-def _message(inst: Instruction, operands: Operands) -> Run:
+def _message(inst: MachineInst, operands: Operands) -> Run:
     if inst["literal"] != inst.chip.family.dealloc_message:
         raise Unimplemented(f"message {inst['literal']:#x}")
     return _hint(inst, operands)
 
 
 @instruction("buffer_wbl2|global_inv", "vmem")
-def _counted_cache_control(inst: Instruction, operands: Operands) -> Run:
+def _counted_cache_control(inst: MachineInst, operands: Operands) -> Run:
     return lambda waves: waves.issue("vmem", Pending())
 
 
 @instruction("s_endpgm", "branch")
-def _end(inst: Instruction, operands: Operands) -> Run:
+def _end(inst: MachineInst, operands: Operands) -> Run:
     return lambda waves: Stop.END
 
 
 @instruction("s_barrier(?:_wait)?", "sync")
-def _barrier(inst: Instruction, operands: Operands) -> Run:
+def _barrier(inst: MachineInst, operands: Operands) -> Run:
     return lambda waves: Stop.BARRIER
 
 
 @instruction("s_trap|s_code_end", "branch")
-def _trap(inst: Instruction, operands: Operands) -> Run:
+def _trap(inst: MachineInst, operands: Operands) -> Run:
     raise Violation("the kernel traps")
 
 
@@ -67,13 +67,13 @@ def _wait(counts: dict[str, int]) -> Run:
 
 
 @instruction("s_waitcnt", "sync")
-def _wait_for_all(inst: Instruction, operands: Operands) -> Run:
+def _wait_for_all(inst: MachineInst, operands: Operands) -> Run:
     fields = inst.chip.family.waitcnt_bits.items()
     return _wait({name: sum(inst.bit("literal", bit) << i for i, bit in enumerate(bits)) for name, bits in fields})
 
 
 @instruction("s_wait(?:cnt)?_([a-z]+cnt)(_dscnt)?", "sync")
-def _wait_for_one(inst: Instruction, operands: Operands, counter: str, and_lds: str | None) -> Run:
+def _wait_for_one(inst: MachineInst, operands: Operands, counter: str, and_lds: str | None) -> Run:
     if inst.name.startswith("s_waitcnt") and inst["sdst"] != inst.chip.family.null:
         raise Unimplemented("a wait whose count is in a register")
     count = inst["literal"]
@@ -81,7 +81,7 @@ def _wait_for_one(inst: Instruction, operands: Operands, counter: str, and_lds: 
 
 
 @instruction("s_branch", "branch")
-def _jump(inst: Instruction, operands: Operands) -> Run:
+def _jump(inst: MachineInst, operands: Operands) -> Run:
     distance = 4 * inst.signed("literal")
 
     def run(waves: Waves) -> None:
@@ -91,7 +91,7 @@ def _jump(inst: Instruction, operands: Operands) -> Run:
 
 
 @instruction("s_cbranch_(scc|vcc|exec)(0|1|z|nz)", "branch")
-def _branch(inst: Instruction, operands: Operands, register: str, state: str) -> Run:
+def _branch(inst: MachineInst, operands: Operands, register: str, state: str) -> Run:
     read = operands.bits(inst[register], U64 if register != "scc" and operands.lanes_per_wave == 64 else U32)
     distance = 4 * inst.signed("literal")
     if_zero, otherwise = (distance, 0) if state in ("0", "z") else (0, distance)
@@ -108,7 +108,7 @@ def _branch(inst: Instruction, operands: Operands, register: str, state: str) ->
 
 
 @instruction("s_(get|set|swap)pc_b64", "branch")
-def _program_counter(inst: Instruction, operands: Operands, action: str) -> Run:
+def _program_counter(inst: MachineInst, operands: Operands, action: str) -> Run:
     read = operands.bits(inst["src0"], U64) if action != "get" else None
     write = operands.destination(inst["dst"], U64) if action != "set" else None
 

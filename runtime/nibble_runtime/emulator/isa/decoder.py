@@ -37,7 +37,7 @@ _MFMA_ALIASES = ("neg", "neg_hi", "opsel", "clmp")  # VOP3P's names for the bits
 
 
 @dataclass(frozen=True)
-class Instruction:
+class MachineInst:
     """A decoded instruction. Its register fields hold operand codes."""
 
     chip: Chip
@@ -49,7 +49,7 @@ class Instruction:
     consulted: Counter[str] = dataclasses.field(default_factory=Counter)  # The bits of each field that were read.
 
     def __getitem__(self, field: str) -> int:
-        """A field; one that the encoding lacks is zero."""
+        """Reads a field of the instruction. One that the encoding lacks is zero."""
         self.consulted[field] = -1
         return self.fields.get(field, 0)
 
@@ -71,8 +71,8 @@ class Instruction:
         return (self[field] ^ sign) - sign
 
 
-def decode(chip: Chip, code: bytes) -> Instruction:
-    """The instruction at the start of `code`."""
+def decode(chip: Chip, code: bytes) -> MachineInst:
+    """Decodes the instruction at the start of `code`."""
     name, native = _native(chip, code)
     raw, layout = int.from_bytes(native.to_bytes(), "little"), _layout(native.__class__)
     fields = {field: (raw >> low & (1 << width) - 1) * scale + base for field, low, width, scale, base in layout}
@@ -92,16 +92,16 @@ def decode(chip: Chip, code: bytes) -> Instruction:
     if name.startswith(("v_readlane", "v_readfirstlane", "v_s_")):
         fields["dst"] %= VGPR
     widths = {field: width for field, _, width, _, _ in layout}
-    return Instruction(chip, name, encoding, native.size(), _IMPLICIT | fields, widths)
+    return MachineInst(chip, name, encoding, native.size(), _IMPLICIT | fields, widths)
 
 
-def dual_halves(inst: Instruction) -> list[Instruction]:
+def dual_halves(inst: MachineInst) -> list[MachineInst]:
     """The two VOP2 instructions that a VOPD instruction issues together."""
     opcodes = _tables(inst.chip.family.name).VOPDOp
     # The second destination's lowest bit is not stored: it is the opposite of the first's.
     destinations = {"x": inst["vdstx"], "y": VGPR + (inst["vdsty"] << 1 | ~inst["vdstx"] & 1)}
     return [
-        Instruction(
+        MachineInst(
             inst.chip,
             opcodes(inst[f"op{half}"]).name.lower().replace("_dual", ""),
             "VOP2",
@@ -114,7 +114,7 @@ def dual_halves(inst: Instruction) -> list[Instruction]:
 
 
 def describe(chip: Chip, code: bytes) -> str:
-    """The instruction at the start of `code`, for a message."""
+    """Describes the instruction at the start of `code`, for a message."""
     try:
         name, native = _native(chip, code)
         return f"{name}({repr(native).partition('(')[2]}"
@@ -151,7 +151,7 @@ def _tables(family: str) -> Any:
 
 @cache
 def _layout(encoding: type) -> list[tuple[str, int, int, int, int]]:
-    """For each field: its name, lowest bit and width, and the scale and base that make it an operand code."""
+    """An encoding's fields: the name, lowest bit and width of each, and the scale and base of its operand code."""
     from tinygrad.renderer.amd import dsl
 
     scales = {dsl.SBaseField: 2, dsl.SRsrcField: 4}

@@ -6,7 +6,7 @@ import numpy as np
 
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.faults import Violation
-from nibble_runtime.emulator.isa.decoder import Instruction
+from nibble_runtime.emulator.isa.decoder import MachineInst
 from nibble_runtime.emulator.waves import Waves
 
 _NONE = -1
@@ -20,7 +20,7 @@ class Dpp:
     fetch_inactive: bool
 
     @staticmethod
-    def of(inst: Instruction) -> "Dpp":
+    def of(inst: MachineInst) -> "Dpp":
         lane = np.arange(inst.chip.family.wave_size)
         if inst.encoding.endswith("DPP8"):
             selectors = np.array([inst[f"lane_sel_{i}"] for i in range(8)])

@@ -11,14 +11,14 @@ from nibble_runtime.emulator.isa.operands import F16, F32, F64, U16, DType, unsi
 
 
 def fma(a: Array, b: Array, c: Array) -> Array:
-    """a * b + c, rounded once."""
+    """Computes a * b + c, rounded once."""
     if a.dtype == F64:
         return _libm_fma()(a, b, c).astype(F64)
     return fma_to_odd(a, b, c).astype(a.dtype)
 
 
 def fma_to_odd(a: Array, b: Array, c: Array) -> Array:
-    """a * b + c for f32 or f16, in f64 rounded to odd: rounding that again is the same as rounding once."""
+    """Computes a * b + c of f32 or f16 in f64, rounded to odd: rounding that again is the same as rounding once."""
     product, addend = a.astype(F64) * b, c.astype(F64)
     total = product + addend
     share = total - product
@@ -29,7 +29,7 @@ def fma_to_odd(a: Array, b: Array, c: Array) -> Array:
 
 
 def unfused_multiply_add(a: Array, b: Array, c: Array) -> Array:
-    """Rounds twice, and flushes subnormals."""
+    """Computes a * b + c, rounding twice and flushing subnormals."""
     return flushing_add(flush(a) * flush(b), c)
 
 
@@ -44,7 +44,7 @@ def _libm_fma() -> np.ufunc:
 
 
 def min_number(a: Array, b: Array) -> Array:
-    """The smaller, with -0 below +0; a NaN loses."""
+    """The smaller of two numbers, with -0 below +0; a NaN loses."""
     return np.where((a < b) | np.isnan(b) | (a == b) & np.signbit(a), a, b)
 
 
@@ -53,7 +53,7 @@ def max_number(a: Array, b: Array) -> Array:
 
 
 def in_ieee_mode(extreme: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
-    """`min_number` or `max_number` as chips with an IEEE mode have them: a signalling NaN wins, and turns quiet."""
+    """Adapts `min_number` or `max_number` to the IEEE mode, in which a signalling NaN wins, and turns quiet."""
 
     def function(a: Array, b: Array) -> Array:
         result, quiet = extreme(a, b), 1 << np.finfo(a.dtype).nmant - 1
@@ -67,7 +67,7 @@ def in_ieee_mode(extreme: Callable[[Array, Array], Array]) -> Callable[[Array, A
 
 
 def minimum(a: Array, b: Array) -> Array:
-    """The smaller, with -0 below +0; a NaN wins."""
+    """The smaller of two numbers, with -0 below +0; a NaN wins."""
     return np.where((a < b) | np.isnan(a) | (a == b) & np.signbit(a), a, b)
 
 
@@ -76,7 +76,7 @@ def maximum(a: Array, b: Array) -> Array:
 
 
 def median(a: Array, b: Array, c: Array, least: Callable[[Array, Array], Array] = min_number) -> Array:
-    """The middle one, or with a NaN among them the `least`."""
+    """The median of three numbers, or with a NaN among them the `least`."""
     low, high = min_number(a, b), max_number(a, b)
     any_nan = np.isnan(a) | np.isnan(b) | np.isnan(c)
     return np.where(any_nan, least(least(a, b), c), max_number(low, min_number(high, c)))
@@ -87,12 +87,12 @@ def fraction(a: Array) -> Array:
 
 
 def saturate(a: Array) -> Array:
-    """The `clamp` modifier: into [0, 1], with NaN as 0."""
+    """Applies the `clamp` modifier: into [0, 1], with NaN as 0."""
     return np.where(a > 0, np.minimum(a, 1), 0)
 
 
 def to_integer(a: Array, dtype: DType) -> Array:
-    """Truncated and saturated, with NaN as 0."""
+    """Converts to an integer type, truncating and saturating, with NaN as 0."""
     limits = np.iinfo(dtype)
     return np.where(np.isnan(a), 0, np.clip(a.astype(F64), limits.min, limits.max)).astype(dtype)
 
@@ -103,12 +103,12 @@ def to_half_toward_zero(a: Array) -> Array:
 
 
 def transcendental(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """Correctly rounded, where the hardware may be an ulp off. Like the hardware, it flushes f32 subnormals."""
+    """Wraps a function to flush f32 subnormals as the hardware does. It rounds correctly; chips may be an ulp off."""
     return lambda a: flush(function(flush(a).astype(F64)).astype(a.dtype))
 
 
 def flush(a: Array) -> Array:
-    """An f32 subnormal as a zero of the same sign. Other types are left alone."""
+    """Flushes f32 subnormals to zeros of the same sign. Other types are left alone."""
     return np.where(_is_tiny(a), a * 0, a) if a.dtype == F32 else a
 
 
@@ -123,7 +123,7 @@ def _exponent(a: Array) -> Array:
 
 
 def is_in_class(a: Array, classes: Array) -> Array:
-    """Bits 0 to 9: signalling and quiet NaN, then from -infinity through normal, subnormal and zero to +infinity."""
+    """Tests class bits 0 to 9: signalling and quiet NaN, then -infinity, normal, subnormal, zero, on to +infinity."""
     magnitude = (a != 0).astype(np.uint8) + ~_is_tiny(a) + np.isinf(a)
     quiet = (a.view(unsigned(a.dtype)) >> np.finfo(a.dtype).nmant - 1 & 1).astype(np.uint8)
     return classes >> np.where(np.isnan(a), quiet, np.where(np.signbit(a), 5 - magnitude, 6 + magnitude)) & 1 != 0
@@ -135,7 +135,7 @@ _LARGE_QUOTIENT = {F32: 96, F64: 768}
 
 
 def division_scale(value: Array, denominator: Array, numerator: Array) -> tuple[Array, Array]:
-    """`value`, one of the other two, scaled; and whether the quotient needs scaling back."""
+    """Scales `value`, one of the other two, as `v_div_scale` does, and says whether the quotient needs scaling back."""
     dtype = value.dtype
     large = _exponent(numerator) - _exponent(denominator) >= _LARGE_QUOTIENT[dtype]
     tiny_reciprocal = _is_tiny(1 / denominator.astype(np.longdouble), dtype)
@@ -166,7 +166,7 @@ def division_fma(a: Array, b: Array, quotient: Array, scale_back: Array) -> Arra
 
 
 def division_fixup(quotient: Array, denominator: Array, numerator: Array) -> Array:
-    """`quotient`, unless the division is a special case, for which IEEE division gives the hardware's answer."""
+    """Computes `v_div_fixup`: `quotient`, but for special cases, where IEEE division gives the hardware's answer."""
     exact = numerator / denominator
     ordinary = np.isfinite(exact) & (exact != 0)
     return np.where(ordinary, np.copysign(quotient, exact), exact)

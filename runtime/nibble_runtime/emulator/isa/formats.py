@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from nibble_runtime.emulator.access import Array
-from nibble_runtime.emulator.isa.decoder import Instruction
+from nibble_runtime.emulator.isa.decoder import MachineInst
 from nibble_runtime.emulator.isa.operands import F32, F64, U8, U32, unsigned
 
 # The type and the width in bits of each, by its name in mnemonics.
@@ -33,8 +33,8 @@ _FORMATS = {
 SCALES = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
 
 
-def resolve(inst: Instruction, name: str, source: int = 0) -> str:
-    """What `name` means for a source: 8-bit floats depend on the chip, and `iu` on the source's neg bit."""
+def resolve(inst: MachineInst, name: str, source: int = 0) -> str:
+    """Resolves a source's format name: 8-bit floats depend on the chip, and `iu` on the source's neg bit."""
     if name.startswith("iu"):
         return ("i" if inst.bit("neg", source) else "u") + name[2:]
     return f"{name}_fnuz" if name in ("fp8", "bf8") and inst.chip.fnuz else name
@@ -45,7 +45,7 @@ def width(name: str) -> int:
 
 
 def decode(name: str, registers: Array) -> Array:
-    """Registers (count, waves, lanes) as f64 elements (waves, lanes, element), the lowest bits first."""
+    """Decodes registers (count, waves, lanes) to f64 elements (waves, lanes, element), the lowest bits first."""
     dtype, bits = _FORMATS[name]
     data = np.ascontiguousarray(registers.transpose(1, 2, 0)).view(U8)
     if bits == 32:
@@ -59,7 +59,7 @@ def decode(name: str, registers: Array) -> Array:
 
 
 def flushed(name: str, numbers: Array) -> Array:
-    """Decoded `numbers`, with those that are subnormal in the float type `name` as zeros of the same sign."""
+    """Flushes the decoded `numbers` that are subnormal in the float type `name` to zeros of the same sign."""
     return np.where(np.abs(numbers) < float(ml_dtypes.finfo(_FORMATS[name][0]).smallest_normal), numbers * 0, numbers)
 
 

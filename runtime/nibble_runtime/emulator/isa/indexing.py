@@ -12,10 +12,10 @@ import numpy as np
 
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.faults import Unimplemented, Violation
-from nibble_runtime.emulator.isa.decoder import Instruction
+from nibble_runtime.emulator.isa.decoder import MachineInst
 from nibble_runtime.emulator.isa.modifiers import SDWA_PRESERVE
 from nibble_runtime.emulator.isa.operands import Operands
-from nibble_runtime.emulator.isa.steps import Run, Step, build, instruction
+from nibble_runtime.emulator.isa.steps import Run, WaveStep, build, instruction
 from nibble_runtime.emulator.registers import VCC, VGPR
 from nibble_runtime.emulator.waves import Waves
 
@@ -26,7 +26,7 @@ _UNSPECIFIED = r"v_(mfma|accvgpr|swap|permlane)\w+"  # The ISA guides do not say
 
 
 @instruction("s_set_gpr_idx_(on|off|idx|mode)", "salu")
-def _set_indexing(inst: Instruction, operands: Operands, action: str) -> Run:
+def _set_indexing(inst: MachineInst, operands: Operands, action: str) -> Run:
     m0 = inst.chip.family.m0
     index = operands.bits(inst["src0"]) if action in ("on", "idx") else None
     enables = np.full((1, 1), inst["src1" if action == "on" else "literal"]) if action in ("on", "mode") else None
@@ -44,7 +44,7 @@ def _set_indexing(inst: Instruction, operands: Operands, action: str) -> Run:
     return run
 
 
-def in_indexing_mode(inst: Instruction) -> Callable[[Waves], None]:
+def in_indexing_mode(inst: MachineInst) -> Callable[[Waves], None]:
     """Runs a vector ALU instruction on waves of which some have `s_set_gpr_idx_on` in force."""
     step_for = cache(partial(_indexed_step, inst))
 
@@ -55,7 +55,7 @@ def in_indexing_mode(inst: Instruction) -> Callable[[Waves], None]:
     return run
 
 
-def _indexed_step(inst: Instruction, m0: int) -> Step:
+def _indexed_step(inst: MachineInst, m0: int) -> WaveStep:
     enabled = {operand for bit, operand in enumerate(_OPERANDS, _FIRST_ENABLE) if m0 >> bit & 1}
     if enabled and re.fullmatch(_UNSPECIFIED, inst.name):
         raise Unimplemented(f"{inst.name} in the VGPR indexing mode")
@@ -68,13 +68,13 @@ def _indexed_step(inst: Instruction, m0: int) -> Step:
 
 @instruction("(v)_movrel(s|d|sd)_(b32)", "valu")
 @instruction("(s)_movrel(s|d)_(b32|b64)", "salu")
-def _relative_move(inst: Instruction, operands: Operands, unit: str, sides: str, kind: str) -> Run:
+def _relative_move(inst: MachineInst, operands: Operands, unit: str, sides: str, kind: str) -> Run:
     m0, fields = operands.bits(inst.chip.family.m0), [{"s": "src0", "d": "dst"}[side] for side in sides]
     if unit == "v" and min(inst[field] for field in fields) < VGPR:
         raise Violation("the relative source must be a vector register")
 
     @cache
-    def step_for(index: int) -> Step:
+    def step_for(index: int) -> WaveStep:
         if kind == "b64" and index % 2:
             raise Violation(f"M0 must be even to index pairs of registers, not {index}")
         return _moved(inst, f"{unit}_mov_{kind}", fields, index)
@@ -83,16 +83,16 @@ def _relative_move(inst: Instruction, operands: Operands, unit: str, sides: str,
     return lambda waves: _run_for_each(m0(waves)[:, 0], step_for, waves)
 
 
-def _moved(inst: Instruction, name: str, fields: list[str], index: int) -> Step:
-    """The instruction `name` on the operands of `inst`, with `index` added to the registers in `fields`."""
+def _moved(inst: MachineInst, name: str, fields: list[str], index: int) -> WaveStep:
+    """Builds the instruction `name` on the operands of `inst`, with `index` added to the registers in `fields`."""
     for code in (inst[field] for field in fields):
         if code + index >= (2 * VGPR if code >= VGPR else VCC):
             raise Violation(f"the index {index} in M0 leads out of the register file")
     return build(replace(inst, name=name, fields={**inst.fields, **{field: inst[field] + index for field in fields}}))
 
 
-def _run_for_each(m0: Array, step_for: Callable[[int], Step], waves: Waves) -> None:
-    """`m0` has a value for each wave."""
+def _run_for_each(m0: Array, step_for: Callable[[int], WaveStep], waves: Waves) -> None:
+    """Runs an indexed instruction once for each distinct value in `m0`, which has one for each wave."""
     kernel = waves.batch.kernel
     allocated = kernel.vgprs - kernel.agprs
     for value in np.unique(m0).tolist():

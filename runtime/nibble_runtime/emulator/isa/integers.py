@@ -17,7 +17,7 @@ def shift_left(a: Array, count: Array) -> Array:
 
 
 def shift_right(a: Array, count: Array) -> Array:
-    """Arithmetic if `a` is signed."""
+    """Shifts right, arithmetically if `a` is signed."""
     return a >> (count & width(a) - 1).astype(a.dtype)
 
 
@@ -31,7 +31,7 @@ def low24(a: Array) -> Array:
 
 
 def extract(a: Array, offset: Array, count: Array) -> Array:
-    """`count` bits from `offset` on, extended as the type's sign asks."""
+    """Extracts `count` bits from `offset` on, extended as the type's sign asks."""
     spare = (width(a) - np.minimum(count, width(a))).astype(a.dtype)
     return np.where(count == 0, 0, shift_right(a, offset) << spare >> spare)
 
@@ -41,7 +41,7 @@ def reverse(a: Array) -> Array:
 
 
 def trailing_zeros(a: Array) -> Array:
-    """-1 for zero."""
+    """Counts trailing zero bits, and gives -1 for zero."""
     return np.where(a == 0, -1, np.bitwise_count(~a & a - 1).astype(np.int32))
 
 
@@ -68,12 +68,12 @@ def subtract_with_borrow(a: Array, b: Array, borrow: Array | int = 0) -> tuple[A
 
 
 def with_overflow(exact: Array) -> tuple[Array, Array]:
-    """A 64-bit result, and whether it misses i32."""
+    """Pairs a 64-bit result with whether it overflows i32."""
     return exact, exact != exact.astype(np.int32)
 
 
 def multiply_add_wide(a: Array, b: Array, c: Array) -> tuple[Array, Array]:
-    """32 × 32 + 64 bits, and the 65th bit of the result."""
+    """Computes 32 × 32 + 64 bits, and the 65th bit of the result."""
     product = a.astype(c.dtype) * b
     total = product + c
     carry = total.view(U64) < product.view(U64)
@@ -81,7 +81,7 @@ def multiply_add_wide(a: Array, b: Array, c: Array) -> tuple[Array, Array]:
 
 
 def permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
-    """Selectors 0 to 7 pick a byte, 8 to 11 spread the sign of a 16-bit part, 12 gives zero and the rest 0xFF."""
+    """Permutes bytes: selectors 0 to 7 pick a byte, 8 to 11 spread a 16-bit part's sign, 12 is 0 and the rest 0xFF."""
     pool, result = join(low, high), np.zeros((1, 1), U32)
     for shift in range(0, 32, 8):
         selector = selectors >> shift & 0xFF
@@ -94,7 +94,7 @@ def permute_bytes(high: Array, low: Array, selectors: Array) -> Array:
 
 
 def truth_table(table: int, a: Array, b: Array, c: Array) -> Array:
-    """For each bit position, bit `4a + 2b + c` of `table`."""
+    """Looks up bit `4a + 2b + c` of `table`, at each bit position."""
     result = np.zeros((1, 1), a.dtype)
     for row in range(8):
         if table >> row & 1:
@@ -103,5 +103,5 @@ def truth_table(table: int, a: Array, b: Array, c: Array) -> Array:
 
 
 def pack(low: Array, high: Array) -> Array:
-    """A word from the bits of two 16-bit values."""
+    """Packs the bits of two 16-bit values into a word."""
     return high.view(np.uint16).astype(U32) << 16 | low.view(np.uint16)

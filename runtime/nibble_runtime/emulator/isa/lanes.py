@@ -4,7 +4,7 @@ import numpy as np
 
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.faults import Unimplemented
-from nibble_runtime.emulator.isa.decoder import Instruction
+from nibble_runtime.emulator.isa.decoder import MachineInst
 from nibble_runtime.emulator.isa.operands import U32, Operands, Read, join
 from nibble_runtime.emulator.isa.steps import Run, instruction
 from nibble_runtime.emulator.isa.transfers import data_register
@@ -12,7 +12,7 @@ from nibble_runtime.emulator.waits import Pending
 from nibble_runtime.emulator.waves import Waves
 
 
-def _lane_numbers(inst: Instruction) -> Array:
+def _lane_numbers(inst: MachineInst) -> Array:
     return np.arange(inst.chip.family.wave_size, dtype=U32)[None]
 
 
@@ -21,19 +21,19 @@ def _pick(values: Array, lanes: Array) -> Array:
 
 
 @instruction("v_readlane_b32", "valu")
-def _read_lane(inst: Instruction, operands: Operands) -> Run:
+def _read_lane(inst: MachineInst, operands: Operands) -> Run:
     value, lane, write = operands.lanes(inst["src0"]), operands.bits(inst["src1"]), operands.destination(inst["dst"])
     return lambda waves: write(waves, _pick(value(waves), lane(waves)))
 
 
 @instruction("v_readfirstlane_b32", "valu")
-def _read_first_lane(inst: Instruction, operands: Operands) -> Run:
+def _read_first_lane(inst: MachineInst, operands: Operands) -> Run:
     value, write = operands.lanes(inst["src0"]), operands.destination(inst["dst"])
     return lambda waves: write(waves, _pick(value(waves), waves.active_lanes().argmax(axis=1, keepdims=True)))
 
 
 @instruction("v_writelane_b32", "valu")
-def _write_lane(inst: Instruction, operands: Operands) -> Run:
+def _write_lane(inst: MachineInst, operands: Operands) -> Run:
     value, lane, register = operands.bits(inst["src0"]), operands.bits(inst["src1"]), operands.span(inst["dst"], 1)
 
     def run(waves: Waves) -> None:
@@ -43,7 +43,7 @@ def _write_lane(inst: Instruction, operands: Operands) -> Run:
 
 
 @instruction("v_mbcnt_(lo|hi)_u32_b32", "valu")
-def _count_below(inst: Instruction, operands: Operands, half: str) -> Run:
+def _count_below(inst: MachineInst, operands: Operands, half: str) -> Run:
     """Adds the number of bits that are set, in one half of a mask, for the lanes below this one."""
     below = ((np.uint64(1) << _lane_numbers(inst)) - 1 >> 32 * (half == "hi")).astype(U32)
     mask, addend, write = operands.bits(inst["src0"]), operands.bits(inst["src1"]), operands.destination(inst["dst"])
@@ -51,8 +51,8 @@ def _count_below(inst: Instruction, operands: Operands, half: str) -> Run:
 
 
 @instruction("v_permlane(16|32)_swap_b32", "valu")
-def _swap_rows(inst: Instruction, operands: Operands, length: str) -> Run:
-    """The odd runs of `length` lanes in the destination change places with the even runs of the source."""
+def _swap_rows(inst: MachineInst, operands: Operands, length: str) -> Run:
+    """Swaps the odd runs of `length` lanes in the destination with the even runs of the source."""
     lane, codes = _lane_numbers(inst)[0], (inst["dst"], inst["src0"])
     odd, partner = lane & int(length) != 0, lane ^ int(length)
     reads, (write_a, write_b) = [operands.bits(code) for code in codes], [operands.destination(c) for c in codes]
@@ -66,8 +66,8 @@ def _swap_rows(inst: Instruction, operands: Operands, length: str) -> Run:
 
 
 @instruction("v_permlane(x?)16_(var_)?b32", "valu")
-def _permute_rows(inst: Instruction, operands: Operands, across: str, by_lane: str | None) -> Run:
-    """Each lane reads a lane of its own row of 16, or of the other row. op_sel holds DPP's `fi` and `bc`."""
+def _permute_rows(inst: MachineInst, operands: Operands, across: str, by_lane: str | None) -> Run:
+    """Permutes lanes within a row of 16, or from the other row. op_sel holds DPP's `fi` and `bc`."""
     lane = _lane_numbers(inst)
     row = lane & 16 ^ (16 if across else 0)
     value, low, high, old = (operands.bits(inst[field]) for field in ("src0", "src1", "src2", "dst"))
@@ -83,8 +83,8 @@ def _permute_rows(inst: Instruction, operands: Operands, across: str, by_lane: s
     return run
 
 
-def _through_lds(inst: Instruction, operands: Operands, result: Read) -> Run:
-    """These use the crossbar of the LDS and its counter, but not its memory."""
+def _through_lds(inst: MachineInst, operands: Operands, result: Read) -> Run:
+    """Builds a lane permutation that uses the LDS's crossbar and its counter, but not its memory."""
     register = operands.span(data_register(inst, "dst"), 1, loaded=True)
 
     def run(waves: Waves) -> None:
@@ -94,12 +94,12 @@ def _through_lds(inst: Instruction, operands: Operands, result: Read) -> Run:
     return run
 
 
-def _offset(inst: Instruction) -> int:
+def _offset(inst: MachineInst) -> int:
     return inst["offset1"] << 8 | inst["offset0"]
 
 
 @instruction("ds_bpermute_b32", "lds")
-def _pull(inst: Instruction, operands: Operands) -> Run:
+def _pull(inst: MachineInst, operands: Operands) -> Run:
     address, value = operands.bits(inst["addr"]), operands.bits(data_register(inst, "data"))
     return _through_lds(
         inst, operands, lambda waves: _pick(value(waves) * waves.active_lanes(), address(waves) + _offset(inst) >> 2)
@@ -107,7 +107,7 @@ def _pull(inst: Instruction, operands: Operands) -> Run:
 
 
 @instruction("ds_permute_b32", "lds")
-def _push(inst: Instruction, operands: Operands) -> Run:
+def _push(inst: MachineInst, operands: Operands) -> Run:
     address, value = operands.bits(inst["addr"]), operands.bits(data_register(inst, "data"))
 
     def result(waves: Waves) -> Array:
@@ -120,7 +120,7 @@ def _push(inst: Instruction, operands: Operands) -> Run:
 
 
 @instruction("ds_swizzle_b32", "lds")
-def _swizzle(inst: Instruction, operands: Operands) -> Run:
+def _swizzle(inst: MachineInst, operands: Operands) -> Run:
     pattern, lane, value = _offset(inst), _lane_numbers(inst), operands.bits(inst["addr"])
     if pattern >= 0xC000:
         raise Unimplemented("the rotating and FFT swizzles")

@@ -7,7 +7,7 @@ import numpy as np
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.faults import Unimplemented, Violation
 from nibble_runtime.emulator.isa import floats, formats
-from nibble_runtime.emulator.isa.decoder import Instruction
+from nibble_runtime.emulator.isa.decoder import MachineInst
 from nibble_runtime.emulator.isa.modifiers import then
 from nibble_runtime.emulator.isa.operands import U32, Operands, Read, dtype_of
 from nibble_runtime.emulator.isa.steps import Run, instruction
@@ -19,7 +19,7 @@ _BLOCK = 32  # Elements along K that share a scale.
 
 
 def _rows(elements: Array, size: int, runs: int = 1) -> Array:
-    """(waves, size, K) from the elements of each lane.
+    """Assembles a matrix (waves, size, K) from the fragment that each lane holds.
 
     Lane l holds part of row l % size. K is cut into `runs` parts, and the groups of `size` lanes share out each.
     """
@@ -41,7 +41,7 @@ def _accumulate(
     clamp: bool = False,
     flush: bool = False,
 ) -> Run:
-    """D = A B' + C. A lane holds part of a column of C, and the lane groups take turns at `run_length` rows each.
+    """Builds D = A B' + C. A lane holds part of a column of C; lane groups take turns at `run_length` rows each.
 
     With `flush`, subnormals in C and D are zero.
     """
@@ -60,21 +60,21 @@ def _accumulate(
     return run
 
 
-def _mfma_input(inst: Instruction, operands: Operands, index: int, name: str, size: int, k: int, runs: int = 1) -> Read:
+def _mfma_input(inst: MachineInst, operands: Operands, index: int, name: str, size: int, k: int, runs: int = 1) -> Read:
     code = inst[f"src{index}"] + (AGPR - VGPR) * inst.bit("acc", index)
     read = operands.block(code, size * k * formats.width(name) // (64 * 32))
     rows = then(read, lambda registers: _rows(formats.decode(name, registers), size, runs))
     return then(rows, partial(formats.flushed, name)) if inst.chip.flushes_subnormals(inst.name) else rows
 
 
-def _mfma_accumulate(inst: Instruction, operands: Operands, a: Read, b: Read, kind: str, size: int) -> Run:
+def _mfma_accumulate(inst: MachineInst, operands: Operands, a: Read, b: Read, kind: str, size: int) -> Run:
     addend, result = (code + (AGPR - VGPR) * inst["acc_cd"] * (code >= VGPR) for code in (inst["src2"], inst["dst"]))
     flush = inst.chip.flushes_subnormals(inst.name)
     return _accumulate(operands, a, b, addend=addend, result=result, kind=kind, size=size, run_length=4, flush=flush)
 
 
 @instruction(r"v_mfma_(f32|i32)_(16|32)x\2x(\d+)_(f32|b?f16|i8|fp8|bf8)(?:_(fp8|bf8))?", "matrix")
-def _mfma(inst: Instruction, operands: Operands, kind: str, size: str, k: str, left: str, right: str | None) -> Run:
+def _mfma(inst: MachineInst, operands: Operands, kind: str, size: str, k: str, left: str, right: str | None) -> Run:
     if inst["cbsz"] or inst["abid"] or inst["blgp"]:
         raise Unimplemented("the broadcasts that cbsz, abid and blgp ask for")
     names = (formats.resolve(inst, name) for name in (left, right or left))
@@ -83,7 +83,7 @@ def _mfma(inst: Instruction, operands: Operands, kind: str, size: str, k: str, l
 
 
 @instruction(r"v_mfma_(scale_)?f32_(16|32)x\2x(\d+)_f8f6f4", "matrix")
-def _mfma_f8f6f4(inst: Instruction, operands: Operands, scaled: str | None, size: str, k: str) -> Run:
+def _mfma_f8f6f4(inst: MachineInst, operands: Operands, scaled: str | None, size: str, k: str) -> Run:
     if scaled and inst["abid"] != 1:
         raise Unimplemented(f"a scaled MFMA with abid {inst['abid']}")
 
@@ -98,8 +98,8 @@ def _mfma_f8f6f4(inst: Instruction, operands: Operands, scaled: str | None, size
     return _mfma_accumulate(inst, operands, matrix(0, inst["cbsz"]), matrix(1, inst["blgp"]), "f32", int(size))
 
 
-def _scale_bytes(inst: Instruction, operands: Operands, index: int) -> Read:
-    """op_sel picks a byte of a vector register. A scalar or a constant is taken for an f32, and gives its exponent."""
+def _scale_bytes(inst: MachineInst, operands: Operands, index: int) -> Read:
+    """Reads scales: the byte of a VGPR that op_sel picks, or the exponent of a scalar or a constant taken as f32."""
     code = inst[f"scale_src{index}"]
     byte = inst.bit("opsel", index) + 2 * inst.bit("opsel_hi", index)
     shift = 8 * byte if code >= VGPR else 23
@@ -107,7 +107,7 @@ def _scale_bytes(inst: Instruction, operands: Operands, index: int) -> Read:
 
 
 def _scaled(matrix: Read, scale_bytes: Read, size: int) -> Read:
-    """Lane group g holds the scales of block g."""
+    """Applies block scales to a matrix operand. Lane group g holds the scales of block g."""
 
     def read(waves: Waves) -> Array:
         rows, scales = matrix(waves), _rows(formats.SCALES[scale_bytes(waves)][..., None], size)
@@ -117,7 +117,7 @@ def _scaled(matrix: Read, scale_bytes: Read, size: int) -> Read:
 
 
 @instruction(r"v_wmma_(f32|i32)_16x16x(16|32)_(b?f16|iu8|iu4|fp8|bf8)(?:_(fp8|bf8))?", "matrix")
-def _wmma(inst: Instruction, operands: Operands, kind: str, k: str, left: str, right: str | None) -> Run:
+def _wmma(inst: MachineInst, operands: Operands, kind: str, k: str, left: str, right: str | None) -> Run:
     repeats = inst.chip.family.wmma_repeats_inputs
 
     def matrix(index: int, name: str) -> Read:

@@ -7,7 +7,7 @@ import numpy as np
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.faults import Violation
 from nibble_runtime.emulator.isa import floats
-from nibble_runtime.emulator.isa.decoder import Instruction
+from nibble_runtime.emulator.isa.decoder import MachineInst
 from nibble_runtime.emulator.isa.operands import U32, DType, Operands, Read, Write, unsigned
 from nibble_runtime.emulator.isa.operations import Function, Operation, Slot
 from nibble_runtime.emulator.registers import VGPR
@@ -22,7 +22,7 @@ def then(read: Read, change: Callable[[Array], Array]) -> Read:
     return lambda waves: change(read(waves))
 
 
-def source(inst: Instruction, operands: Operands, slot: Slot) -> Read:
+def source(inst: MachineInst, operands: Operands, slot: Slot) -> Read:
     """Reads a source as its type."""
     dtype, code = slot.dtype, inst[slot.field]
     if dtype is None:
@@ -43,7 +43,7 @@ def source(inst: Instruction, operands: Operands, slot: Slot) -> Read:
 
 
 def signed_view(bits: Read, dtype: DType, absolute: bool, negate: bool) -> Read:
-    """`bits` as `dtype`, after clearing and flipping the sign bit as asked."""
+    """Views `bits` as `dtype`, after clearing and flipping the sign bit as asked."""
     sign = 1 << dtype.itemsize * 8 - 1
     if absolute:
         bits = then(bits, lambda a: a & sign - 1)
@@ -52,7 +52,7 @@ def signed_view(bits: Read, dtype: DType, absolute: bool, negate: bool) -> Read:
     return bits if dtype.kind == "u" else lambda waves: bits(waves).view(dtype)
 
 
-def selected_part(inst: Instruction, operands: Operands, field: str, dtype: DType) -> Read:
+def selected_part(inst: MachineInst, operands: Operands, field: str, dtype: DType) -> Read:
     """The byte or half that SDWA selects from a source, extended to 32 bits."""
     shift, width = _SDWA_FIELDS[inst[f"{field}_sel"]]
     extension = np.int32 if inst[f"{field}_sext"] else np.uint32
@@ -60,7 +60,7 @@ def selected_part(inst: Instruction, operands: Operands, field: str, dtype: DTyp
     return then(word, lambda a: ((a << 32 - shift - width).view(extension) >> 32 - width).view(U32))
 
 
-def result(inst: Instruction, operands: Operands, slot: Slot) -> Write:
+def result(inst: MachineInst, operands: Operands, slot: Slot) -> Write:
     """Casts a result to its type and writes it."""
     dtype = slot.dtype
     if dtype is None:
@@ -69,7 +69,7 @@ def result(inst: Instruction, operands: Operands, slot: Slot) -> Write:
     return lambda waves, value: write(waves, value.astype(dtype, copy=False).view(bits))
 
 
-def with_output_modifiers(inst: Instruction, operation: Operation) -> Function:
+def with_output_modifiers(inst: MachineInst, operation: Operation) -> Function:
     """The operation's function, followed by clamp."""
     if inst["omod"]:
         raise Violation("omod has no effect in the IEEE mode or while subnormals are kept")
@@ -89,7 +89,7 @@ def with_output_modifiers(inst: Instruction, operation: Operation) -> Function:
     return saturating
 
 
-def half_operand(inst: Instruction, field: str) -> tuple[int, bool]:
+def half_operand(inst: MachineInst, field: str) -> tuple[int, bool]:
     """The register of a 16-bit operand, and whether the operand is its high half."""
     code = inst[field]
     if inst.encoding.startswith("VOP3"):
@@ -99,7 +99,7 @@ def half_operand(inst: Instruction, field: str) -> tuple[int, bool]:
     return code, False
 
 
-def _destination(inst: Instruction, operands: Operands, field: str, dtype: DType) -> Write:
+def _destination(inst: MachineInst, operands: Operands, field: str, dtype: DType) -> Write:
     if "dst_sel" in inst.fields:
         return _sdwa_destination(inst, operands)
     if dtype.itemsize == 2 and inst[field] >= VGPR and _keeps_other_half(inst):
@@ -108,12 +108,12 @@ def _destination(inst: Instruction, operands: Operands, field: str, dtype: DType
     return operands.destination(inst[field], dtype)
 
 
-def _keeps_other_half(inst: Instruction) -> bool:
-    """On CDNA, the 16-bit instructions from before op_sel clear the high half."""
+def _keeps_other_half(inst: MachineInst) -> bool:
+    """Whether a 16-bit result preserves the register's other half. On CDNA, instructions older than op_sel clear it."""
     return inst.chip.family.true16 or (inst["op"] >= _FIRST_VOP3_ONLY_OPCODE and "legacy" not in inst.name)
 
 
-def _sdwa_destination(inst: Instruction, operands: Operands) -> Write:
+def _sdwa_destination(inst: MachineInst, operands: Operands) -> Write:
     shift, width = _SDWA_FIELDS[inst["dst_sel"]]
     if inst["dst_unused"] == SDWA_PRESERVE:
         return operands.field_destination(inst["dst"], shift, width)

@@ -4,22 +4,22 @@ import numpy as np
 
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.isa import formats, modifiers
-from nibble_runtime.emulator.isa.decoder import Instruction
+from nibble_runtime.emulator.isa.decoder import MachineInst
 from nibble_runtime.emulator.isa.operands import F32, U32, U64, Operands, Read
 from nibble_runtime.emulator.isa.operations import Slot
 from nibble_runtime.emulator.isa.steps import Run, instruction
 from nibble_runtime.emulator.waves import Waves
 
 
-def _scale(inst: Instruction, operands: Operands, field: str, scaled: str | None) -> Read:
+def _scale(inst: MachineInst, operands: Operands, field: str, scaled: str | None) -> Read:
     if not scaled:
         return lambda waves: np.ones((1, 1))
     return modifiers.then(operands.bits(inst[field], F32), lambda bits: formats.SCALES[bits >> 23 & 0xFF])
 
 
 @instruction("v_cvt_(scalef32_)?(pk_)?(f32|f16|bf16)_(fp8|bf8|fp4)", "valu")
-def _widen(inst: Instruction, operands: Operands, scaled: str | None, pair: str | None, wide: str, name: str) -> Run:
-    """One or two elements, from the part of a register that op_sel or SDWA picks."""
+def _widen(inst: MachineInst, operands: Operands, scaled: str | None, pair: str | None, wide: str, name: str) -> Run:
+    """Widens one or two elements, from the part of a register that op_sel or SDWA picks."""
     narrow, count = formats.resolve(inst, name), 2 if pair else 1
     bits, wide_bits = formats.width(narrow), formats.width(wide)
     if "SDWA" in inst.encoding:
@@ -48,8 +48,8 @@ def _widen(inst: Instruction, operands: Operands, scaled: str | None, pair: str 
 
 
 @instruction("v_cvt_(scalef32_)?pk_(fp8|bf8|fp4)_(f32|f16|bf16)", "valu")
-def _narrow(inst: Instruction, operands: Operands, scaled: str | None, name: str, wide: str) -> Run:
-    """Two elements, into the part of a register that op_sel picks."""
+def _narrow(inst: MachineInst, operands: Operands, scaled: str | None, name: str, wide: str) -> Run:
+    """Narrows two elements, into the part of a register that op_sel picks."""
     narrow = formats.resolve(inst, name)
     if wide == "f32":
         reads = [modifiers.source(inst, operands, Slot(f"src{i}", F32)) for i in (0, 1)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.faults import Unimplemented
-from nibble_runtime.emulator.isa.decoder import Instruction
+from nibble_runtime.emulator.isa.decoder import MachineInst
 from nibble_runtime.emulator.registers import EXEC, LITERAL, SCC, VGPR
 from nibble_runtime.emulator.waves import Waves, unpack_lanes
 
@@ -43,7 +43,7 @@ class Operands:
     each that a memory operation fills later. What a reader returns may be a view of the registers.
     """
 
-    def __init__(self, inst: Instruction) -> None:
+    def __init__(self, inst: MachineInst) -> None:
         self._literal = inst["literal"]
         self._family = inst.chip.family
         self.lanes_per_wave = self._family.wave_size
@@ -52,7 +52,7 @@ class Operands:
         self.loaded = 0
 
     def bits(self, code: int, dtype: DType = U32) -> Read:
-        """One register, or two for a 64-bit `dtype`, as unsigned integers. A constant is encoded for `dtype`."""
+        """Reads one register, or two for a 64-bit `dtype`, as unsigned integers. A constant is encoded for `dtype`."""
         if not self._is_register(code):
             constant = np.full((1, 1), self._constant(code, dtype), U64).astype(U64 if dtype.itemsize == 8 else U32)
             return lambda waves: constant
@@ -65,19 +65,19 @@ class Operands:
         return lambda waves: waves.vectors[code - VGPR, waves.rows]
 
     def half(self, code: int, dtype: DType, high: bool) -> Read:
-        """The bits of one half of an operand that holds two values of `dtype`."""
+        """Reads the bits of one half of an operand that holds two values of `dtype`."""
         if dtype.itemsize == 4:
             return self.bits(code + high if self._is_register(code) else code, dtype)
         word = self.bits(code, dtype)
         return (lambda waves: (word(waves) >> 16).astype(U16)) if high else (lambda waves: word(waves).astype(U16))
 
     def lanes(self, code: int) -> Read:
-        """A 32-bit operand with a value for every lane, even if it is scalar."""
+        """Reads a 32-bit operand with a value for every lane, even if it is scalar."""
         bits = self.bits(code)
         return bits if code >= VGPR else lambda waves: np.broadcast_to(bits(waves), waves.shape)
 
     def block(self, code: int, count: int) -> Read:
-        """Consecutive vector registers, or a constant repeated, in the shape (count, waves, lanes)."""
+        """Reads consecutive vector registers, or a constant repeated, in the shape (count, waves, lanes)."""
         if code < VGPR:
             bits = self.bits(code)
             return lambda waves: np.broadcast_to(bits(waves), (count, *waves.shape))
@@ -85,12 +85,12 @@ class Operands:
         return lambda waves: waves.vectors[registers, waves.rows]
 
     def mask(self, code: int) -> Read:
-        """A boolean for each lane."""
+        """Reads a lane mask, as a boolean for each lane."""
         bits = self.bits(code, self._mask_type)
         return lambda waves: unpack_lanes(bits(waves))
 
     def span(self, code: int, count: int, *, loaded: bool = False) -> slice:
-        """Where `count` registers from `code` on lie in their register file."""
+        """Notes the use of `count` registers from `code` on, and returns their slice of the register file."""
         if loaded:
             self.loaded |= (1 << count) - 1 << code
         else:

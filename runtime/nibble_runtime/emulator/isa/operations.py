@@ -45,7 +45,7 @@ def find_operation(name: str) -> Operation:
 
 
 def define(names: str, signature: str, function: Function, types: str = "") -> None:
-    """Define an operation under each of its names, which differ between families, and for each of `types`."""
+    """Defines an operation under each of its names, which differ between families, and for each of `types`."""
     for suffix in types.split() or [""]:
         sources, results = (side.split() for side in signature.replace("T", suffix).split("->"))
         operation = Operation(
@@ -82,7 +82,7 @@ def _twice(function: Function) -> Function:
 
 
 def _nonzero(function: Function) -> Function:
-    """Also sets SCC if the result is not zero."""
+    """Extends an operation to set SCC if its result is not zero."""
     return lambda *sources: (result := function(*sources), result != 0)
 
 

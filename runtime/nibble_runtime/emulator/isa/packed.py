@@ -5,20 +5,20 @@ import numpy as np
 from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.faults import Unimplemented
 from nibble_runtime.emulator.isa import floats, formats, integers, modifiers
-from nibble_runtime.emulator.isa.decoder import Instruction
+from nibble_runtime.emulator.isa.decoder import MachineInst
 from nibble_runtime.emulator.isa.operands import F16, F32, U32, U64, Operands, Read, dtype_of, join, unsigned
 from nibble_runtime.emulator.isa.operations import Slot, find_operation
 from nibble_runtime.emulator.isa.steps import Run, instruction
 from nibble_runtime.emulator.waves import Waves
 
 
-def _high_selectors(inst: Instruction) -> int:
+def _high_selectors(inst: MachineInst) -> int:
     return inst["opsel_hi"] | inst["opsel_hi2"] << 2 if "opsel_hi" in inst.fields else 0b111
 
 
 @instruction(r"v_pk_(?!mov)(\w+_([fiub]\d+))", "valu")
-def _packed(inst: Instruction, operands: Operands, name: str, kind: str) -> Run:
-    """An operation on both halves. op_sel and neg shape the sources of the low result, their `_hi` twins the high."""
+def _packed(inst: MachineInst, operands: Operands, name: str, kind: str) -> Run:
+    """Builds a packed operation. op_sel and neg shape the sources of the low half, their `_hi` twins the high."""
     operation, dtype = find_operation(f"v_{name}"), dtype_of(kind)
     function = modifiers.with_output_modifiers(inst, operation)
 
@@ -42,15 +42,15 @@ def _packed(inst: Instruction, operands: Operands, name: str, kind: str) -> Run:
 
 
 @instruction("v_pk_mov_b32", "valu")
-def _packed_move(inst: Instruction, operands: Operands) -> Run:
+def _packed_move(inst: MachineInst, operands: Operands) -> Run:
     low, high = (operands.half(inst[f"src{i}"], U32, inst.bit("opsel", i)) for i in (0, 1))
     write = operands.destination(inst["dst"], U64)
     return lambda waves: write(waves, join(low(waves), high(waves)))
 
 
 @instruction("v_(?:mad|fma)_mix(_f32|lo_f16|hi_f16)", "valu")
-def _mixed_fma(inst: Instruction, operands: Operands, result: str) -> Run:
-    """op_sel_hi makes a source f16, op_sel picks its half, and neg_hi stands for abs. It is fused under either name."""
+def _mixed_fma(inst: MachineInst, operands: Operands, result: str) -> Run:
+    """Builds a mixed FMA, always fused: op_sel_hi makes a source f16, op_sel picks its half, neg_hi is abs."""
 
     def source(i: int) -> Read:
         code, is_half = inst[f"src{i}"], _high_selectors(inst) >> i & 1
@@ -69,8 +69,8 @@ def _mixed_fma(inst: Instruction, operands: Operands, result: str) -> Run:
 
 
 @instruction(r"v_dot\d(c|acc)?_([fiu]32)_([a-z]+\d+)(?:_([a-z]+8))?", "valu")
-def _dot(inst: Instruction, operands: Operands, in_place: str | None, kind: str, left: str, right: str | None) -> Run:
-    """The sum of the products of the elements of two registers, and a third."""
+def _dot(inst: MachineInst, operands: Operands, in_place: str | None, kind: str, left: str, right: str | None) -> Run:
+    """Builds a dot product of the elements of two registers, plus a third."""
     if _high_selectors(inst) & 3 != 3:
         raise Unimplemented(f"opsel_hi on {inst.name}")
     dtype, clamp, flush = dtype_of(kind), inst["clmp"], inst.chip.flushes_subnormals(inst.name)

@@ -11,7 +11,7 @@ from nibble_runtime.emulator.access import Array
 from nibble_runtime.emulator.chips import Chip
 from nibble_runtime.emulator.counters import InstructionClass
 from nibble_runtime.emulator.faults import Unimplemented, Violation
-from nibble_runtime.emulator.isa.decoder import LONGEST_INSTRUCTION, Instruction, decode
+from nibble_runtime.emulator.isa.decoder import LONGEST_INSTRUCTION, MachineInst, decode
 from nibble_runtime.emulator.isa.operands import Operands
 from nibble_runtime.emulator.registers import register_name
 from nibble_runtime.emulator.waits import QUEUES, Queue
@@ -32,10 +32,10 @@ _LOADS = {"vmem": "a vector memory load", "lds": "an LDS read", "smem": "a scala
 
 
 @dataclass(frozen=True)
-class Step:
+class WaveStep:
     """An instruction, ready to run. `touched` and `loaded` have a bit for each operand code, as in `Operands`."""
 
-    inst: Instruction
+    inst: MachineInst
     kind: InstructionClass
     queue: Queue | None
     touched: int
@@ -50,12 +50,12 @@ class Step:
 
 
 _builders: list[tuple[str, InstructionClass, Builder]] = []
-_translated: defaultdict[Chip, dict[bytes, Step]] = defaultdict(dict)
+_translated: defaultdict[Chip, dict[bytes, WaveStep]] = defaultdict(dict)
 _MOST_TRANSLATED = 100_000
 
 
 def instruction(pattern: str, kind: InstructionClass, *, last_resort: bool = False) -> Callable[[Builder], Builder]:
-    """Register a builder for the instructions whose whole name matches `pattern`."""
+    """Registers a builder for the instructions whose whole name matches `pattern`."""
 
     def register(builder: Builder) -> Builder:
         _builders.insert(len(_builders) if last_resort else 0, (pattern, kind, builder))
@@ -64,8 +64,8 @@ def instruction(pattern: str, kind: InstructionClass, *, last_resort: bool = Fal
     return register
 
 
-def translate(chip: Chip, code: bytes) -> Step:
-    """The step for the instruction at the start of `code`. Steps know no address, so all kernels share them."""
+def translate(chip: Chip, code: bytes) -> WaveStep:
+    """Translates the instruction at the start of `code`. A step knows no address, so all kernels share it."""
     known = _translated[chip]
     for size in range(4, LONGEST_INSTRUCTION + 1, 4):
         if step := known.get(code[:size]):
@@ -77,15 +77,15 @@ def translate(chip: Chip, code: bytes) -> Step:
     return step
 
 
-def build(inst: Instruction) -> Step:
-    """The step for a decoded instruction. A modifier that its builder did not consult is refused, never ignored."""
+def build(inst: MachineInst) -> WaveStep:
+    """Builds a decoded instruction's step. A modifier that its builder did not consult is refused, not ignored."""
     kind, builder, groups = _find(inst.name)
     operands = Operands(inst)
     run = builder(inst, operands, *groups)
     if ignored := inst.ignored_modifiers():
         raise Unimplemented(f"{' and '.join(ignored)} on {inst.name}")
     queue = next((queue for queue in QUEUES if queue == kind), None)
-    return Step(inst, kind, queue, operands.touched, operands.loaded, run)
+    return WaveStep(inst, kind, queue, operands.touched, operands.loaded, run)
 
 
 @cache

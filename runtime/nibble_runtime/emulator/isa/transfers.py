@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from nibble_runtime.emulator import banks
-from nibble_runtime.emulator.access import Access, Array
+from nibble_runtime.emulator.access import Array, MemoryAccess
 from nibble_runtime.emulator.faults import Unimplemented, Violation
-from nibble_runtime.emulator.isa.addressing import Locate, Target, in_lds, locate, select
-from nibble_runtime.emulator.isa.decoder import Instruction
+from nibble_runtime.emulator.isa.addressing import LaneAddresses, Locate, in_lds, locate, select
+from nibble_runtime.emulator.isa.decoder import MachineInst
 from nibble_runtime.emulator.isa.operands import U8, U32, U64, Operands, Read
 from nibble_runtime.emulator.isa.steps import Run, instruction
 from nibble_runtime.emulator.lds import LdsWrite
@@ -24,14 +24,14 @@ _WORDS |= {f"dwordx{count}": f"b{32 * count}" for count in (2, 3, 4, 8, 16)}
 
 @dataclass(frozen=True)
 class _Width:
-    """What the end of a mnemonic says, in either family's spelling: `sbyte_d16_hi` and `d16_hi_i8` are the same."""
+    """The width that a mnemonic's end names, in either spelling: `sbyte_d16_hi` and `d16_hi_i8` are the same."""
 
     size: int
     signed: bool
     half: int | None  # The shift of the half of a register that a d16 form uses.
 
     @staticmethod
-    def parse(inst: Instruction, suffix: str) -> "_Width":
+    def parse(inst: MachineInst, suffix: str) -> "_Width":
         word = re.sub("_?d16(_hi)?_?", "", suffix)
         match = re.fullmatch(r"([bui])(\d+)", _WORDS.get(word, word))
         if not match:
@@ -43,51 +43,51 @@ class _Width:
         return -(-self.size // 4)
 
     def words(self, data: Array) -> Array:
-        """Bytes (waves, lanes, size) as registers (count, waves, lanes)."""
+        """Converts bytes (waves, lanes, size) to registers (count, waves, lanes)."""
         if self.size < 4:
             data = data.view(f"{'i' if self.signed else 'u'}{self.size}").astype(U32)
         return data.view(U32).transpose(2, 0, 1)
 
 
-def data_register(inst: Instruction, field: str) -> int:
+def data_register(inst: MachineInst, field: str) -> int:
     return inst[field] + (AGPR - VGPR) * inst["acc"]
 
 
 def as_bytes(registers: Array) -> Array:
-    """Registers (count, waves, lanes) as bytes (waves, lanes, size)."""
+    """Converts registers (count, waves, lanes) to bytes (waves, lanes, size)."""
     return np.ascontiguousarray(registers.transpose(1, 2, 0)).view(U8)
 
 
-def count_traffic(waves: Waves, target: Target, access: Access, reading: bool) -> None:
+def count_traffic(waves: Waves, location: LaneAddresses, access: MemoryAccess, reading: bool) -> None:
     counters = waves.batch.counters
     moved = counters.bytes_read if reading else counters.bytes_written
-    moved[target.memory.name] += access.addresses.size * access.size
-    if counters.bank_conflicts is not None and target.memory is waves.batch.lds:
+    moved[location.memory.name] += access.addresses.size * access.size
+    if counters.bank_conflicts is not None and location.memory is waves.batch.lds:
         counters.bank_conflicts += banks.conflicts(waves.batch.chip, access, reading)
 
 
-def _fetch(waves: Waves, target: Target, size: int) -> Array:
-    """Bytes (waves, lanes, size); zero where nothing is read."""
+def _fetch(waves: Waves, location: LaneAddresses, size: int) -> Array:
+    """Loads bytes (waves, lanes, size), with zeros where nothing is read."""
     data = np.zeros((*waves.shape, size), U8)
-    for access, lanes, part in target.pieces(waves, size):
-        piece = target.memory.read(access)
-        count_traffic(waves, target, access, reading=True)
+    for access, lanes, part in location.pieces(waves, size):
+        piece = location.memory.read(access)
+        count_traffic(waves, location, access, reading=True)
         if lanes is None:
             return piece.reshape(data.shape)
         data[lanes, part] = piece
     return data
 
 
-def _put(waves: Waves, target: Target, data: Array) -> tuple[LdsWrite, ...]:
+def _put(waves: Waves, location: LaneAddresses, data: Array) -> tuple[LdsWrite, ...]:
     accesses = []
-    for access, lanes, part in target.pieces(waves, data.shape[2]):
-        target.memory.write(access, select(data, lanes)[:, part])
-        count_traffic(waves, target, access, reading=False)
+    for access, lanes, part in location.pieces(waves, data.shape[2]):
+        location.memory.write(access, select(data, lanes)[:, part])
+        count_traffic(waves, location, access, reading=False)
         accesses.append(access)
-    return tuple(LdsWrite(access, direct=False) for access in accesses if target.memory is waves.batch.lds)
+    return tuple(LdsWrite(access, direct=False) for access in accesses if location.memory is waves.batch.lds)
 
 
-def _load_registers(inst: Instruction, operands: Operands, queue: Queue, count: int, words: Read) -> Run:
+def _load_registers(inst: MachineInst, operands: Operands, queue: Queue, count: int, words: Read) -> Run:
     field = "data" if inst.name.startswith("buffer") else "dst"
     registers = operands.span(data_register(inst, field), count, loaded=True)
     pending = Pending(operands.loaded)
@@ -101,7 +101,7 @@ def _load_registers(inst: Instruction, operands: Operands, queue: Queue, count: 
 
 @instruction(rf"{_VMEM}_load_(?!lds)(\w+)", "vmem")
 @instruction(r"(ds)_(?:read|load)_([bui]\d+(?:_d16\w*)?)", "lds")
-def _load(inst: Instruction, operands: Operands, space: str, suffix: str) -> Run:
+def _load(inst: MachineInst, operands: Operands, space: str, suffix: str) -> Run:
     if inst["lds"]:
         return _load_to_lds(inst, operands, space, suffix)
     width, find = _Width.parse(inst, suffix), locate(inst, operands, space)
@@ -120,7 +120,7 @@ def _load(inst: Instruction, operands: Operands, space: str, suffix: str) -> Run
 
 @instruction(rf"{_VMEM}_store_(\w+)", "vmem")
 @instruction(r"(ds)_(?:write|store)_(b\d+\w*)", "lds")
-def _store(inst: Instruction, operands: Operands, space: str, suffix: str) -> Run:
+def _store(inst: MachineInst, operands: Operands, space: str, suffix: str) -> Run:
     width, find = _Width.parse(inst, suffix), locate(inst, operands, space)
     read, start = operands.block(data_register(inst, "data"), width.registers), (width.half or 0) // 8
 
@@ -134,26 +134,26 @@ def _store(inst: Instruction, operands: Operands, space: str, suffix: str) -> Ru
     return run
 
 
-def _two_places(inst: Instruction, operands: Operands, far: str | None, size: int) -> list[Locate]:
+def _two_locators(inst: MachineInst, operands: Operands, far: str | None, size: int) -> list[Locate]:
     return [in_lds(inst, operands, inst[field] * size * (64 if far else 1)) for field in ("offset0", "offset1")]
 
 
 @instruction("ds_(?:read2|load_2addr)(st64|_stride64)?_(b32|b64)", "lds")
-def _load_two(inst: Instruction, operands: Operands, far: str | None, suffix: str) -> Run:
+def _load_two(inst: MachineInst, operands: Operands, far: str | None, suffix: str) -> Run:
     width = _Width.parse(inst, suffix)
-    places = _two_places(inst, operands, far, width.size)
+    locators = _two_locators(inst, operands, far, width.size)
 
     def words(waves: Waves) -> Array:
-        return np.concatenate([width.words(_fetch(waves, find(waves), width.size)) for find in places])
+        return np.concatenate([width.words(_fetch(waves, find(waves), width.size)) for find in locators])
 
     return _load_registers(inst, operands, "lds", 2 * width.registers, words)
 
 
 @instruction("ds_(?:write2|store_2addr)(st64|_stride64)?_(b32|b64)", "lds")
-def _store_two(inst: Instruction, operands: Operands, far: str | None, suffix: str) -> Run:
+def _store_two(inst: MachineInst, operands: Operands, far: str | None, suffix: str) -> Run:
     width = _Width.parse(inst, suffix)
     reads = [operands.block(data_register(inst, field), width.registers) for field in ("data", "data1")]
-    stores = list(zip(_two_places(inst, operands, far, width.size), reads, strict=True))
+    stores = list(zip(_two_locators(inst, operands, far, width.size), reads, strict=True))
 
     def run(waves: Waves) -> None:
         first, second = (_put(waves, find(waves), as_bytes(read(waves))) for find, read in stores)
@@ -163,8 +163,8 @@ def _store_two(inst: Instruction, operands: Operands, far: str | None, suffix: s
 
 
 @instruction("ds_read_b64_tr_b(4|8|16)", "lds")
-def _load_transposed(inst: Instruction, operands: Operands, bits: str) -> Run:
-    """The elements that 16 lanes point at form a matrix of 16 columns, and each lane receives a column."""
+def _load_transposed(inst: MachineInst, operands: Operands, bits: str) -> Run:
+    """Builds a transposing LDS read: 16 lanes point at a matrix of 16 columns, and each receives a column."""
     find = locate(inst, operands, "ds")
 
     def transpose(elements: Array) -> Array:
@@ -186,18 +186,18 @@ def _load_transposed(inst: Instruction, operands: Operands, bits: str) -> Run:
 
 
 @instruction(r"(global|scratch)_load_lds_(\w+)", "vmem")
-def _load_to_lds(inst: Instruction, operands: Operands, space: str, suffix: str) -> Run:
-    """Lanes land side by side from M0 on, in slots of 4 or 16 bytes. The instruction's offset moves both ends."""
+def _load_to_lds(inst: MachineInst, operands: Operands, space: str, suffix: str) -> Run:
+    """Builds a direct-to-LDS load, into adjacent slots of 4 or 16 bytes from M0 on. The offset moves both ends."""
     width, find = _Width.parse(inst, suffix), locate(inst, operands, space)
     base, offset = operands.bits(inst.chip.family.m0), inst["offset"] if space == "buffer" else inst.signed("offset")
     slots = offset + np.arange(operands.lanes_per_wave) * (4 if width.size <= 4 else 16)
 
     def run(waves: Waves) -> None:
         data = as_bytes(width.words(_fetch(waves, find(waves), width.size)))
-        target, writes = Target(waves.batch.lds, base(waves) + slots & 0xFFFFFFFF), []
-        for access, lanes, _ in target.pieces(waves, data.shape[2]):
+        location, writes = LaneAddresses(waves.batch.lds, base(waves) + slots & 0xFFFFFFFF), []
+        for access, lanes, _ in location.pieces(waves, data.shape[2]):
             waves.batch.lds.write(access, select(data, lanes), direct=True)
-            count_traffic(waves, target, access, reading=False)
+            count_traffic(waves, location, access, reading=False)
             writes.append(LdsWrite(access, direct=True))
         waves.issue("vmem", Pending(writes=tuple(writes)))
 
@@ -205,7 +205,7 @@ def _load_to_lds(inst: Instruction, operands: Operands, space: str, suffix: str)
 
 
 @instruction(r"s_load_(\w+)", "smem")
-def _load_scalars(inst: Instruction, operands: Operands, suffix: str) -> Run:
+def _load_scalars(inst: MachineInst, operands: Operands, suffix: str) -> Run:
     width, base = _Width.parse(inst, suffix), operands.bits(inst["sbase"], U64)
     if "imm" not in inst.fields:
         offset, codes = inst.signed("offset"), [inst["soffset"]]
@@ -219,7 +219,7 @@ def _load_scalars(inst: Instruction, operands: Operands, suffix: str) -> Run:
 
     def run(waves: Waves) -> None:
         addresses = sum((index(waves) for index in indices), base(waves).view(np.int64) + offset)
-        access = Access(addresses[:, 0], waves.threads[:, 0], width.size)
+        access = MemoryAccess(addresses[:, 0], waves.threads[:, 0], width.size)
         access.refuse(access.addresses % min(width.size, 4) != 0, "reads", ", which is misaligned for a scalar load")
         waves.scalars[registers, waves.rows] = width.words(waves.batch.memory.read_widened(access)[:, None])
         waves.batch.counters.bytes_read["global"] += waves.shape[0] * width.size
