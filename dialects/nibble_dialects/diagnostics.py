@@ -12,7 +12,7 @@ from nibble_runtime.errors import Error
 
 
 @dataclass(frozen=True)
-class Place:
+class SourceLocation:
     """A source location as plain data. Lines and columns count from 1; whatever is unknown is empty or 0."""
 
     filename: str = ""
@@ -21,14 +21,18 @@ class Place:
     node: str = ""
 
     @staticmethod
-    def of(location: ir.Location) -> Place:
+    def of(location: ir.Location) -> SourceLocation:
         if location.is_a_file():
-            return Place(location.filename, location.start_line, location.start_col)
+            return SourceLocation(location.filename, location.start_line, location.start_col)
         if location.is_a_name():
-            return replace(Place.of(location.child_loc), node=location.name_str)
+            return replace(SourceLocation.of(location.child_loc), node=location.name_str)
         if location.is_a_callsite():
-            return Place.of(location.callee)
-        return Place.of(location.locations[0]) if location.is_a_fused() and location.locations else Place()
+            return SourceLocation.of(location.callee)
+        return (
+            SourceLocation.of(location.locations[0])
+            if location.is_a_fused() and location.locations
+            else SourceLocation()
+        )
 
     def __str__(self) -> str:
         position = f"{self.filename}:{self.line}:{self.column}" if self.line else self.filename
@@ -37,7 +41,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Message:
-    place: Place
+    place: SourceLocation
     text: str
     severity: str = "error"
 
@@ -51,10 +55,12 @@ class Diagnostic(Error):
     It reads as that one error. `messages` also holds the notes and the further errors that were found with it.
     """
 
-    def __init__(self, where: ir.Operation | ir.OpView | ir.Location | Place, text: str, *further: Message) -> None:
+    def __init__(
+        self, where: ir.Operation | ir.OpView | ir.Location | SourceLocation, text: str, *further: Message
+    ) -> None:
         if isinstance(where, ir.Operation | ir.OpView):
             where, text = where.location, f"'{where.operation.name}' op {text}"
-        place = where if isinstance(where, Place) else Place.of(where)
+        place = where if isinstance(where, SourceLocation) else SourceLocation.of(where)
         super().__init__(place, text, *further)
         self.messages = (Message(place, text), *further)
 
@@ -70,7 +76,7 @@ class Diagnostic(Error):
     def of(error: ir.MLIRError) -> Diagnostic:
         """Converts what MLIR's own parser, verifier or pass manager reported."""
         messages = [message for reported in error.error_diagnostics for message in _messages(reported)]
-        return Diagnostic.joining(messages or [Message(Place(), error.message)])
+        return Diagnostic.joining(messages or [Message(SourceLocation(), error.message)])
 
     def in_file(self, filename: str) -> Diagnostic:
         """Copies the diagnostic, with `filename` wherever a location named no file."""
@@ -93,6 +99,6 @@ def collecting(context: ir.Context) -> Iterator[list[Message]]:
 
 def _messages(diagnostic: ir.Diagnostic | ir.DiagnosticInfo) -> Iterator[Message]:
     if not diagnostic.message.startswith("see current operation"):
-        yield Message(Place.of(diagnostic.location), diagnostic.message, diagnostic.severity.name.lower())
+        yield Message(SourceLocation.of(diagnostic.location), diagnostic.message, diagnostic.severity.name.lower())
     for note in diagnostic.notes:
         yield from _messages(note)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from nibble_dialects.diagnostics import Diagnostic, Message, Place
+from nibble_dialects.diagnostics import Diagnostic, Message, SourceLocation
 
 _EXPECTED = re.compile(
     r"expected-(?P<severity>error|warning|remark|note)(?P<regex>-re)? *"
@@ -38,7 +38,7 @@ def mismatches(text: str, filename: str, messages: Sequence[Message]) -> list[Me
 def _expectations(lines: Sequence[str], filename: str) -> Iterator[_Expectation]:
     found = {number: match for number, line in enumerate(lines, 1) if (match := _EXPECTED.search(line))}
     for number, match in found.items():
-        written = Message(Place(filename, number, match.start() + 1), match["text"], match["severity"])
+        written = Message(SourceLocation(filename, number, match.start() + 1), match["text"], match["severity"])
         line = number
         if match["where"] in ("above", "below"):
             while line in found:

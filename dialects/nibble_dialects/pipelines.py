@@ -19,12 +19,12 @@ _PASS = re.compile(r"([\w.-]+)\s*(\{.*\})?", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Step:
+class PipelinePass:
     name: str
     run: Pass
 
 
-def parse_pipeline(pipeline: str, python_passes: Mapping[str, Pass]) -> list[Step]:
+def parse_pipeline(pipeline: str, python_passes: Mapping[str, Pass]) -> list[PipelinePass]:
     """Parses a pipeline such as `builtin.module(ours, func.func(cse))` into its passes, for the current context.
 
     A Python pass sees the whole module wherever it is nested. A native pass that is tied to one kind of operation is
@@ -42,7 +42,7 @@ def is_pass(name: str, python_passes: Mapping[str, Pass]) -> bool:
         return False
 
 
-def _steps(pipeline: str, anchors: tuple[str, ...], python_passes: Mapping[str, Pass]) -> Iterator[Step]:
+def _steps(pipeline: str, anchors: tuple[str, ...], python_passes: Mapping[str, Pass]) -> Iterator[PipelinePass]:
     for item in split_list(pipeline):
         if nested := _NESTED.fullmatch(item):
             yield from _steps(nested[2], (*anchors, nested[1]), python_passes)
@@ -53,10 +53,10 @@ def _steps(pipeline: str, anchors: tuple[str, ...], python_passes: Mapping[str, 
         elif named[2]:
             raise Error(f"the pass {named[1]} takes no options, but was given {named[2]}")
         else:
-            yield Step(named[1], python_passes[named[1]])
+            yield PipelinePass(named[1], python_passes[named[1]])
 
 
-def _native(name: str, item: str, anchors: tuple[str, ...]) -> Step:
+def _native(name: str, item: str, anchors: tuple[str, ...]) -> PipelinePass:
     try:
         nested = reduce(lambda inner, anchor: f"{anchor}({inner})", reversed(anchors), item)
         manager = PassManager.parse(f"builtin.module({nested})")
@@ -66,4 +66,4 @@ def _native(name: str, item: str, anchors: tuple[str, ...]) -> Step:
         if "does not refer to a registered pass" in str(error):
             raise Error(f"unknown pass or option {name!r}") from None
         raise Error(f"cannot run {item}: {str(error).strip().splitlines()[0]}") from None
-    return Step(name, lambda module: manager.run(module.operation))
+    return PipelinePass(name, lambda module: manager.run(module.operation))

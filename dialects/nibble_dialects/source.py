@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cached_property
 
-from nibble_dialects.diagnostics import Place
+from nibble_dialects.diagnostics import SourceLocation
 
 STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 COMMENT = r"//[^\n]*"
@@ -41,9 +41,9 @@ class SourceText:
     def line_starts(self) -> list[int]:
         return [0, *(match.end() for match in re.finditer("\n", self.text))]
 
-    def place(self, offset: int) -> Place:
+    def place(self, offset: int) -> SourceLocation:
         line = bisect_right(self.line_starts, offset)
-        return Place(self.filename, line, offset - self.line_starts[line - 1] + 1)
+        return SourceLocation(self.filename, line, offset - self.line_starts[line - 1] + 1)
 
 
 class Rewritten:
@@ -72,7 +72,7 @@ class Rewritten:
     def result(self) -> SourceText:
         return SourceText("".join(self._pieces), self.source.filename)
 
-    def original(self, line: int, column: int) -> Place:
+    def original(self, line: int, column: int) -> SourceLocation:
         """Maps a line and column of the result to their location in the source. MLIR counts columns in bytes."""
         starts = self.result.line_starts
         start, size = starts[min(max(line, 1), len(starts)) - 1], max(column - 1, 0)

@@ -17,9 +17,9 @@ from nibble.compilation.reproducers import COMPILE, Reproducer
 from nibble.lowering.pass_runner import PassFailure, run_pass
 from nibble.targets import get_target
 from nibble_dialects import Diagnostic, create_context, irdl_text, parse, to_text
-from nibble_dialects.diagnostics import Message, Place, collecting
+from nibble_dialects.diagnostics import Message, SourceLocation, collecting
 from nibble_dialects.expectations import mismatches
-from nibble_dialects.pipelines import Pass, Step, is_pass, parse_pipeline
+from nibble_dialects.pipelines import Pass, PipelinePass, is_pass, parse_pipeline
 from nibble_tools.failures import Status, guarded
 from nibble_tools.options import print_ir
 from nibble_tools.output import write
@@ -181,7 +181,7 @@ class _Job:
                 raise InternalError(str(failure), self.reproducer(part)) from None
             if self.options.verify_diagnostics:
                 raise
-            note = Message(Place(), f"reproducer: {self.reproducer(part)}", "note")
+            note = Message(SourceLocation(), f"reproducer: {self.reproducer(part)}", "note")
             raise Diagnostic.joining([*failure.messages, note]) from None
         except Error:
             raise
@@ -205,7 +205,7 @@ class _Job:
         return f"{heading}\n{excerpt}\n{' ' * (min(column, len(line)) - start)}^"
 
 
-def _steps(pipeline: str) -> list[Step]:
+def _steps(pipeline: str) -> list[PipelinePass]:
     return parse_pipeline(pipeline, _python_passes()) if pipeline else []
 
 

@@ -10,7 +10,7 @@ from mlir import ir
 from mlir.dialects import llvm
 
 from nibble.lowering.module_attributes import target_of
-from nibble_dialects.diagnostics import Place
+from nibble_dialects.diagnostics import SourceLocation
 from nibble_dialects.traversal import blocks, walk
 from nibble_runtime.executable import Platform
 
@@ -30,7 +30,7 @@ def _has_scope(function: ir.Operation) -> bool:
 
 def _describe(function: ir.Operation, platform: Platform) -> None:
     symbol = function.attributes["sym_name"].value
-    lines = {op: _line(Place.of(op.location), symbol) for op in walk(function)}
+    lines = {op: _line(SourceLocation.of(op.location), symbol) for op in walk(function)}
     files = list(dict.fromkeys(file for file, _, _ in lines.values()))
     subprogram, *scopes = _scopes(symbol, files, platform)
     scope_of = dict(zip(files, scopes, strict=True))
@@ -42,7 +42,7 @@ def _describe(function: ir.Operation, platform: Platform) -> None:
                 argument.set_location(ir.Location.unknown())
 
 
-def _line(place: Place, symbol: str) -> tuple[str, int, int]:
+def _line(place: SourceLocation, symbol: str) -> tuple[str, int, int]:
     if place.node:
         return place.node, 1, 0
     return (place.filename, place.line, place.column) if place.filename else (symbol, 0, 0)

@@ -17,7 +17,7 @@ from nibble.lowering.translate.meanings import meaning
 from nibble.plan.storage import Storage, stored
 from nibble_dialects import Diagnostic
 from nibble_dialects.attributes import from_attribute
-from nibble_dialects.diagnostics import Place
+from nibble_dialects.diagnostics import SourceLocation
 from nibble_dialects.migraphx import Application, Operator, Role, Shaped, operator_of
 from nibble_dialects.migraphx.shaped import FP4, INT4
 from nibble_runtime.errors import Error
@@ -53,7 +53,7 @@ def raise_function(function: FuncOp) -> Module:
 def _blaming(op: ir.OpView) -> Iterator[None]:
     """Values made inside come from the node that `op` names, and errors point at it."""
     try:
-        with originating(Place.of(op.location).node):
+        with originating(SourceLocation.of(op.location).node):
             yield
     except Error as error:
         name = "restride" if op.operation.name == "func.return" else op.operation.name.partition(".")[2]
@@ -84,7 +84,7 @@ class _Raiser:
 
     def argument(self, argument: ir.BlockArgument) -> Value:
         name, declared = f"arg{argument.arg_number}", _checked(argument)
-        with originating(Place.of(argument.location).node):
+        with originating(SourceLocation.of(argument.location).node):
             if declared.element in NIBBLES:
                 pairs, self.raised[argument] = nibbles.argument(name, declared)
                 return pairs
