@@ -61,4 +61,4 @@ def reader_environment():
 
 
 def all_pages():
-    return [Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]]
+    return [Page(path) for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]]

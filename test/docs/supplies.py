@@ -1,10 +1,12 @@
 """The files that a page's reader is taken to have, and what must be true once the page has been followed.
 
-Every page gets `model.onnx`, `x.npy` and `x.bin`. A function for a page adds its own before `yield`, and after it
-checks what the page left behind; it is given the names that the page's Python defines.
+The README starts in an empty folder. Every other page gets the files of `examples/make_model.py`. A function for a page
+adds its own before `yield`, and after it checks what the page left behind; it is given the names that the page's Python
+defines.
 """
 
 import os
+import runpy
 import shutil
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -14,7 +16,6 @@ import onnx
 
 from docs.pages import ROOT
 from nibble.graph import reference
-from support.samples import dense_model, onnx_model
 
 _PAGES = {}
 
@@ -24,18 +25,17 @@ def page(name):
 
 
 def supplied(name, names):
-    onnx.save(dense_model(), "model.onnx")
-    np.save("x.npy", x := np.random.default_rng(0).standard_normal((3, 8), np.float32))
-    x.tofile("x.bin")
+    if name != "README.md":
+        runpy.run_path(ROOT / "examples/make_model.py")["main"]()
     return _PAGES.get(name, nullcontext)(names)
 
 
 @page("README.md")
 def readme(names):
-    weights = np.random.default_rng(0).standard_normal((64, 32), np.float32)
-    onnx.save(onnx_model("g (float[2, 64] x) => (float[2, 32] y) { y = MatMul(x, w) }", w=weights), "model.onnx")
     yield
-    assert names["outputs"][0].shape == (2, 32)
+    [weights] = map(onnx.numpy_helper.to_array, onnx.load("model.onnx").graph.initializer)
+    exact = np.maximum(np.load("x.npy") @ weights, 0)
+    assert 0 < np.linalg.norm(np.asarray(names["y"]) - exact) < 0.2 * np.linalg.norm(exact)
 
 
 @page("dialect.md")

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from functools import cache
+from importlib.util import find_spec
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -121,6 +122,21 @@ def test_links_resolve(page):
 def test_the_readme_leads_to_every_page():
     readme, *manual = all_pages()
     assert {page.path for page in manual} <= {ROOT / urlsplit(link).path for link in readme.links}
+
+
+def test_examples_import_only_public_paths():
+    table = Page(ROOT / "docs/reference/python-api.md").text.partition("## Public import paths")[2]
+    public = {
+        path for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for path in cell.strip("`").split("`, `")
+    }
+    assert all(map(find_spec, public))
+    snippets = [block.text for page in all_pages() for block in page.blocks if block.language == "python"]
+    imports = re.findall(
+        r"^(?:from (nibble\S*) import (\w+)|import (nibble\S*))", "".join(snippets) + source("examples"), re.MULTILINE
+    )
+    assert imports
+    for package, name, module in imports:
+        assert {package, f"{package}.{name}", module} & public, package or module
 
 
 def test_the_operators_of_the_dialect_exist():

@@ -73,7 +73,7 @@ def _check_script(script, words):
         parse(parser, words)
         raise _Parsed
 
-    absent = {name: MagicMock() for name in _imports(script.parent) if name.partition(".")[0] in _HEAVY}
+    absent = {name: MagicMock() for name in _imports(script.parent) if _is_heavy(name)}
     sys.modules.update(absent)
     with (
         patch("argparse.ArgumentParser.parse_args", parse_and_stop),
@@ -85,6 +85,11 @@ def _check_script(script, words):
         finally:
             for name in absent:
                 del sys.modules[name]
+
+
+def _is_heavy(module):
+    """Whether a module is one of the packages that only benchmarks need, or imports one."""
+    return module.partition(".")[0] in _HEAVY or module.startswith("nibble.pytorch")
 
 
 @cache

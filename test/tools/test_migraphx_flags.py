@@ -89,5 +89,5 @@ def test_each_pass_runs_or_is_explained(model):
 
 
 def test_the_manual_lists_all_that_has_no_meaning():
-    page = (ROOT / "docs/reference/driver.md").read_text()
+    page = (ROOT / "docs/guide/migrating.md").read_text()
     assert not [word for entry in FOREIGN for word in entry.words.split() if f"`{word}`" not in page]
