@@ -20,6 +20,11 @@ def at_least_f32(x: Value) -> Value:
     return x.convert(ElementType.F32) if x.type.is_float and x.type.size < 4 else x
 
 
+def as_wide_float(x: Value) -> Value:
+    """`x` as a float of 32 bits or more. An integer becomes f64."""
+    return at_least_f32(x) if x.type.is_float else x.convert(ElementType.F64)
+
+
 def full(lens: Iterable[int], number: float, type: ElementType) -> Value:
     return literal(np.array(number).astype(type.dtype), type).broadcast_to(lens)
 

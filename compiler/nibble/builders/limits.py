@@ -12,6 +12,12 @@ MAX_NESTING = 32
 MAX_NODES = 250_000
 """Nodes parsed, once loops are unrolled and functions inlined."""
 
+MAX_ITERATIONS = 65535
+"""The default limit on the iterations of one loop."""
+
+MAX_MASKED_ITERATIONS = 10
+"""The default limit on the trip count of a loop that is unrolled in full, although data decides when it exits."""
+
 MAX_TENSOR_BYTES = 1 << 36
 """Any one input or result of a node."""
 

@@ -5,7 +5,7 @@ from types import ModuleType
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`nibble.onnx.backend` needs no import of its own. It is loaded late because it is built on the whole API."""
-    if name == "backend":
-        return importlib.import_module(f"{__name__}.backend")
+    """The submodules need no import of their own. They are loaded on first use, as the `onnx` package is slow."""
+    if name in ("backend", "check", "coverage", "parser"):
+        return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,9 +14,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from nibble.builders.arguments import require
 from nibble.frontends.aten.tensors import tensors_in
 from nibble.frontends.aten.translation import check, is_view
-from nibble.frontends.onnx.parser import require
 from nibble.pytorch.programs import Part
 from nibble.pytorch.settings import BackendSettings
 from nibble_runtime.errors import Error

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
-from nibble.frontends.onnx.parsers.resize import Rounding, Transformation
+from nibble.builders.resize import Rounding, Transformation
 from support.onnx_graphs import assert_agrees, ints, run, run_onnxruntime
 from support.onnx_nodes import Fixed, node, normal
 

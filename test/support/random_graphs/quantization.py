@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from nibble.builders.integer import Codes, integer_convolution, integer_dot
 from nibble.graph import ElementType, mx, ops
 from nibble.graph.value import literal
-from nibble.passes.integer_qdq import Codes, integer_convolution, integer_dot
 from support.random_graphs.arithmetic import norm, unary
 from support.random_graphs.builder import F32, I8, LENGTHS, U8
 from support.random_graphs.movement import view

@@ -2,6 +2,7 @@
 
 from math import prod
 
+from nibble.builders.transposed_convolution import conv_transpose
 from nibble.graph import ops
 from nibble.graph.value import literal
 from support.random_graphs.arithmetic import binary, norm, reduction, softmax, unary, where
@@ -44,9 +45,7 @@ def convolution(g, x=None):
 
 
 def transposed_convolution(g):
-    """The graph has no such operator, so this is what the ONNX importer makes of one."""
-    from nibble.frontends.onnx.parsers.convolution import conv_transpose
-
+    """The graph has no such operator, so this is what the front ends make of one."""
     x = float_image(g)
     op, (count, _, *lengths) = convolution_for(g, x)
     filters = g.weight(x.type, [x.lens[1], count // op.group, *lengths], 0.3)

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import fx
 
+from nibble.builders.arguments import require
 from nibble.builders.basic import both, flattened
 from nibble.frontends.aten.converters import CONVERTERS, Checked, aten
 from nibble.frontends.aten.tensors import is_dense, memory_order, shape_of, tensors_in
-from nibble.frontends.onnx.parser import require
 from nibble.graph import Module, Value, ops, originating
 from nibble.graph.ops.views import inverse
 from nibble.graph.shape import Shape

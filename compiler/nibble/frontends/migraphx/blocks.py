@@ -17,11 +17,12 @@ import numpy as np
 from nibble.builders.folding import Folder, Undecided
 from nibble.builders.limits import MAX_NESTING
 from nibble.frontends.migraphx import rules
-from nibble.frontends.migraphx.operators import Composite, Context, Operator, Result, as_result, described, tensors_of
+from nibble.frontends.migraphx.operators import Composite, Context, Operator, as_result, described, tensors_of
 from nibble.frontends.migraphx.tensors import as_scalar, scalar_shape
 from nibble.graph import Array, Module, Op, Shape, ShapeError, Value, ops, originating
 from nibble.graph.module import in_order
 from nibble.graph.value import parameter
+from nibble.text.parser import Result
 from nibble_runtime.errors import Error
 
 MAIN = "main"

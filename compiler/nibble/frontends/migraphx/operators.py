@@ -1,7 +1,7 @@
 """MIGraphX's operators and macros that the graph lacks. Each is a function that builds it out of the graph's own.
 
 As for an ONNX parser, the signature is the operator: positional parameters are its inputs, and keyword-only ones its
-attributes, with MIGraphX's defaults. A keyword `node` receives a `Node`, and `bodies` the modules that it is given.
+attributes, with MIGraphX's defaults. A keyword `context` receives the `BuildContext`, and `bodies` its modules.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ from typing import Any, TypeVar
 from nibble.builders.folding import Folder, Undecided
 from nibble.builders.limits import Budget, check_size
 from nibble.frontends.migraphx.tensors import with_rank
-from nibble.frontends.onnx.options import ImportOptions
 from nibble.graph import OPERATORS, Op, ShapeError, Value, ops
 from nibble.graph.operator import converted_attributes
 from nibble.text.parser import Composites, Result
@@ -27,8 +26,6 @@ from nibble_runtime.errors import Error
 Function = TypeVar("Function", bound=Callable[..., Result])
 
 SOURCES = (ops.Parameter, ops.Literal, ops.KernelCall)
-
-_ONNX_OPSET = 21
 
 
 class RnnDirection(IntEnum):
@@ -67,7 +64,7 @@ class Composite:
     @property
     def _attributes(self) -> list[Parameter]:
         keywords = (p for p in _parameters(self.function).values() if p.kind is Parameter.KEYWORD_ONLY)
-        return [parameter for parameter in keywords if parameter.name not in ("node", "bodies")]
+        return [parameter for parameter in keywords if parameter.name not in ("context", "bodies")]
 
     def __call__(self, inputs: Sequence[Result], context: Context, bodies: Sequence[object] = ()) -> Result:
         context.budget.spend()
@@ -97,12 +94,8 @@ class Composite:
                 raise ShapeError(f"the input {parameter.name!r} cannot be {described(given)}")
 
     def _surroundings(self, context: Context, bodies: Sequence[object]) -> dict[str, Any]:
-        found: dict[str, Any] = {"bodies": bodies} if self.takes_modules else {}
-        if "node" in _parameters(self.function):
-            from nibble.frontends.onnx.parser import Node
-
-            found["node"] = Node(_ONNX_OPSET, (self.name,), ImportOptions(), context.folder, context.budget)
-        return found
+        offered = {"context": context, "bodies": bodies}
+        return {name: x for name, x in offered.items() if name in _parameters(self.function)}
 
 
 @cache
@@ -147,7 +140,7 @@ def _registering(table: dict[str, Composite], name: str, has_fixed_shape: bool) 
 
 @cache
 def _discover() -> None:
-    """They share the arithmetic of the ONNX parsers, and the `onnx` package is slow to load."""
+    """Imports the composites on first use, which keeps them and the builders out of `import nibble`."""
     package = importlib.import_module("nibble.frontends.migraphx.composites")
     for family in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{family.name}")

@@ -8,8 +8,9 @@ from typing import Any, Literal, Union, get_args, get_origin
 import numpy as np
 from onnx import AttributeProto, NodeProto, helper
 
+from nibble.builders.arguments import Floats, Ints, Strings
 from nibble.builders.limits import check_computed
-from nibble.frontends.onnx.parser import Floats, Graph, Ints, Node, Parser, Strings
+from nibble.frontends.onnx.parser import Graph, Node, Parser
 from nibble.frontends.onnx.types import Item, TensorSequence
 from nibble.graph import Array, Value
 from nibble_runtime.errors import Error
@@ -116,7 +117,7 @@ def _argument(parameter: Parameter, item: Item, node: Node) -> Any:
     kinds = _alternatives(parameter.annotation)
     if item is None and parameter.default is not Parameter.empty:
         return parameter.default
-    if type(item) in kinds:
+    if any(kind in kinds for kind in type(item).__mro__):
         return item
     if item is None:
         raise Error(f"the input {parameter.name!r} is required")

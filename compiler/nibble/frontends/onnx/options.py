@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 
+from nibble.builders.limits import MAX_ITERATIONS, MAX_MASKED_ITERATIONS
+
 
 @dataclass(frozen=True)
 class Range:
@@ -37,10 +39,10 @@ class ImportOptions:
     print_program_on_error: bool = False
     """Has a `Refusal` carry the text of what could be read."""
 
-    max_loop_iterations: int = 10
+    max_loop_iterations: int = MAX_MASKED_ITERATIONS
     """How far to unroll a loop whose exit depends on data, when it has no constant trip count."""
 
-    limit_max_iterations: int = 65535
+    limit_max_iterations: int = MAX_ITERATIONS
     """A loop that needs more iterations is refused."""
 
     external_data_path: str | PathLike[str] = ""

@@ -28,13 +28,6 @@ from nibble.frontends.onnx import parsers
 from nibble.frontends.onnx.options import ImportOptions
 from nibble.frontends.onnx.types import Item
 from nibble.graph import Array, Value
-from nibble_runtime.errors import Error
-
-__all__ = ["Floats", "Graph", "Ints", "Node", "Parser", "Strings", "find_parser", "parses", "registered", "require"]
-
-Ints = tuple[int, ...]
-Floats = tuple[float, ...]
-Strings = tuple[str, ...]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -91,19 +84,11 @@ def parses(*op_types: str, domain: str = "", since: int = 1) -> Callable[[Functi
     """Registers a parser for the opsets of `domain` from `since` on. A later registration replaces an earlier one."""
 
     def register(function: Function) -> Function:
-        if not function.__module__.startswith(parsers.__name__):
-            _discover()
         for op_type in op_types:
             _PARSERS[op_type].insert(0, Parser(domain, op_type, since, function))
         return function
 
     return register
-
-
-def require(condition: object, rule: str) -> None:
-    """Refuses the node unless `condition` holds. The importer adds the file and the node to the message."""
-    if not condition:
-        raise Error(rule)
 
 
 def registered() -> list[Parser]:

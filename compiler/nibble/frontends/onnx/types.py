@@ -4,8 +4,7 @@ The graph has no element narrower than a byte, so ONNX's 2-bit and 4-bit numbers
 type that has all their values. `data_type` remembers what such a value really is.
 """
 
-from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
@@ -44,7 +43,13 @@ CARRIERS: dict[int, ElementType] = {
 }
 
 _DATA_TYPES = {type: code for code, type in ELEMENT_TYPES.items()}
-_carried: WeakKeyDictionary[Value, int] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Carried(Value):
+    """A value in a carrier type, with ONNX's code for the narrow type that it stands for."""
+
+    code: int = field(kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -64,12 +69,6 @@ class UnsupportedType(Error):
         self.name = name
 
 
-def tensor(item: Item) -> Value:
-    if not isinstance(item, Value):
-        raise Error(f"a tensor is needed, not {'a sequence' if item else 'an empty optional'}")
-    return item
-
-
 def type_name(code: int) -> str:
     return TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else f"number {code}"
 
@@ -83,17 +82,16 @@ def element_type(code: int) -> ElementType:
 
 def data_type(x: Value) -> int:
     """ONNX's code for the type of `x`."""
-    return _carried.get(x) or _DATA_TYPES[x.type]
+    return x.code if isinstance(x, _Carried) else _DATA_TYPES[x.type]
 
 
 def as_data_type(x: Value, code: int) -> Value:
     """`x`, which already holds only numbers of ONNX's type `code`, marked as having that type."""
     assert x.type is element_type(code)
-    if data_type(x) != code:
-        x = ops.Identity()(x)
-        if code in CARRIERS:
-            _carried[x] = code
-    return x
+    if data_type(x) == code:
+        return x
+    x = ops.Identity()(x)
+    return _Carried(x.op, x.inputs, x.shape, code=code) if code in CARRIERS else x
 
 
 def numpy_type(code: int) -> np.dtype:

@@ -1,15 +1,19 @@
 """Products, convolutions, pooling, norms and attention."""
 
 from functools import partial
-from math import inf, prod
+from math import prod
 
-from nibble.builders.basic import along, at_least_f32, equal, full, where
+from nibble.builders import normalization
+from nibble.builders.arguments import Ints, require
+from nibble.builders.attention import attend
+from nibble.builders.basic import full, where
+from nibble.builders.convolution import conv
+from nibble.builders.masks import additive_mask, fully_masked, key_positions, query_positions, window_mask
+from nibble.builders.products import matmul
+from nibble.builders.transposed_convolution import conv_transpose
 from nibble.frontends.aten.attention import ATTENTION
 from nibble.frontends.aten.converters.pointwise import operands
 from nibble.frontends.aten.converters.registry import Axes, aten, converts
-from nibble.frontends.onnx.parser import Ints, require
-from nibble.frontends.onnx.parsers import convolution, heads, normalization
-from nibble.frontends.onnx.parsers.products import matmul
 from nibble.graph import ElementType, Shape, Value, ops
 
 
@@ -54,12 +58,8 @@ def convolve(
 ) -> Value:
     require(x.type.is_float, "only floats are convolved")
     each = partial(_each, rank=x.rank - 2)
-    parser = (
-        partial(convolution.conv_transpose, output_padding=each(output_padding)) if transposed else convolution.conv
-    )
-    return parser(
-        x, filters, bias, dilations=each(dilation), group=groups, pads=each(padding) * 2, strides=each(stride)
-    )
+    build = partial(conv_transpose, output_padding=each(output_padding)) if transposed else conv
+    return build(x, filters, bias, dilations=each(dilation), group=groups, pads=each(padding) * 2, strides=each(stride))
 
 
 def _pooled(rank: int, out: Shape, x: Value, op: ops.Pooling, window: Axes, stride: Axes, padding: Axes) -> Value:
@@ -109,25 +109,21 @@ def _affine(gain: Value | None, shift: Value | None, lens: Axes, type: ElementTy
 
 @converts(aten.native_layer_norm)
 def layer_norm(out: Shape, x: Value, lens: Axes, gain: Value | None, shift: Value | None, eps: float) -> list[Value]:
-    y, *_ = normalization.layer_normalization(x, *_affine(gain, shift, lens, x.type), axis=-len(lens), epsilon=eps)
-    return [y]
+    return [normalization.layer_norm(x, *_affine(gain, shift, lens, x.type), axis=-len(lens), epsilon=eps)]
 
 
 @converts(aten.native_group_norm)
 def group_norm(
     out: Shape, x: Value, gain: Value | None, shift: Value | None, n: int, c: int, size: int, groups: int, eps: float
 ) -> list[Value]:
-    return [normalization.group_normalization(x, *_affine(gain, shift, [c], x.type), num_groups=groups, epsilon=eps)]
+    return [normalization.group_norm(x, *_affine(gain, shift, [c], x.type), groups=groups, epsilon=eps)]
 
 
 @converts(aten._native_batch_norm_legit_no_training)
 def batch_norm(
     out: Shape, x: Value, gain: Value | None, shift: Value | None, mean: Value, var: Value, momentum: float, eps: float
 ) -> list[Value]:
-    wide = at_least_f32(x)
-    parameters = (*_affine(gain, shift, mean.lens, x.type), mean, var)
-    gain, shift, mean, var = (along(parameter.convert(wide.type), 1, x.rank) for parameter in parameters)
-    return [(wide - mean) * (gain * ops.Rsqrt()(var + eps)) + shift]
+    return [normalization.batch_norm(x, *_affine(gain, shift, mean.lens, x.type), mean, var, epsilon=eps)]
 
 
 @converts(ATTENTION)
@@ -150,10 +146,10 @@ def attention(
         lens = (1, 1, *x.lens)[-3:]
         return x.broadcast_to(batch + lens).reshape((prod(batch), *lens))
 
-    bias = mask and in_heads(heads.hiding(ops.Not()(mask)) if mask.type is ElementType.BOOL else at_least_f32(mask))
+    bias = mask and in_heads(additive_mask(mask))
     if is_causal:
-        bias = heads.windowed(heads.query_places(q.lens[-2], 0), heads.key_places(k.lens[-2]), -1, 0, bias)
-    y = heads.attend(in_heads(q), in_heads(k), in_heads(v), bias, scale=scale).output
+        bias = window_mask(query_positions(q.lens[-2]), key_positions(k.lens[-2]), bias)
+    y = attend(in_heads(q), in_heads(k), in_heads(v), bias, scale=scale).output
     if mask and bias:
-        y = where(equal(ops.ReduceMax((-1,))(bias), -inf), 0, y)
+        y = where(fully_masked(bias), 0, y)
     return y.reshape(y.lens[-out.rank :] if out.rank < 4 else batch + y.lens[1:])

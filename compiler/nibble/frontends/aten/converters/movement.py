@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from functools import reduce
 from math import prod
 
-from nibble.builders import basic
+from nibble.builders import basic, indexing, layout
+from nibble.builders.arguments import require
 from nibble.builders.basic import both, clamp, concat, equal, iota, pick
 from nibble.frontends.aten.converters.registry import Axes, Checked, aten, cast, converts
-from nibble.frontends.onnx.parser import require
-from nibble.frontends.onnx.parsers import indexing, layout
 from nibble.graph import ElementType, Shape, Value, ops
 from nibble.graph.shape import row_major
 
@@ -51,7 +50,7 @@ def paste(
 ) -> Value:
     require(step == 1, "only a step of 1 is supported")
     first, last, _ = slice(start, end).indices(length := x.lens[axis])
-    return layout.concat(x.slice(axis, 0, first), cast(piece, x.type), x.slice(axis, last, length), axis=axis)
+    return layout.concat_nonempty(x.slice(axis, 0, first), cast(piece, x.type), x.slice(axis, last, length), axis=axis)
 
 
 @converts(aten.select_scatter)
@@ -116,7 +115,7 @@ def arange(out: Shape, start: float, end: float, step: float = 1) -> Value:
 def _places(indices: Value, length: int, may_be_negative: bool = False) -> Checked:
     """Counted from the front, and held within the axis."""
     require(indices.type in (ElementType.I32, ElementType.I64), "indexing by a mask is not supported")
-    places = indexing.from_front(indices, length) if may_be_negative else indices.convert(ElementType.I64)
+    places = indexing.wrap_negative(indices, length) if may_be_negative else indices.convert(ElementType.I64)
     inside = clamp(places, 0, length - 1)
     return Checked(inside, equal(inside, places))
 

@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 import torch
 
+from nibble.builders import activations
+from nibble.builders.arguments import require
+from nibble.builders.arithmetic import bitwise_not, expm1, greater, greater_or_equal, less_or_equal, log1p
 from nibble.builders.basic import at_least_f32, clamp, equal, less, maximum, minimum, where
 from nibble.frontends.aten.converters.registry import Checked, Operand, aten, cast, converts
 from nibble.frontends.aten.tensors import TYPES
-from nibble.frontends.onnx.parser import require
-from nibble.frontends.onnx.parsers import activations, arithmetic
 from nibble.graph import ElementType, Op, Shape, Value, ops
 from nibble.graph.value import broadcast
 
@@ -52,7 +53,7 @@ def _sign(x: Value) -> Value:
 
 
 def _bitwise_not(x: Value) -> Value:
-    return ops.Not()(x) if x.type is BOOL else arithmetic.bitwise_not(x)
+    return ops.Not()(x) if x.type is BOOL else bitwise_not(x)
 
 
 def _bitwise(logical: Op, bitwise: Op, a: Value, b: Value) -> Value:
@@ -63,7 +64,7 @@ def _bitwise(logical: Op, bitwise: Op, a: Value, b: Value) -> Value:
 _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "abs": ops.Abs(), "neg": ops.Neg(), "sign": _sign, "reciprocal": ops.Recip(), "relu": ops.Relu(),
     "sqrt": ops.Sqrt(), "rsqrt": ops.Rsqrt(), "exp": ops.Exp(), "log": ops.Log(), "log2": ops.Log2(),
-    "expm1": arithmetic.expm1, "log1p": arithmetic.log1p, "erf": ops.Erf(), "sigmoid": ops.Sigmoid(),
+    "expm1": expm1, "log1p": log1p, "erf": ops.Erf(), "sigmoid": ops.Sigmoid(),
     "sin": ops.Sin(), "cos": ops.Cos(), "tan": ops.Tan(), "asin": ops.Asin(), "acos": ops.Acos(), "atan": ops.Atan(),
     "sinh": ops.Sinh(), "cosh": ops.Cosh(), "tanh": ops.Tanh(),
     "asinh": ops.Asinh(), "acosh": ops.Acosh(), "atanh": ops.Atanh(),
@@ -80,8 +81,8 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
 _ROUNDINGS = {"ceil": ops.Ceil(), "floor": ops.Floor(), "round": ops.Nearbyint()}
 
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
-    "eq": equal, "ne": lambda a, b: ops.Not()(equal(a, b)), "lt": less, "gt": arithmetic.is_greater,
-    "le": arithmetic.is_less_or_equal, "ge": arithmetic.is_greater_or_equal,
+    "eq": equal, "ne": lambda a, b: ops.Not()(equal(a, b)), "lt": less, "gt": greater,
+    "le": less_or_equal, "ge": greater_or_equal,
 }
 # fmt: on
 
@@ -199,4 +200,4 @@ def leaky_relu(out: Shape, x: Value, slope: float = 0.01) -> Value:
 @converts(aten.elu)
 def elu(out: Shape, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
     wide = at_least_f32(x)
-    return where(less(0, wide), wide, arithmetic.expm1(wide * input_scale) * alpha) * scale
+    return where(less(0, wide), wide, expm1(wide * input_scale) * alpha) * scale

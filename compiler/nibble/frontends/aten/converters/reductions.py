@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from math import inf, prod
 
+from nibble.builders import activations, reductions
+from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import at_least_f32, flattened
+from nibble.builders.indexing import gather_elements
+from nibble.builders.normalization import moments
 from nibble.frontends.aten.converters.registry import Axes, aten, cast, converts
-from nibble.frontends.onnx.parser import Ints, require
-from nibble.frontends.onnx.parsers import activations, reductions
-from nibble.frontends.onnx.parsers.indexing import gather_elements
-from nibble.frontends.onnx.parsers.normalization import moments
 from nibble.graph import ElementType, Shape, Value, ops
 
 

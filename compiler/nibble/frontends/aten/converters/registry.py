@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
+from nibble.builders.arguments import require
 from nibble.builders.basic import full
-from nibble.frontends.onnx.parser import require
 from nibble.graph import ElementType, Value
 
 aten = torch.ops.aten

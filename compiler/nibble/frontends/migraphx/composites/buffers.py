@@ -2,16 +2,16 @@
 
 import numpy as np
 
+from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import flattened, full, positions
+from nibble.builders.indexing import arange, offsets
 from nibble.builders.limits import check_computed
-from nibble.frontends.migraphx.operators import Result, composite
+from nibble.frontends.migraphx.operators import Context, composite
 from nibble.frontends.migraphx.rules import whole_numbers
 from nibble.frontends.migraphx.tensors import read_shape
-from nibble.frontends.onnx.parser import Ints, Node, require
-from nibble.frontends.onnx.parsers.constants import arange
-from nibble.frontends.onnx.parsers.indexing import offsets
 from nibble.graph import ElementType, Shape, Value, ops
 from nibble.graph.value import common_lens, literal
+from nibble.text.parser import Result
 from nibble_runtime.errors import Error
 
 
@@ -54,11 +54,11 @@ def outline(*, shape: dict | None = None) -> Value:
 
 @composite("allocate")
 def allocate(
-    lens: Value | None = None, *, node: Node, shape: dict | None = None, buf_type: ElementType | None = None
+    lens: Value | None = None, *, context: Context, shape: dict | None = None, buf_type: ElementType | None = None
 ) -> Value:
     if lens is None or buf_type is None:
         return outline(shape=shape)
-    return ops.Contiguous()(full(whole_numbers(lens, node.folder), 0, buf_type))
+    return ops.Contiguous()(full(whole_numbers(lens, context.folder), 0, buf_type))
 
 
 @composite("fill")
@@ -99,8 +99,8 @@ def broadcast_for_dot(x: Value, other: Value) -> Value:
 
 
 @composite("broadcast_with_dims")
-def broadcast_with_dims(x: Value, lens: Value, *, node: Node) -> Value:
-    return x.broadcast_to(common_lens(x.lens, whole_numbers(lens, node.folder)))
+def broadcast_with_dims(x: Value, lens: Value, *, context: Context) -> Value:
+    return x.broadcast_to(common_lens(x.lens, whole_numbers(lens, context.folder)))
 
 
 @composite("dimensions_of")
@@ -110,22 +110,24 @@ def dimensions_of(x: Value, *, start: int = 0, end: int = 0) -> Value:
 
 
 @composite("dynamic_range")
-def dynamic_range(start: Value, limit: Value, delta: Value, *, node: Node, max_output: int = (1 << 31) - 1) -> Value:
-    numbers = arange(start, limit, delta, node=node)
+def dynamic_range(
+    start: Value, limit: Value, delta: Value, *, context: Context, max_output: int = (1 << 31) - 1
+) -> Value:
+    numbers = arange(start, limit, delta, context.folder)
     return numbers.slice(0, 0, min(numbers.lens[0], max_output))
 
 
 @composite("random_seed")
-def random_seed(*, node: Node, dtype: ElementType = ElementType.U64) -> Value:
+def random_seed(*, context: Context, dtype: ElementType = ElementType.U64) -> Value:
     """Each is another number, but the same in every run."""
-    return literal(np.array(node.budget.spent).astype(dtype.dtype), dtype)
+    return literal(np.array(context.budget.spent).astype(dtype.dtype), dtype)
 
 
 @composite("random_uniform", has_fixed_shape=True)
-def random_uniform(seed: Value, buffer: Value, *, node: Node) -> Value:
+def random_uniform(seed: Value, buffer: Value, *, context: Context) -> Value:
     """Floats from 0 to 1, and integers from 0 to their largest."""
     check_computed(buffer.shape.elements, "a random tensor")
-    generator, type = np.random.default_rng(abs(int(node.contents(seed).flat[0]))), buffer.type
+    generator, type = np.random.default_rng(abs(int(context.folder.contents(seed).flat[0]))), buffer.type
     if type.is_float:
         return literal(generator.random(buffer.lens), type)
     return literal(generator.integers(0, int(type.limits[1]), buffer.lens, type.dtype, endpoint=True), type)

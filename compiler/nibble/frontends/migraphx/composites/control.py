@@ -1,19 +1,18 @@
 """Tuples, and the operators that take modules."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+from nibble.builders import control_flow
+from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import concat
 from nibble.frontends.migraphx.blocks import Body
-from nibble.frontends.migraphx.operators import Result, as_result, composite
+from nibble.frontends.migraphx.operators import Context, as_result, composite
 from nibble.frontends.migraphx.tensors import as_scalar, is_scalar
-from nibble.frontends.onnx.parser import Ints, Node, require
-from nibble.frontends.onnx.parsers import control_flow
-from nibble.frontends.onnx.types import Item, tensor
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import common_lens
+from nibble.text.parser import Result
 from nibble_runtime.errors import Error
 
 Bodies = Sequence[Body]
@@ -90,18 +89,11 @@ def fused_concat(*inputs: Value, bodies: Bodies, axis: int = 0) -> Result:
 
 
 @composite("if")
-def branch(condition: Value, *inputs: Value, node: Node, bodies: Bodies) -> Result:
+def branch(condition: Value, *inputs: Value, context: Context, bodies: Bodies) -> Result:
     """The two modules share the inputs, which go to their parameters in the order of the names."""
     first, second = _counted(bodies, 2)
     arguments = _bound(sorted({*first.block.parameters, *second.block.parameters}), inputs)
-
-    def taken(body: Body, *_: Item) -> list[Item]:
-        return list(body(arguments))
-
-    outputs = control_flow.branch(
-        condition, node=node, then_branch=partial(taken, first), else_branch=partial(taken, second)
-    )
-    return tuple(map(tensor, outputs))
+    return tuple(control_flow.branch(condition, partial(first, arguments), partial(second, arguments), context.folder))
 
 
 @composite("loop", has_fixed_shape=True)
@@ -109,7 +101,7 @@ def loop(
     trip_count: Value,
     condition: Value,
     *carried: Value,
-    node: Node,
+    context: Context,
     bodies: Bodies,
     max_iterations: int = 10,
     scan_output_directions: Ints = (),
@@ -118,13 +110,14 @@ def loop(
     [body] = _counted(bodies, 1)
     names, count = _loop_parameters(body), body.block.output_count - 1
 
-    def step(*inputs: Item) -> list[Item]:
-        return list(body(_bound(names, list(map(tensor, inputs)))))
+    def step(*inputs: Value) -> tuple[Value, ...]:
+        return body(_bound(names, inputs))
 
     require(count >= len(carried), f"the module must return a condition and {len(carried)} carried values")
-    node = replace(node, outputs=("output",) * count)
-    steps = int(node.contents(trip_count).item())
-    outputs = list(map(tensor, control_flow.loop(steps, condition, *carried, node=node, body=step)))
+    steps = int(context.folder.contents(trip_count).item())
+    outputs = control_flow.loop(
+        steps, condition, carried, step, context.folder, context.budget, has_scan_outputs=count > len(carried)
+    )
     for place, scanned in enumerate(outputs[len(carried) :]):
         require(scanned.lens[0] <= max_iterations, f"{scanned.lens[0]} steps are past max_iterations={max_iterations}")
         if scan_output_directions and scan_output_directions[place]:

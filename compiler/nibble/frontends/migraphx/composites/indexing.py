@@ -1,11 +1,11 @@
 """Operators that read or write at places given by data, and those that choose places."""
 
+from nibble.builders import indexing, scatter, selection, suppression
+from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import both, flattened, full, iota, less, minimum, squeeze, take, unsqueeze, where
-from nibble.frontends.migraphx.operators import Result, composite
-from nibble.frontends.onnx.parser import Node, require
-from nibble.frontends.onnx.parsers import indexing, scatter, selection, suppression
-from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.frontends.migraphx.operators import Context, composite
 from nibble.graph import ElementType, Value, ops
+from nibble.text.parser import Result
 
 
 @composite("gathernd")
@@ -13,7 +13,7 @@ def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return indexing.gather_nd(data, indices, batch_dims=batch_dims)
 
 
-def _register_scatters(reduction: scatter.Reduction) -> None:
+def _register_scatters(reduction: scatter.ScatterMode) -> None:
     @composite(f"scatter_{reduction}")
     def scatter_elements(
         data: Value, indices: Value, updates: Value, *, axis: int = 0, skip_out_of_bounds: bool = False
@@ -23,7 +23,7 @@ def _register_scatters(reduction: scatter.Reduction) -> None:
         for i, n in enumerate(indices.lens):
             updates = updates.slice(i, 0, n)
         if skip_out_of_bounds:
-            indices = indexing.from_front(indices, length)
+            indices = indexing.wrap_negative(indices, length)
             indices, data = (
                 where(both(less(-1, indices), less(indices, length)), indices, length),
                 data.pad_end(axis, 1),
@@ -36,18 +36,24 @@ def _register_scatters(reduction: scatter.Reduction) -> None:
         return scatter.scatter_nd(data, indices, updates, reduction=reduction)
 
 
-_REDUCTIONS: tuple[scatter.Reduction, ...] = ("none", "add", "mul", "min", "max")
+_REDUCTIONS: tuple[scatter.ScatterMode, ...] = ("none", "add", "mul", "min", "max")
 for _reduction in _REDUCTIONS:
     _register_scatters(_reduction)
 
 
 @composite("onehot")
 def one_hot(
-    indices: Value, second: Value, third: Value | None = None, *, node: Node, axis: int = -1, depth: int | None = None
+    indices: Value,
+    second: Value,
+    third: Value | None = None,
+    *,
+    context: Context,
+    axis: int = -1,
+    depth: int | None = None,
 ) -> Value:
     """The inputs are the indices, the depth unless the attribute gives it, and `[off, on]`."""
     require((depth is None) != (third is None), "takes the depth either as an attribute or as its second input")
-    classes = node.contents(second).item() if depth is None else depth
+    classes = context.folder.contents(second).item() if depth is None else depth
     return indexing.one_hot(indices, classes, third or second, axis=axis)
 
 
@@ -67,12 +73,12 @@ def top_k(x: Value, labels: Value | None = None, *, k: int = 1, axis: int = 0, l
 @composite("nonzero")
 def non_zero(x: Value) -> Value:
     """There is room for every element, and zeros after those that are found."""
-    return selection.coordinates_in(x, selection.padded_places(flattened(x), x.shape.elements))
+    return selection.unravel_indices(x, selection.padded_nonzero_indices(flattened(x), x.shape.elements))
 
 
 @composite("unique")
-def unique(x: Value, *, node: Node, axis: int | None = None, sorted: bool = True) -> Result:
-    return selection.unique(x, node=node, axis=axis, sorted=sorted)
+def unique(x: Value, *, context: Context, axis: int | None = None, sorted: bool = True) -> Result:
+    return selection.unique(x, folder=context.folder, axis=axis, sorted=sorted)
 
 
 @composite("multinomial")
@@ -93,15 +99,17 @@ def _suppressed(
     overlap: Value | None,
     floor: Value | None,
     centred: bool,
-    node: Node,
+    context: Context,
 ) -> Value | None:
     """What each round keeps. A score that equals the threshold passes, and one of 0 or less passes them all."""
-    if not (rounds := suppression.count_rounds(boxes, scores, int(node.contents(most).item()) if most else 0)):
+    if not (
+        rounds := suppression.count_rounds(boxes, scores, int(context.folder.contents(most).item()) if most else 0)
+    ):
         return None
     threshold = floor.reshape(()).convert(scores.type) if floor else full((), 0, scores.type)
     left = ops.Not()(both(less(0, threshold), less(scores, threshold)))
     corners = suppression.Boxes.read(boxes, scores.lens[1], centred)
-    return suppression.greedy_choice(corners, scores, left, overlap.reshape(()) if overlap else 0, rounds, node)
+    return suppression.greedy_nms(corners, scores, left, overlap.reshape(()) if overlap else 0, rounds, context.folder)
 
 
 @composite("nonmaxsuppression", has_fixed_shape=True)
@@ -112,17 +120,19 @@ def non_max_suppression(
     overlap: Value | None = None,
     floor: Value | None = None,
     *,
-    node: Node,
+    context: Context,
     center_point_box: bool = False,
     use_dyn_output: bool = False,
 ) -> Value:
     """Without `use_dyn_output` there is a row for every score, and zeros after those that are chosen."""
-    kept = _suppressed(boxes, scores, most, overlap, floor, center_point_box, node)
+    kept = _suppressed(boxes, scores, most, overlap, floor, center_point_box, context)
     if kept is None:
         return full((0 if use_dyn_output else scores.shape.elements, 3), 0, ElementType.I64)
     is_kept, room = less(-1, flattened(kept)), kept.shape.elements
     if use_dyn_output:
-        return suppression.chosen_rows(kept, selection.true_places(is_kept, node))
+        return suppression.chosen_rows(kept, selection.nonzero_indices(is_kept, context.folder))
     is_used = less(iota(room), ops.ReduceSum((0,))(is_kept.convert(ElementType.I64)))
-    rows = where(unsqueeze(is_used, 1), suppression.chosen_rows(kept, selection.padded_places(is_kept, room)), 0)
+    rows = where(
+        unsqueeze(is_used, 1), suppression.chosen_rows(kept, selection.padded_nonzero_indices(is_kept, room)), 0
+    )
     return rows.pad_end(0, scores.shape.elements - room)

@@ -2,16 +2,15 @@
 
 from typing import Any, get_args
 
+from nibble.builders.arguments import Floats, Ints, require, require_lens
 from nibble.builders.basic import as_matrix, concat, flattened, iota, unsqueeze
-from nibble.frontends.migraphx.operators import composite
-from nibble.frontends.onnx.parser import Floats, Ints, Node, require
-from nibble.frontends.onnx.parsers import resize as resizing
-from nibble.frontends.onnx.parsers.convolution import conv_transpose
-from nibble.frontends.onnx.parsers.lengths import require_lens
-from nibble.frontends.onnx.parsers.normalization import local_response_normalization
-from nibble.frontends.onnx.parsers.rotary import look_up, rotate
-from nibble.frontends.onnx.parsers.sampling import roi_align
-from nibble.frontends.onnx.parsers.scatter import tensor_scatter
+from nibble.builders.normalization import local_response_normalization
+from nibble.builders.resize import Filter, Rounding, Transformation, resize
+from nibble.builders.rotary import apply_rotary, cos_sin_at
+from nibble.builders.sampling import RoiPooling, roi_align
+from nibble.builders.scatter import tensor_scatter
+from nibble.builders.transposed_convolution import conv_transpose
+from nibble.frontends.migraphx.operators import Context, composite
 from nibble.graph import ElementType, Value, int4, ops
 
 
@@ -64,11 +63,11 @@ def lrn(x: Value, *, alpha: float = 0.0001, beta: float = 0.75, bias: float = 1.
 
 
 @composite("resize")
-def resize(
+def resize_operator(
     x: Value,
     amounts: Value | None = None,
     *,
-    node: Node,
+    context: Context,
     scales: Floats = (),
     sizes: Ints = (),
     nearest_mode: str = "floor",
@@ -78,22 +77,13 @@ def resize(
 ) -> Value:
     """`amounts` holds sizes if it holds integers, and otherwise scales."""
     if amounts:
-        given = tuple(node.contents(amounts).ravel().tolist())
+        given = tuple(context.folder.contents(amounts).ravel().tolist())
         scales, sizes = ((), given) if amounts.type.is_integer else (given, ())
-    transformations = get_args(resizing.Transformation)
-    return resizing.resize(
-        x,
-        None,
-        scales,
-        sizes,
-        node=node,
-        coordinate_transformation_mode=chosen(
-            "coordinate_transformation_mode", coordinate_transformation_mode, transformations
-        ),
-        cubic_coeff_a=cubic_coeff_a,
-        mode=chosen("mode", mode, ("nearest", "linear", "cubic")),
-        nearest_mode=chosen("nearest_mode", nearest_mode, get_args(resizing.Rounding)),
-    )
+    transformation = chosen("coordinate_transformation_mode", coordinate_transformation_mode, get_args(Transformation))
+    filters = {"nearest": None, "linear": Filter(), "cubic": Filter(cubic_coeff_a)}
+    filter = filters[chosen("mode", mode, tuple(filters))]
+    rounding = chosen("nearest_mode", nearest_mode, get_args(Rounding))
+    return resize(x, scales, sizes, transformation=transformation, filter=filter, rounding=rounding)
 
 
 @composite("roialign", has_fixed_shape=True)
@@ -102,7 +92,7 @@ def roialign(
     rois: Value,
     batch_indices: Value,
     *,
-    node: Node,
+    context: Context,
     coordinate_transformation_mode: str = "half_pixel",
     mode: ops.PoolingMode = ops.PoolingMode.average,
     output_height: int = 1,
@@ -110,20 +100,11 @@ def roialign(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    return roi_align(
-        x,
-        rois,
-        batch_indices,
-        node=node,
-        coordinate_transformation_mode=chosen(
-            "coordinate_transformation_mode", coordinate_transformation_mode, ("half_pixel", "output_half_pixel")
-        ),
-        mode="max" if chosen("mode", mode.name, ("average", "max")) == "max" else "avg",
-        output_height=output_height,
-        output_width=output_width,
-        sampling_ratio=sampling_ratio,
-        spatial_scale=spatial_scale,
-    )
+    chosen("coordinate_transformation_mode", coordinate_transformation_mode, ("half_pixel", "output_half_pixel"))
+    chosen("mode", mode.name, ("average", "max"))
+    centred = coordinate_transformation_mode == "half_pixel"
+    pooling = RoiPooling(output_height, output_width, sampling_ratio, spatial_scale, centred, mode.name == "max")
+    return roi_align(x, rois, batch_indices, pooling, context.folder)
 
 
 def _byte_axis(x: Value, axis: int) -> int:
@@ -164,7 +145,7 @@ def gqa_rotary_embedding(
     past, turned = _past_lengths(qkv, lengths), num_heads + kv_num_heads
     require(qkv.lens[1] == turned + kv_num_heads, f"{list(qkv.lens)} must have {turned + kv_num_heads} heads")
     places = unsqueeze(past, 1) if past else unsqueeze(iota(qkv.lens[2]), 0)
-    heads = rotate(qkv.slice(1, 0, turned), *look_up(cos_cache, sin_cache, places), interleaved)
+    heads = apply_rotary(qkv.slice(1, 0, turned), *cos_sin_at(cos_cache, sin_cache, places), interleaved=interleaved)
     return concat([heads, qkv.slice(1, turned, qkv.lens[1])], 1)
 
 

@@ -3,23 +3,19 @@
 from collections.abc import Callable
 from typing import get_args
 
-from onnx import TensorProto
-
+from nibble.builders import activations, layout, normalization, products, quantization
+from nibble.builders.arguments import Ints, require, require_lens
 from nibble.builders.basic import flattened, iota, maximum, minimum, split, unsqueeze
+from nibble.builders.convolution import AutoPad, conv
+from nibble.builders.einsum import einsum
+from nibble.builders.integer import conv_integer
+from nibble.builders.rotary import apply_rotary, cos_sin_at
 from nibble.frontends.migraphx.composites.layers import both_ends, chosen
 from nibble.frontends.migraphx.operators import macro
-from nibble.frontends.onnx.parser import Ints, Node, require
-from nibble.frontends.onnx.parsers import activations, layout, normalization, products, quantization, rotary
-from nibble.frontends.onnx.parsers.convolution import AutoPad, conv
-from nibble.frontends.onnx.parsers.einsum import einsum as contracted
-from nibble.frontends.onnx.parsers.integer import conv_integer
-from nibble.frontends.onnx.parsers.lengths import require_lens
-from nibble.frontends.onnx.types import ELEMENT_TYPES
 from nibble.graph import OPERATORS, ElementType, Value, ops
 from nibble.graph.value import broadcast
 
 _BROADCASTING = "add sub mul div pow prelu sqdiff logical_and logical_or logical_xor bitwise_and"
-_DATA_TYPES = {type: code for code, type in ELEMENT_TYPES.items()} | {ElementType.FP4X2: TensorProto.FLOAT4E2M1}
 
 
 def _register_broadcasting(name: str) -> None:
@@ -37,8 +33,23 @@ for _name in _BROADCASTING.split():
     _register_broadcasting(_name)
 
 macro("dot")(products.matmul)
-macro("gemm")(products.gemm)
 macro("celu")(activations.celu)
+macro("batchnorm")(normalization.batch_norm)
+
+
+@macro("gemm")
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+) -> Value:
+    products.require_matrices(a, b)
+    return products.gemm(a, b, c, alpha=alpha, beta=beta, transpose_a=transA, transpose_b=transB)
 
 
 @macro("clip")
@@ -48,11 +59,11 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
 
 
 @macro("einsum")
-def einsum(first: Value, *rest: Value, equation: str = "") -> Value:
-    return contracted(first, *rest, equation=equation)
+def einsum_macro(first: Value, *rest: Value, equation: str = "") -> Value:
+    return einsum(first, *rest, equation=equation)
 
 
-def _register_convolution(name: str, parser: Callable[..., Value], most: int) -> None:
+def _register_convolution(name: str, build: Callable[..., Value], most: int) -> None:
     @macro(name)
     def convolution(
         x: Value,
@@ -69,20 +80,13 @@ def _register_convolution(name: str, parser: Callable[..., Value], most: int) ->
         auto_pad = padding_mode.name if padding_mode else auto_pad
         auto_pad = chosen("auto_pad", auto_pad.upper(), get_args(AutoPad))
         pads = () if auto_pad.startswith("SAME") else both_ends(paddings, x.rank - 2)
-        return parser(
+        return build(
             x, filters, *optional, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides
         )
 
 
 _register_convolution("convolution", conv, 1)
 _register_convolution("convolution_integer", conv_integer, 2)
-
-
-@macro("batchnorm")
-def batch_norm(
-    x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *, node: Node, epsilon: float = 1e-5
-) -> Value:
-    return normalization.batch_normalization(x, scale, bias, mean, variance, node=node, epsilon=epsilon)[0]
 
 
 @macro("mean_variance_normalization")
@@ -123,8 +127,10 @@ def quantize(
     block_size: int = 0,
     output_type: ElementType | None = None,
 ) -> Value:
-    code = _DATA_TYPES[output_type] if output_type else 0
-    return quantization.quantize(x, scale, zero_point, axis=axis, block_size=block_size, output_dtype=code)
+    fits = not zero_point or output_type in (None, zero_point.type)
+    require(fits, f"output_type {output_type} is not the zero point's type")
+    type = zero_point.type if zero_point else output_type or ElementType.U8
+    return quantization.quantize(x, scale, zero_point, axis=axis, block_size=block_size, type=type)
 
 
 @macro("dequantizelinear")
@@ -139,13 +145,13 @@ def tile(x: Value, *, repeats: Ints = ()) -> Value:
 
 @macro("rotary_embedding")
 def rotary_embedding(
-    x: Value, places: Value, cos_cache: Value, sin_cache: Value, *, interleaved: bool = False
+    x: Value, position_ids: Value, cos_cache: Value, sin_cache: Value, *, interleaved: bool = False
 ) -> Value:
-    """`places` holds the position of every token, or of each sequence's first."""
+    """`position_ids` holds the position of every token, or of each sequence's first."""
     require_lens("the input", x, ("batch", "heads", "sequence", "head size"))
     batch, _, length, _ = x.lens
-    if places.shape.elements == batch * length:
-        places = places.reshape((batch, length))
+    if position_ids.shape.elements == batch * length:
+        position_ids = position_ids.reshape((batch, length))
     else:
-        places = unsqueeze(flattened(places), 1) + iota(length, places.type)
-    return rotary.rotate(x, *rotary.look_up(cos_cache, sin_cache, places), interleaved)
+        position_ids = unsqueeze(flattened(position_ids), 1) + iota(length, position_ids.type)
+    return apply_rotary(x, *cos_sin_at(cos_cache, sin_cache, position_ids), interleaved=interleaved)

@@ -1,16 +1,15 @@
 """Recurrent layers. Each gives the hidden state of every step; other operators ask it for its last states."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
+from nibble.builders import recurrent
+from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import along, clamp, less, positions, squeeze, where
-from nibble.frontends.migraphx.encodings import field
+from nibble.builders.indexing import gather_elements
+from nibble.frontends.migraphx import encodings
 from nibble.frontends.migraphx.operators import RnnDirection, composite, create_operator
-from nibble.frontends.onnx.parser import require
-from nibble.frontends.onnx.parsers import recurrent
-from nibble.frontends.onnx.parsers.indexing import gather_elements
-from nibble.frontends.onnx.parsers.lengths import require_lens
 from nibble.graph import ElementType, Value, ops
 
 Functions = tuple[dict, ...]
@@ -18,7 +17,16 @@ Functions = tuple[dict, ...]
 
 TANH, SIGMOID = {"name": "tanh", "operator": {}}, {"name": "sigmoid", "operator": {}}
 
-_last_states: WeakKeyDictionary[Value, list[Value]] = WeakKeyDictionary()
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _HiddenStates(Value):
+    """A layer's output, which carries its last hidden state and, for an LSTM, its last cell state."""
+
+    last_states: list[Value] = field(kw_only=True)
+
+
+def _last_states(layer: Value) -> list[Value]:
+    return layer.last_states if isinstance(layer, _HiddenStates) else []
 
 
 def _completed(given: Functions, default: Functions, direction: RnnDirection) -> Functions:
@@ -37,7 +45,10 @@ def _unrolled(
     clip: float,
     **attributes: Any,
 ) -> Value:
-    operators = [create_operator(field(tree, "name", str), field(tree, "operator", dict)) for tree in functions]
+    operators = [
+        create_operator(encodings.field(tree, "name", str), encodings.field(tree, "operator", dict))
+        for tree in functions
+    ]
     outputs, *lasts = layer(
         *inputs,
         activations=tuple(op.name.replace("_", "") for op in operators),
@@ -46,8 +57,7 @@ def _unrolled(
         clip=clip or None,
         **attributes,
     )
-    _last_states[outputs] = lasts
-    return outputs
+    return _HiddenStates(outputs.op, outputs.inputs, outputs.shape, last_states=lasts)
 
 
 @composite("rnn")
@@ -104,14 +114,14 @@ def lstm(
 
 @composite("rnn_last_hs_output")
 def last_hidden_state(layer: Value) -> Value:
-    require(layer in _last_states, "its input must be an rnn, a gru or an lstm")
-    return _last_states[layer][0]
+    require(_last_states(layer), "its input must be an rnn, a gru or an lstm")
+    return _last_states(layer)[0]
 
 
 @composite("rnn_last_cell_output")
 def last_cell_state(layer: Value) -> Value:
-    require(len(_last_states.get(layer, ())) == 2, "its input must be an lstm")
-    return _last_states[layer][1]
+    require(len(_last_states(layer)) == 2, "its input must be an lstm")
+    return _last_states(layer)[1]
 
 
 def _lengths(x: Value, lengths: Value, batch_axis: int) -> Value:

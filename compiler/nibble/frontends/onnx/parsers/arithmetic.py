@@ -4,10 +4,22 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Literal
 
-from nibble.builders.basic import at_least_f32, both, clamp, either, equal, less, maximum, minimum, where
-from nibble.frontends.onnx.parser import parses, require
+from nibble.builders.arguments import require
+from nibble.builders.arithmetic import bitwise_not, expm1, greater, greater_or_equal, less_or_equal, log1p
+from nibble.builders.basic import at_least_f32, both, clamp, equal, less, maximum, minimum, where
+from nibble.frontends.onnx.parser import parses
 from nibble.graph import ElementType, Op, Value, ops
 from nibble.graph.value import broadcast
+
+parses("BitwiseNot")(bitwise_not)
+parses("Equal")(equal)
+parses("Expm1")(expm1)
+parses("Greater")(greater)
+parses("GreaterOrEqual")(greater_or_equal)
+parses("Less")(less)
+parses("LessOrEqual")(less_or_equal)
+parses("Log1p")(log1p)
+parses("Where")(where)
 
 # fmt: off
 UNARY: dict[str, Op] = {
@@ -53,22 +65,6 @@ def erf(x: Value) -> Value:
     return ops.Erf()(x if x.type.is_float else x.convert(ElementType.F32)).convert(x.type)
 
 
-@parses("Log1p")
-def log1p(x: Value) -> Value:
-    """Near 0 the sum would round `x` away, so there it is `2 atanh(x / (x + 2))`."""
-    wide = at_least_f32(x)
-    near_zero = 2 * ops.Atanh()(wide / (wide + 2))
-    return where(less(ops.Abs()(wide), 0.5), near_zero, ops.Log()(wide + 1)).convert(x.type)
-
-
-@parses("Expm1")
-def expm1(x: Value) -> Value:
-    """Near 0 the subtraction would cancel, so there it is `2t / (1 - t)` with `t = tanh(x / 2)`."""
-    wide = at_least_f32(x)
-    t = ops.Tanh()(wide * 0.5)
-    return where(less(ops.Abs()(wide), 0.5), 2 * t / (1 - t), ops.Exp()(wide) - 1).convert(x.type)
-
-
 @parses("Pow")
 def power(x: Value, exponent: Value) -> Value:
     if x.type is exponent.type:
@@ -88,11 +84,6 @@ def mod(a: Value, b: Value, *, fmod: bool = False) -> Value:
 @parses("BitShift")
 def bit_shift(x: Value, amount: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
     return (ops.ShiftLeft() if direction == "LEFT" else ops.ShiftRight())(*broadcast(x, amount))
-
-
-@parses("BitwiseNot")
-def bitwise_not(x: Value) -> Value:
-    return ops.BitwiseXor()(x, x.filled(-1))
 
 
 @parses("Max")
@@ -134,39 +125,9 @@ def clip_by_attributes(x: Value, *, min: float | None = None, max: float | None 
     return clamp(at_least_f32(x), lowest if min is None else min, highest if max is None else max).convert(x.type)
 
 
-@parses("Equal")
-def is_equal(a: Value, b: Value) -> Value:
-    return equal(a, b)
-
-
-@parses("Less")
-def is_less(a: Value, b: Value) -> Value:
-    return less(a, b)
-
-
-@parses("Greater")
-def is_greater(a: Value, b: Value) -> Value:
-    return less(b, a)
-
-
-@parses("LessOrEqual")
-def is_less_or_equal(a: Value, b: Value) -> Value:
-    return either(less(a, b), equal(a, b))
-
-
-@parses("GreaterOrEqual")
-def is_greater_or_equal(a: Value, b: Value) -> Value:
-    return is_less_or_equal(b, a)
-
-
 @parses("IsInf")
 def is_inf(x: Value, *, detect_negative: bool = True, detect_positive: bool = True) -> Value:
     infinite = ops.IsInf()(x)
     if detect_negative == detect_positive:
         return infinite if detect_positive else infinite.filled(False)
     return both(infinite, less(0, x) if detect_positive else less(x, 0))
-
-
-@parses("Where")
-def select(condition: Value, a: Value, b: Value) -> Value:
-    return where(condition, a, b)

@@ -5,21 +5,20 @@ from typing import Literal
 
 from onnx import TensorProto
 
-from nibble.builders.basic import at_least_f32, concat, equal, less, where
-from nibble.frontends.onnx.parser import parses, require
-from nibble.frontends.onnx.parsers.heads import (
-    attend,
-    check_past,
-    hiding,
-    key_places,
-    merge_heads,
+from nibble.builders.arguments import require, require_lens
+from nibble.builders.attention import attend, merge_heads, split_heads
+from nibble.builders.basic import concat, less, where
+from nibble.builders.masks import (
+    additive_mask,
+    fully_masked,
+    key_positions,
+    mask_out,
     per_batch,
-    query_places,
-    split_heads,
-    windowed,
+    query_positions,
+    window_mask,
 )
-from nibble.frontends.onnx.parsers.lengths import require_lens
-from nibble.graph import ElementType, Value, ops
+from nibble.frontends.onnx.parser import parses
+from nibble.graph import Value
 
 
 @parses("Attention", since=23)
@@ -52,20 +51,28 @@ def attention(
     first: Value | int = 0
     if past_key and past_value:
         first, k, v = past_key.lens[2], concat([past_key, k], 2), concat([past_value, v], 2)
-    keys = key_places(k.lens[2])
+    keys = key_positions(k.lens[2])
     bias = attn_mask and _additive(attn_mask, k.lens[2])
     if nonpad_kv_seqlen:
         first = per_batch(nonpad_kv_seqlen) - q.lens[2]
-        bias = hiding(less(per_batch(nonpad_kv_seqlen) - 1, keys), bias)
-    bias = windowed(query_places(q.lens[2], first), keys, left_window_size, 0 if is_causal else right_window_size, bias)
+        bias = mask_out(less(per_batch(nonpad_kv_seqlen) - 1, keys), bias)
+    after = 0 if is_causal else right_window_size
+    bias = window_mask(query_positions(q.lens[2], first), keys, bias, before=left_window_size, after=after)
 
     steps = attend(q, k, v, bias, scale=scale, softcap=softcap)
     y, weights = steps.output, steps.weights
     if bias and (attn_mask or nonpad_kv_seqlen or left_window_size >= 0):
-        sees_nothing = equal(ops.ReduceMax((-1,))(bias), -inf)
+        sees_nothing = fully_masked(bias)
         y, weights = where(sees_nothing, 0, y), where(sees_nothing, 0, weights)
     scores = (steps.scaled, steps.capped, steps.masked, weights)[qk_matmul_output_mode]
     return (merge_heads(y) if query.rank == 3 else y).convert(q.type), k, v, scores.convert(q.type)
+
+
+def check_past(past_key: Value | None, past_value: Value | None, k: Value, v: Value) -> None:
+    require((past_key is None) == (past_value is None), "past_key and past_value must come together")
+    if past_key:
+        require_lens("past_key", past_key, (*k.lens[:2], "past", k.lens[3]))
+        require_lens("past_value", past_value, (*past_key.lens[:3], v.lens[3]))
 
 
 def _in_heads(name: str, x: Value, heads: int) -> Value:
@@ -77,8 +84,4 @@ def _in_heads(name: str, x: Value, heads: int) -> Value:
 def _additive(mask: Value, keys: int) -> Value:
     """A mask that is too short hides the keys past its end."""
     require(mask.rank and mask.lens[-1] <= keys, f"attn_mask {list(mask.lens)} does not fit {keys} keys")
-    if mask.type is ElementType.BOOL:
-        bias = hiding(ops.Not()(mask))
-    else:
-        bias = at_least_f32(mask) if mask.type.is_float else mask.convert(ElementType.F32)
-    return bias.pad_end(-1, keys - mask.lens[-1], -inf)
+    return additive_mask(mask).pad_end(-1, keys - mask.lens[-1], -inf)

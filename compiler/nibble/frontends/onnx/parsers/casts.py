@@ -4,8 +4,9 @@ from typing import Literal
 
 from onnx import TensorProto
 
+from nibble.builders.arguments import require
 from nibble.builders.basic import at_least_f32, clamp, less, where
-from nibble.frontends.onnx.parser import parses, require
+from nibble.frontends.onnx.parser import parses
 from nibble.frontends.onnx.parsers.microscaling import spelt_scale
 from nibble.frontends.onnx.types import CARRIERS, as_data_type, data_type, element_type, limits
 from nibble.graph import ElementType, Value, mx, ops

@@ -1,13 +1,16 @@
-"""ONNX Runtime's NHWC operators. Each is the standard's, between two transposes. Filters keep the standard's order."""
+"""ONNX Runtime's NHWC operators: the standard's, between two transposes. Only NhwcConv's filters are NHWC too."""
 
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from nibble.builders.arguments import Ints
 from nibble.builders.basic import move_axis
-from nibble.frontends.onnx.parser import Ints, parses
+from nibble.builders.convolution import AutoPad, conv
+from nibble.builders.normalization import local_response_normalization
+from nibble.builders.transposed_convolution import conv_transpose
+from nibble.frontends.onnx.parser import parses
 from nibble.frontends.onnx.parsers import layout, normalization, pooling
-from nibble.frontends.onnx.parsers.convolution import AutoPad, conv_transpose
 from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
 from nibble.frontends.onnx.parsers.fused_products import fused_conv
 from nibble.graph import Value, ops
@@ -42,6 +45,7 @@ def nhwc_max_pool(
     return pooling.pooling(ops.PoolingMode.max, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)(x)
 
 
+parses_contrib("NhwcConv")(channels_last(conv, 1))
 nhwc_fused_conv = channels_last(fused_conv, 3)
 parses_contrib("NhwcFusedConv")(nhwc_fused_conv)
 parses("Conv", domain=NHWC_DOMAIN)(nhwc_fused_conv)
@@ -55,7 +59,7 @@ _STANDARD: dict[str, Callable[..., Any]] = {
     "GlobalLpPool": pooling.global_lp_pool,
     "GlobalMaxPool": pooling.global_max_pool,
     "InstanceNormalization": normalization.instance_normalization,
-    "LRN": normalization.local_response_normalization,
+    "LRN": local_response_normalization,
     "LpPool": pooling.lp_pool,
     "MaxPool": pooling.max_pool,
     "SpaceToDepth": layout.space_to_depth,

@@ -1,11 +1,11 @@
 """Operators that make a tensor from attributes or from lengths."""
 
-from math import ceil
-
 from onnx import TensorProto
 
-from nibble.builders.basic import equal, full, iota, positions
-from nibble.frontends.onnx.parser import Floats, Ints, Node, Strings, parses, require
+from nibble.builders.arguments import Floats, Ints, Strings, require
+from nibble.builders.basic import equal, full, positions
+from nibble.builders.indexing import arange
+from nibble.frontends.onnx.parser import Node, parses
 from nibble.frontends.onnx.types import UnsupportedType, as_data_type, data_type, element_type
 from nibble.graph import ElementType, Value
 from nibble.graph.value import literal
@@ -68,20 +68,14 @@ def size_of(x: Value) -> Value:
 
 @parses("Range", domain="com.microsoft")
 def contrib_arange(start: Value, limit: Value, delta: Value | None = None, *, node: Node) -> Value:
-    return arange(start, limit, delta or start.filled(1), node=node)
+    return arange(start, limit, delta or start.filled(1), node.folder)
 
 
 @parses("Range")
-def arange(start: Value, limit: Value, delta: Value, *, node: Node, stash_type: int = TensorProto.FLOAT) -> Value:
-    require(start.type is limit.type is delta.type, "start, limit and delta must have one type")
-    first, last, step = (node.contents(x).item() for x in (start, limit, delta))
-    require(step, "delta must not be 0")
-    start, delta = start.reshape(()), delta.reshape(())
-    if not start.type.is_float:
-        return start + iota(len(range(first, last, step)), start.type) * delta
-    wide = start.type if start.type.size >= 4 else element_type(stash_type)
-    count = max(ceil((last - first) / step), 0)
-    return (start.convert(wide) + iota(count, wide) * delta.convert(wide)).convert(start.type)
+def standard_arange(
+    start: Value, limit: Value, delta: Value, *, node: Node, stash_type: int = TensorProto.FLOAT
+) -> Value:
+    return arange(start, limit, delta, node.folder, element_type(stash_type))
 
 
 @parses("EyeLike")

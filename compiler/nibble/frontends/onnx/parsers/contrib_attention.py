@@ -3,22 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from nibble.builders.arguments import Ints, fits, require, require_lens
+from nibble.builders.attention import attend, merge_heads, split_heads
 from nibble.builders.basic import along, concat, either, less, pick, split, stack, unsqueeze
-from nibble.frontends.onnx.parser import Ints, require
+from nibble.builders.masks import key_positions, mask_out, per_batch, query_positions
+from nibble.builders.products import matmul
+from nibble.frontends.onnx.parsers.attention import check_past
 from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
-from nibble.frontends.onnx.parsers.heads import (
-    attend,
-    check_past,
-    hiding,
-    key_places,
-    merge_heads,
-    per_batch,
-    query_places,
-    split_heads,
-)
 from nibble.frontends.onnx.parsers.integer import matmul_integer_to_float
-from nibble.frontends.onnx.parsers.lengths import fits, require_lens
-from nibble.frontends.onnx.parsers.products import matmul
 from nibble.graph import ElementType, Value
 
 MASK_FILTER_VALUE = -10000.0
@@ -45,10 +37,10 @@ class Masking:
         batch, heads, queries, keys = lens
         require_lens("attention_bias", self.bias, *((b, h, queries, keys) for b in (batch, 1) for h in (heads, 1)))
         hidden = self.mask and _hidden_keys(self.mask, batch, queries, keys)
-        penalties = hidden and hiding(hidden, penalty=self.penalty)
+        penalties = hidden and mask_out(hidden, penalty=self.penalty)
         if self.unidirectional and queries > 1:
-            later = less(query_places(queries, past), key_places(keys))
-            penalties = hiding(later, penalties, ElementType.F32.limits[0])
+            later = less(query_positions(queries, past), key_positions(keys))
+            penalties = mask_out(later, penalties, ElementType.F32.limits[0])
         return self.bias, penalties
 
 
@@ -62,10 +54,10 @@ def _hidden_keys(mask: Value, batch: int, queries: int, keys: int) -> Value | No
     require_lens("the mask", mask, (batch,), (2 * batch,), (3 * batch + 2,), (batch, keys), (batch, queries, keys))
     if mask.rank > 1:
         return less(unsqueeze(mask, 1, 2) if mask.rank == 2 else unsqueeze(mask, 1), 1)
-    past_end = less(per_batch(mask.slice(0, 0, batch)) - 1, key_places(keys))
+    past_end = less(per_batch(mask.slice(0, 0, batch)) - 1, key_positions(keys))
     if mask.lens != (2 * batch,):
         return past_end
-    return either(past_end, less(key_places(keys), per_batch(mask.slice(0, batch, 2 * batch))))
+    return either(past_end, less(key_positions(keys), per_batch(mask.slice(0, batch, 2 * batch))))
 
 
 def _attend(q: Value, k: Value, v: Value, past: Past, masking: Masking, scale: float) -> tuple[Value, ...]:

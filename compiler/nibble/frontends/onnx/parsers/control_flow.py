@@ -1,112 +1,28 @@
-"""If, Loop and Scan. The graph has no branches, so loops unroll and a choice made by data becomes a `where`.
+"""If, Loop and Scan. The graph has no branches, so loops are unrolled."""
 
-Where a `where` cannot stand in, because the two sides differ in shape, the condition decides the program instead.
-"""
-
-from collections.abc import Iterator, Sequence
-from itertools import count
-
-from nibble.builders.basic import full, move_axis, pick, speculating, stack, where
-from nibble.frontends.onnx.parser import Graph, Ints, Node, parses, require
-from nibble.frontends.onnx.types import Item, tensor
-from nibble.graph import ElementType, Value, ops
-from nibble.graph.value import literal
-from nibble_runtime.errors import Error
-
-_TRUE = literal(True)
-
-
-def _truth(condition: Item) -> Value:
-    x = tensor(condition)
-    require(x.shape.elements == 1, f"a condition must be one value, not of lengths {list(x.lens)}")
-    return x.reshape(()).convert(ElementType.BOOL)
-
-
-def _attempt(body: Graph, *inputs: Item) -> list[Item] | None:
-    """The outputs of a subgraph that may turn out not to run, or None if it could not run on such inputs."""
-    try:
-        with speculating():
-            return body(*inputs)
-    except Error:
-        return None
-
-
-def _merged(condition: Value, chosen: Sequence[Item] | None, other: Sequence[Item] | None) -> list[Item] | None:
-    """`chosen` where the condition holds and `other` elsewhere, or None unless they are tensors that look alike."""
-    if chosen is None or other is None or len(chosen) != len(other):
-        return None
-    merged: list[Item] = []
-    for a, b in zip(chosen, other, strict=True):
-        if not (isinstance(a, Value) and isinstance(b, Value) and (a.type, a.lens) == (b.type, b.lens)):
-            return None
-        merged.append(a if a is b else where(condition, a, b))
-    return merged
+from nibble.builders import control_flow
+from nibble.builders.arguments import Ints, as_tensor, require
+from nibble.builders.basic import full, move_axis, pick
+from nibble.builders.control_flow import empty_scan_outputs, stack_steps
+from nibble.frontends.onnx.parser import Graph, Node, parses
+from nibble.frontends.onnx.types import Item
+from nibble.graph import Value, ops
 
 
 @parses("If")
 def branch(condition: Value, *, node: Node, then_branch: Graph, else_branch: Graph) -> list[Item]:
-    condition = _truth(condition)
-    if not node.is_constant(condition) and (merged := _merged(condition, _attempt(then_branch), _attempt(else_branch))):
-        return merged
-    return (then_branch if node.contents(condition) else else_branch)()
+    return list(control_flow.branch(condition, then_branch, else_branch, node.folder))
 
 
 @parses("Loop")
 def loop(
     trip_count: int | None = None, condition: Value | None = None, *carried: Item, node: Node, body: Graph
 ) -> list[Item]:
-    require(condition or trip_count is not None, "a loop with neither a trip count nor a condition never ends")
-    state, scanned = list(carried), []
-    for results in _iterate(body, trip_count, condition, state, node):
-        state = results[: len(carried)]
-        scanned.append(results[len(carried) :])
-    if not any(node.outputs[len(carried) :]):
-        return state
-    if scanned:
-        return [*state, *_stacked(scanned)]
-    return [*state, *_no_steps(body(literal(0, ElementType.I64), _TRUE, *state)[1 + len(carried) :])]
-
-
-def _iterate(
-    body: Graph, trip_count: int | None, condition: Value | None, state: list[Item], node: Node
-) -> Iterator[list[Item]]:
-    """What each step carries on, followed by its scan outputs.
-
-    A short loop without scan outputs runs to its trip count, and the steps after its exit change nothing.
-    """
-    limit, mark = node.options.limit_max_iterations, node.budget.spent
-    is_short = trip_count is not None and trip_count <= node.options.max_loop_iterations
-    maskable = is_short and not any(node.outputs[len(state) :])
-    going = _truth(condition or _TRUE)
-    for step in count() if trip_count is None else range(trip_count):
-        index = literal(step, ElementType.I64)
-        results = _masked_step(body, index, going, *state) if maskable and not node.is_constant(going) else None
-        if results is None:
-            if not node.contents(going, *(x for x in state if isinstance(x, Value))):
-                return
-            results = body(index, _TRUE, *state)
-        require(len(results) > len(state), f"the body must return a condition and {len(state)} carried values")
-        going, state = _truth(results[0]) if condition else _TRUE, results[1 : 1 + len(state)]
-        certain = (trip_count or limit + 1) if going is _TRUE else step + 1
-        require(certain <= limit, f"the loop runs past the limit of {limit} iterations")
-        if not step:
-            node.budget.check_repeats(mark, certain)
-        yield results[1:]
-
-
-def _masked_step(body: Graph, index: Value, going: Value, *state: Item) -> list[Item] | None:
-    """The next condition and state, which stay as they are once `going` is false."""
-    results = _attempt(body, index, going, *state)
-    return _merged(going, [_truth(results[0]), *results[1 : 1 + len(state)]], [going, *state]) if results else None
-
-
-def _stacked(steps: list[list[Item]]) -> list[Value]:
-    return [stack(list(map(tensor, column))) for column in zip(*steps, strict=True)]
-
-
-def _no_steps(sample: list[Item]) -> list[Value]:
-    """The scan outputs of a loop that never ran, shaped after what one step would have given."""
-    return [full((0, *x.lens), 0, x.type) for x in map(tensor, sample)]
+    limits = {"max_masked": node.options.max_loop_iterations, "limit": node.options.limit_max_iterations}
+    scans = any(node.outputs[len(carried) :])
+    return control_flow.loop(
+        trip_count, condition, carried, body, node.folder, node.budget, has_scan_outputs=scans, **limits
+    )
 
 
 @parses("Scan", since=9)
@@ -142,8 +58,8 @@ def batched_scan(
         sample = [pick(x, 0, i) for x in inputs]
         sample[carried:] = [x.slice(0, 0, length) for x in sample[carried:]]
         results = scan(*sample, node=node, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
-        samples.append(results[:carried] + [tensor(x).pad_end(0, longest - length) for x in results[carried:]])
-    return _stacked(samples)
+        samples.append(results[:carried] + [as_tensor(x).pad_end(0, longest - length) for x in results[carried:]])
+    return stack_steps(samples)
 
 
 def _layouts(name: str, count: int, axes: Ints, directions: Ints) -> list[tuple[int, int]]:
@@ -162,11 +78,11 @@ def _unroll(body: Graph, state: list[Item], sequences: list[Value], node: Node) 
     require(len(set(lengths)) == 1, f"the scanned axes must be equally long, not {lengths}")
     require(lengths[0] <= limit, f"{lengths[0]} iterations are past the limit of {limit}")
     if not lengths[0]:
-        return state, _no_steps(body(*state, *(full(x.lens[1:], 0, x.type) for x in sequences))[len(state) :])
+        return state, empty_scan_outputs(body(*state, *(full(x.lens[1:], 0, x.type) for x in sequences))[len(state) :])
     scanned = []
     for step in node.budget.steps(lengths[0]):
         results = body(*state, *(pick(x, 0, step) for x in sequences))
         require(len(results) >= len(state), f"the body must return {len(state)} carried values, not {len(results)}")
         scanned.append(results[len(state) :])
         state = results[: len(state)]
-    return state, _stacked(scanned)
+    return state, stack_steps(scanned)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from math import inf
 from operator import mul
 
+from nibble.builders.arithmetic import log1p
 from nibble.builders.basic import at_least_f32, equal, maximum, where
 from nibble.frontends.onnx.parser import parses
-from nibble.frontends.onnx.parsers.arithmetic import log1p
 from nibble.graph import Value, ops
 
 

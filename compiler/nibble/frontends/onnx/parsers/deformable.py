@@ -6,11 +6,12 @@ from itertools import product
 from math import prod
 from operator import add, mul
 
+from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import at_least_f32, both, clamp, less, pick, positions, where
-from nibble.frontends.onnx.parser import Ints, parses, require
-from nibble.frontends.onnx.parsers.convolution import add_bias, check_filters
-from nibble.frontends.onnx.parsers.indexing import gather_elements, offsets
-from nibble.frontends.onnx.parsers.products import matmul
+from nibble.builders.convolution import add_bias, check_filters
+from nibble.builders.indexing import gather_elements, offsets
+from nibble.builders.products import matmul
+from nibble.frontends.onnx.parser import parses
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.shape import row_major
 

@@ -5,6 +5,8 @@ from typing import Literal
 
 from onnx import TensorProto
 
+from nibble.builders.activations import gelu, swish
+from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import (
     as_matrix,
     at_least_f32,
@@ -18,14 +20,12 @@ from nibble.builders.basic import (
     squeeze,
     take,
 )
-from nibble.frontends.onnx.parser import Ints, Node, parses, require
-from nibble.frontends.onnx.parsers.activations import gelu, swish
-from nibble.frontends.onnx.parsers.convolution import AutoPad, conv
-from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.builders.normalization import rms_norm_with_statistics
+from nibble.builders.products import matmul
+from nibble.builders.reductions import reduce_sum
+from nibble.frontends.onnx.parser import Node, parses
 from nibble.frontends.onnx.parsers.normalization import group_normalization, layer_normalization
-from nibble.frontends.onnx.parsers.products import matmul
 from nibble.frontends.onnx.parsers.random import dropout
-from nibble.frontends.onnx.parsers.reductions import reduce_mean, reduce_sum
 from nibble.frontends.onnx.types import element_type
 from nibble.graph import ElementType, Value, ops
 
@@ -137,9 +137,7 @@ def bias_add(x: Value, bias: Value, skip: Value) -> Value:
 def simplified_layer_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = TensorProto.FLOAT
 ) -> tuple[Value, Value]:
-    wide = _wide_sum(x)
-    inverse = ops.Rsqrt()(reduce_mean(wide * wide, tuple(range(x.shape.axis(axis), x.rank))) + epsilon)
-    y = wide * inverse * scale.convert(wide.type).broadcast_to(x.lens)
+    y, inverse = rms_norm_with_statistics(at_least_f32(x), scale, axis=axis, epsilon=epsilon)
     return y.convert(scale.type), inverse.convert(element_type(stash_type))
 
 
@@ -241,33 +239,6 @@ def skip_group_norm(
     total = _wide_sum(x, skip.reshape(one_pixel) if skip.rank == 2 else skip, bias)
     y = group_norm(total, gamma, beta, activation=activation, groups=groups, epsilon=epsilon)
     return y.convert(x.type), total.convert(x.type)
-
-
-@parses_contrib("NhwcConv")
-def channels_last_conv(
-    x: Value,
-    filters: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    y = conv(
-        move_axis(x, -1, 1),
-        move_axis(filters, -1, 1),
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    return move_axis(y, 1, -1)
 
 
 @parses_contrib("FusedMatMul", "TransposeMatMul")

@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from typing import Literal
 
+from nibble.builders import activations
+from nibble.builders.arguments import Floats, Ints, require
 from nibble.builders.basic import at_least_f32, clamp
-from nibble.frontends.onnx.parser import Floats, Ints, Node, require
-from nibble.frontends.onnx.parsers import activations
-from nibble.frontends.onnx.parsers.convolution import AutoPad, conv
+from nibble.builders.convolution import AutoPad, conv
+from nibble.builders.products import matmul
+from nibble.frontends.onnx.parser import Node
+from nibble.frontends.onnx.parsers.activations import selu
 from nibble.frontends.onnx.parsers.fused_layers import fast_gelu, fused_matmul, parses_contrib, quick_gelu
-from nibble.frontends.onnx.parsers.products import gemm, matmul
+from nibble.frontends.onnx.parsers.products import gemm
 from nibble.graph import Value, ops
 
-Activation = Literal[
+ActivationName = Literal[
     "",
     "Celu",
     "Clip",
@@ -44,12 +47,12 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = activati
     "hardswish": (activations.hard_swish, ()),
     "parametricsoftplus": (lambda x, alpha=1.0, beta=1.0: activations.softplus(x * beta) * alpha, ("alpha", "beta")),
     "quickgelu": (quick_gelu, ("alpha",)),
-    "selu": (activations.selu, ("alpha", "gamma")),
+    "selu": (selu, ("alpha", "gamma")),
     "silu": (activations.swish, ()),
 }
 
 
-def activate(x: Value, activation: Activation, **given: float | None) -> Value:
+def activate(x: Value, activation: ActivationName, **given: float | None) -> Value:
     """Applies the named activation, in f32 or wider, with those of the `given` parameters that it takes."""
     if not activation:
         return x
@@ -60,7 +63,7 @@ def activate(x: Value, activation: Activation, **given: float | None) -> Value:
     return function(at_least_f32(x), **parameters).convert(x.type)
 
 
-def _named(activation: Activation, numbers: Floats) -> dict[str, float]:
+def _named(activation: ActivationName, numbers: Floats) -> dict[str, float]:
     """A convolution lists its activation's parameters in order. Only Gelu's, which asks for tanh, may be left out."""
     names = _ACTIVATIONS[activation.lower()][1] if activation else ()
     fits = not names or len(numbers) == len(names) or (activation == "Gelu" and not numbers)
@@ -75,7 +78,7 @@ def fused_conv(
     bias: Value | None = None,
     residual: Value | None = None,
     *,
-    activation: Activation = "",
+    activation: ActivationName = "",
     activation_params: Floats = (),
     auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (),
@@ -107,7 +110,7 @@ def fused_gemm(
     c: Value | None = None,
     *,
     node: Node,
-    activation: Activation = "",
+    activation: ActivationName = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
@@ -125,7 +128,7 @@ def fused_matmul_activation(
     a: Value,
     b: Value,
     *,
-    activation: Literal[Activation, "Softmax"],
+    activation: Literal[ActivationName, "Softmax"],
     activation_alpha: float | None = None,
     activation_axis: int = -1,
     activation_beta: float | None = None,
@@ -138,7 +141,7 @@ def fused_matmul_activation(
 ) -> Value:
     y = fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB, transBatchA=transBatchA, transBatchB=transBatchB)
     if activation == "Softmax":
-        return activations.softmax(y, axis=activation_axis)
+        return ops.Softmax(activation_axis)(y)
     return activate(y, activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
 
 

@@ -2,23 +2,14 @@
 
 from typing import Literal
 
+from nibble.builders.arguments import require, require_lens
+from nibble.builders.attention import attend, merge_heads, split_heads
 from nibble.builders.basic import both, clamp, flattened, full, less, maximum, minimum, split, where
-from nibble.frontends.onnx.parser import require
+from nibble.builders.indexing import gather_elements
+from nibble.builders.masks import key_positions, mask_out, per_batch, query_positions, window_mask
+from nibble.builders.rotary import apply_rotary, cos_sin_at
+from nibble.frontends.onnx.parsers.attention import check_past
 from nibble.frontends.onnx.parsers.fused_layers import parses_contrib, simplified_layer_normalization
-from nibble.frontends.onnx.parsers.heads import (
-    attend,
-    check_past,
-    hiding,
-    key_places,
-    merge_heads,
-    per_batch,
-    query_places,
-    split_heads,
-    windowed,
-)
-from nibble.frontends.onnx.parsers.indexing import gather_elements
-from nibble.frontends.onnx.parsers.lengths import require_lens
-from nibble.frontends.onnx.parsers.rotary import look_up, rotate
 from nibble.graph import ElementType, Value
 
 
@@ -75,19 +66,21 @@ def group_query_attention(
     capacity = max(total_sequence_length, past_key.lens[2] if past_key else 0)
     last = per_batch(seqlens_k)
     first = maximum(last + 1 - length, 0)
-    queries, keys = query_places(length, first), key_places(capacity)
+    queries, keys = query_positions(length, first), key_positions(capacity)
 
     q, k = _normalized(q, q_norm_weight, qk_norm_epsilon), _normalized(k, k_norm_weight, qk_norm_epsilon)
     if do_rotary:
         places = _positions(position_ids, queries.reshape((batch, length)), length == total_sequence_length)
         cos, sin = _angles(cos_cache, sin_cache, places)
-        q = rotate(q, cos, sin, rotary_interleaved)
-        k = k if is_borrowed else rotate(k, cos, sin, rotary_interleaved)
+        q = apply_rotary(q, cos, sin, interleaved=rotary_interleaved)
+        k = k if is_borrowed else apply_rotary(k, cos, sin, interleaved=rotary_interleaved)
     start = last + 1 if is_borrowed else first
     k, v = _present(past_key, k, start, capacity), _present(past_value, v, start, capacity)
 
     before = max(local_window_size - 1, -1)  # The window counts the query's own place.
-    mask = windowed(minimum(queries, last), keys, before, 0 if causal else -1, hiding(less(last, keys)))
+    mask = window_mask(
+        minimum(queries, last), keys, mask_out(less(last, keys)), before=before, after=0 if causal else -1
+    )
     bias = attention_bias and attention_bias.pad_end(-1, max(capacity - attention_bias.lens[-1], 0))
     sinks = head_sink or (full((1,), 0, ElementType.F32) if smooth_softmax == 1 else None)
     steps = attend(q, k, v, bias, mask, scale=scale or None, softcap=softcap, sinks=sinks)
@@ -123,13 +116,13 @@ def _positions(given: Value | None, default: Value, is_first_prompt: bool) -> Va
 def _angles(cos_cache: Value | None, sin_cache: Value | None, places: Value) -> tuple[Value, Value]:
     require(cos_cache and sin_cache, "do_rotary needs cos_cache and sin_cache")
     assert cos_cache and sin_cache
-    return look_up(cos_cache, sin_cache, places)
+    return cos_sin_at(cos_cache, sin_cache, places)
 
 
 def _present(past: Value | None, new: Value, first: Value, capacity: int) -> Value:
     """Each sequence's past up to its place `first`, then `new`, then zeros."""
     count = new.lens[2]
-    source = query_places(capacity, -first)
+    source = query_positions(capacity, -first)
     lens = new.shape.with_length(2, capacity).lens
     kept = where(less(source, 0), past.pad_end(2, capacity - past.lens[2]), 0) if past else full(lens, 0, new.type)
     if not count:

@@ -1,25 +1,16 @@
 """Products and convolutions of quantised tensors. They are summed in i32 and scaled afterwards."""
 
+from nibble.builders.arguments import Ints, require, require_lens
 from nibble.builders.basic import at_least_f32, full, move_axis, squeeze, unsqueeze
-from nibble.frontends.onnx.parser import Ints, parses, require
-from nibble.frontends.onnx.parsers.convolution import AutoPad, add_bias, check_filters, padding
+from nibble.builders.convolution import AutoPad, add_bias
+from nibble.builders.integer import checked_codes, conv_integer, integer_dot, per_filter, per_tensor
+from nibble.builders.products import matmul, require_matrices
+from nibble.frontends.onnx.parser import parses
 from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
-from nibble.frontends.onnx.parsers.lengths import require_lens
-from nibble.frontends.onnx.parsers.products import matmul
-from nibble.frontends.onnx.parsers.quantization import check_zero_point, dynamic_quantize, quantize
-from nibble.graph import ElementType, Value, ops
-from nibble.passes.integer_qdq import BYTE_TYPES, Codes, integer_convolution, integer_dot, per_filter
+from nibble.frontends.onnx.parsers.quantization import dynamic_quantize, quantize
+from nibble.graph import ElementType, Value
 
-
-def _codes(x: Value, zero_point: Value | None) -> Codes:
-    require(x.type in BYTE_TYPES, f"takes int8 or uint8, not {x.type}")
-    check_zero_point(x, zero_point)
-    return Codes.of(x, zero_point)
-
-
-def per_tensor(parameter: Value) -> Value:
-    require(parameter.shape.elements == 1, f"a scale or zero point {list(parameter.lens)} must be a single number")
-    return parameter.reshape(())
+parses("ConvInteger")(conv_integer)
 
 
 def _per_row(parameter: Value, a: Value) -> Value:
@@ -57,7 +48,7 @@ def matmul_integer(a: Value, b: Value, a_zero_point: Value | None = None, b_zero
     if a.rank == 1:
         return squeeze(matmul_integer(unsqueeze(a, 0), b, a_zero_point, b_zero_point), -2)
     left, right = a_zero_point and _per_row(a_zero_point, a), b_zero_point and _per_column(b_zero_point, b)
-    return integer_dot(_codes(a, left), _codes(b, right))
+    return integer_dot(checked_codes(a, left), checked_codes(b, right))
 
 
 @parses_contrib("MatMulIntegerToFloat")
@@ -120,7 +111,7 @@ def quantized_gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
-    require(a.rank == b.rank == 2, f"both operands must be matrices, not of lengths {list(a.lens)} and {list(b.lens)}")
+    require_matrices(a, b)
     require((y_scale is None) == (y_zero_point is None), "y_scale and y_zero_point must come together")
     a, b = a.transpose((1, 0)) if transA else a, b.transpose((1, 0)) if transB else b
     total = matmul_integer(a, b, a_zero_point, b_zero_point)
@@ -129,29 +120,6 @@ def quantized_gemm(
     if y_scale and y_zero_point:
         return _requantized(total, unit, y_scale, y_zero_point)
     return total.convert(unit.type) * unit
-
-
-@parses("ConvInteger")
-def conv_integer(
-    x: Value,
-    filters: Value,
-    x_zero_point: Value | None = None,
-    filter_zero_point: Value | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    check_filters(x, filters, kernel_shape)
-    require_lens("the filters' zero point", filter_zero_point, (), (1,), filters.lens[:1])
-    ones = (1,) * (x.rank - 2)
-    counts, mode = padding(auto_pad, pads, len(ones))
-    op = ops.Convolution(counts, strides or ones, dilations or ones, group, mode)
-    image = _codes(x, x_zero_point and per_tensor(x_zero_point))
-    return integer_convolution(op, image, _codes(filters, filter_zero_point))
 
 
 @parses("QLinearConv")

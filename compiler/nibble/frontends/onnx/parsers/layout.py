@@ -1,14 +1,19 @@
 """Operators that rearrange, cut, join and pad tensors, at places known at import."""
 
-from math import prod
 from typing import Literal
 
 from nibble.builders import basic
+from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import as_matrix, iota, less, positions, where
-from nibble.frontends.onnx.parser import Ints, Node, parses, require
+from nibble.builders.layout import concat_nonempty, slice_range, strided_slice, tile
+from nibble.frontends.onnx.parser import Node, parses
 from nibble.frontends.onnx.types import Item
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import common_lens
+
+parses("Concat")(concat_nonempty)
+parses("Slice")(strided_slice)
+parses("Tile")(tile)
 
 
 @parses("Identity", "MemcpyFromHost", "MemcpyToHost")
@@ -49,21 +54,6 @@ def expand(x: Value, shape: Ints) -> Value:
     return x.broadcast_to(common_lens(x.lens, shape))
 
 
-@parses("Tile")
-def tile(x: Value, repeats: Ints) -> Value:
-    require(len(repeats) == x.rank, f"repeats {list(repeats)} must have one entry for each of {x.rank} axes")
-    pairs = list(zip(repeats, x.lens, strict=True))
-    spread = x.reshape(n for length in x.lens for n in (1, length)).broadcast_to(n for pair in pairs for n in pair)
-    return spread.reshape(map(prod, pairs))
-
-
-@parses("Concat")
-def concat(first: Value, *rest: Value, axis: int) -> Value:
-    """An empty part is left out whatever its other lengths, which exporters are careless about."""
-    parts = [x for x in (first, *rest) if x.shape.elements] or [first, *rest]
-    return basic.concat(parts, parts[0].shape.axis(axis))
-
-
 @parses("Split")
 def split(x: Value, split: Ints = (), *, node: Node, axis: int = 0, num_outputs: int | None = None) -> list[Value]:
     length, count = x.lens[x.shape.axis(axis)], len(node.outputs)
@@ -74,28 +64,6 @@ def split(x: Value, split: Ints = (), *, node: Node, axis: int = 0, num_outputs:
     fits = len(split) == count and sum(split) == length and min(split) >= 0
     require(fits, f"{list(split)} does not split a length of {length} into {count} outputs")
     return basic.split(x, axis, split)
-
-
-@parses("Slice")
-def strided_slice(x: Value, starts: Ints, ends: Ints, axes: Ints = (), steps: Ints = ()) -> Value:
-    axes, steps = x.shape.axes(axes or range(len(starts))), steps or (1,) * len(starts)
-    require(len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps must be equally long")
-    require(all(steps), "a step must not be 0")
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        length = x.lens[axis]
-        # Going backwards, ONNX moves a start before the front onto the first element, where Python gives nothing.
-        x = _take_range(x, axis, range(length)[max(start, -length) : end : step])
-    return x
-
-
-def _take_range(x: Value, axis: int, picked: range) -> Value:
-    if not picked:
-        return x.slice(axis, 0, 0)
-    low, high = sorted((picked[0], picked[-1]))
-    x = x.slice(axis, low, high + 1)
-    if len(picked) > 1 and picked.step < 0:
-        x = ops.Reverse((axis,))(x)
-    return ops.Step((axis,), (abs(picked.step),))(x) if len(picked) < x.lens[axis] else x
 
 
 @parses("Pad")
@@ -116,7 +84,7 @@ def pad(
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         length = x.lens[axis] + before + after
         require(length >= 0, f"pads {list(pads)} remove more than the lengths {list(x.lens)}")
-        x = _take_range(x, axis, range(x.lens[axis])[max(-before, 0) : after if after < 0 else None])
+        x = slice_range(x, axis, range(x.lens[axis])[max(-before, 0) : after if after < 0 else None])
         added[axis] = min(max(before, 0), length)
         added[x.rank + axis] = length - added[axis] - x.lens[axis]
     if not any(added):

@@ -2,12 +2,12 @@
 
 from typing import Literal
 
+from nibble.builders.arguments import require, require_lens
+from nibble.builders.arithmetic import log1p
 from nibble.builders.basic import at_least_f32, equal, full, squeeze, take, unsqueeze, where
-from nibble.frontends.onnx.parser import parses, require
-from nibble.frontends.onnx.parsers.arithmetic import log1p
-from nibble.frontends.onnx.parsers.indexing import gather_elements
-from nibble.frontends.onnx.parsers.lengths import require_lens
-from nibble.frontends.onnx.parsers.reductions import reduce_sum
+from nibble.builders.indexing import gather_elements
+from nibble.builders.reductions import reduce_sum
+from nibble.frontends.onnx.parser import parses
 from nibble.graph import ElementType, Value, ops
 
 Reduction = Literal["none", "sum", "mean"]

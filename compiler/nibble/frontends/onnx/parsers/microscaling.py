@@ -1,17 +1,13 @@
 """Quark's MX operator, and MX scales as standard operators spell them."""
 
 from typing import Literal
-from weakref import WeakKeyDictionary
 
+from nibble.builders.microscaling import mx_round_trip
 from nibble.frontends.onnx.parser import parses
 from nibble.graph import ElementType, Value, mx, ops
 from nibble.graph.access import splat
-from nibble.graph.module import with_inputs
 
 _ELEMENTS = {"fp4_e2m1": ElementType.FP4X2, "fp8_e4m3": ElementType.E4M3FN, "fp8_e5m2": ElementType.E5M2}
-
-_blockwise: WeakKeyDictionary[Value, Value] = WeakKeyDictionary()
-"""For each output of the operator, the form that a product reads."""
 
 
 @parses("MXQuantizeDequantize", "MXFixNeuron", domain="com.amd.quark")
@@ -25,10 +21,7 @@ def quantize_dequantize(
     rounding_mode: Literal[2],
     scale_dtype: Literal["e8m0"] = "e8m0",
 ) -> Value:
-    axis, element = x.shape.axis(axis), _ELEMENTS[element_dtype]
-    result = mx.fake_quantize_finite(x, axis, element)
-    _blockwise[result] = mx.fake_quantize(x, axis, element)
-    return result
+    return mx_round_trip(x, x.shape.axis(axis), _ELEMENTS[element_dtype])
 
 
 def spelt_scale(x: Value) -> Value | None:
@@ -39,17 +32,3 @@ def spelt_scale(x: Value) -> Value | None:
                 if splat(factor) == 2.0**-exponent and x.type is ElementType.F32:
                     return mx.scale_for(largest, element)
     return None
-
-
-def product_operand(x: Value) -> Value:
-    """`x` as a matrix product reads it: there, a NaN or an infinity in an MX block makes the whole block NaN."""
-    views, source = [], x
-    while isinstance(source.op, ops.View):
-        views.append(source)
-        [source] = source.inputs
-    if source not in _blockwise:
-        return x
-    operand = _blockwise[source]
-    for view in reversed(views):
-        operand = with_inputs(view, [operand])
-    return operand

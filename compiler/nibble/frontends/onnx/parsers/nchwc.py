@@ -7,14 +7,14 @@ optimiser applies ordinary operators, such as Add and Reshape, to blocked tensor
 from functools import partial
 from typing import Literal
 
+from nibble.builders.arguments import Floats, Ints, require, require_lens
 from nibble.builders.basic import move_axis
+from nibble.builders.convolution import AutoPad
+from nibble.builders.resize import Filter, resize
 from nibble.frontends.onnx.channel_blocks import NCHWC_DOMAIN, block_size
-from nibble.frontends.onnx.parser import Floats, Ints, Node, parses, require
-from nibble.frontends.onnx.parsers.convolution import AutoPad
-from nibble.frontends.onnx.parsers.fused_products import Activation, fused_conv
-from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.frontends.onnx.parser import Node, parses
+from nibble.frontends.onnx.parsers.fused_products import ActivationName, fused_conv
 from nibble.frontends.onnx.parsers.pooling import average_pool, global_average_pool, global_max_pool, pooling
-from nibble.frontends.onnx.parsers.resize import resize
 from nibble.graph import Value, ops
 
 parses_nchwc = partial(parses, domain=NCHWC_DOMAIN)
@@ -70,7 +70,7 @@ def blocked_conv(
     residual: Value | None = None,
     *,
     node: Node,
-    activation: Activation = "",
+    activation: ActivationName = "",
     activation_params: Floats = (),
     auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (),
@@ -165,12 +165,7 @@ def blocked_upsample(
     mode: Literal["nearest", "linear"] = "nearest",
 ) -> Value:
     require(len(scales) == 4 and scales[:2] == (1, 1), f"scales {list(scales)} must be [1, 1, height, width]")
-    y = resize(
-        from_blocked(x, block := block_size(node.model)),
-        scales=scales,
-        node=node,
-        coordinate_transformation_mode="asymmetric" if mode == "nearest" else coordinate_transformation_mode,
-        mode=mode,
-        nearest_mode="floor",
-    )
-    return to_blocked(y, block)
+    planes = from_blocked(x, block := block_size(node.model))
+    if mode == "nearest":
+        return to_blocked(resize(planes, scales, transformation="asymmetric", filter=None), block)
+    return to_blocked(resize(planes, scales, transformation=coordinate_transformation_mode, filter=Filter()), block)

@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Literal
 
-from nibble.frontends.onnx.parser import require
-from nibble.frontends.onnx.parsers.activations import swish
+from nibble.builders.activations import swish
+from nibble.builders.arguments import require
 from nibble.frontends.onnx.parsers.fused_layers import (
     parses_contrib,
     simplified_layer_normalization,

@@ -4,11 +4,10 @@ from typing import Literal
 
 import numpy as np
 
+from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import flattened, take, unsqueeze
-from nibble.frontends.onnx.parser import require
+from nibble.builders.products import matmul
 from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
-from nibble.frontends.onnx.parsers.lengths import require_lens
-from nibble.frontends.onnx.parsers.products import matmul
 from nibble.graph import ElementType, Value, mx, ops
 from nibble.graph.value import broadcast, literal
 

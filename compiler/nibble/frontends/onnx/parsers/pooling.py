@@ -2,11 +2,12 @@
 
 from math import prod
 
+from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import at_least_f32, both, either, equal, less, positions, unsqueeze
-from nibble.frontends.onnx.parser import Ints, Node, parses, require
-from nibble.frontends.onnx.parsers.convolution import AutoPad, padding
-from nibble.frontends.onnx.parsers.indexing import gather_elements, offsets
-from nibble.frontends.onnx.parsers.reductions import reduce_max, reduce_mean, reduce_sum
+from nibble.builders.convolution import AutoPad, resolve_padding
+from nibble.builders.indexing import gather_elements, offsets
+from nibble.builders.reductions import reduce_max, reduce_mean, reduce_sum
+from nibble.frontends.onnx.parser import Node, parses
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.shape import row_major
 
@@ -15,7 +16,7 @@ def pooling(
     mode: ops.PoolingMode, window: Ints, auto_pad: AutoPad, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: bool
 ) -> ops.Pooling:
     ones = (1,) * len(window)
-    counts, padding_mode = padding(auto_pad, pads, len(window))
+    counts, padding_mode = resolve_padding(auto_pad, pads, len(window))
     ceil_mode = ceil_mode and auto_pad != "VALID"
     return ops.Pooling(mode, counts, padding_mode, strides or ones, window, dilations or ones, bool(ceil_mode))
 

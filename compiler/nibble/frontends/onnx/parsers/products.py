@@ -1,28 +1,21 @@
-"""Matrix products and determinants."""
+"""Matrix products, convolutions, Einsum and determinants."""
 
-from nibble.builders.basic import at_least_f32, equal, full, less, move_axis, positions, squeeze, unsqueeze, where
+from nibble.builders import products
+from nibble.builders.arguments import require
+from nibble.builders.basic import at_least_f32, equal, full, less, positions, where
+from nibble.builders.convolution import conv
+from nibble.builders.einsum import einsum
+from nibble.builders.indexing import gather_elements
 from nibble.builders.limits import check_steps
-from nibble.frontends.onnx.parser import Node, parses, require
-from nibble.frontends.onnx.parsers.indexing import gather_elements
-from nibble.frontends.onnx.parsers.microscaling import product_operand
-from nibble.graph import ElementType, Value, ops
-from nibble.graph.value import common_lens
+from nibble.builders.products import matmul
+from nibble.builders.transposed_convolution import conv_transpose
+from nibble.frontends.onnx.parser import Node, parses
+from nibble.graph import Value, ops
 
-
-@parses("MatMul")
-def matmul(a: Value, b: Value) -> Value:
-    return multiply(ops.Dot(), product_operand(a), product_operand(b))
-
-
-def multiply(product: ops.Product, a: Value, b: Value) -> Value:
-    """`product` by NumPy's rules: leading axes broadcast, and a vector is a row on the left or a column."""
-    require(a.rank and b.rank, "a scalar cannot be an operand")
-    if b.rank == 1:
-        return squeeze(multiply(product, a, unsqueeze(b, 1)), -1)
-    if a.rank == 1:
-        return squeeze(multiply(product, unsqueeze(a, 0), b), -2)
-    batch = common_lens(a.lens[:-2], b.lens[:-2])
-    return product(a.broadcast_to(batch + a.lens[-2:]), b.broadcast_to(batch + b.lens[-2:]))
+parses("Conv")(conv)
+parses("ConvTranspose")(conv_transpose)
+parses("Einsum")(einsum)
+parses("MatMul")(matmul)
 
 
 @parses("Gemm")
@@ -37,17 +30,9 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
-    fits = b.rank == 2 and (a.rank == 2 or node.opset >= 29)
-    require(fits, f"both operands must be matrices, not of lengths {list(a.lens)} and {list(b.lens)}")
-    left, right = move_axis(a, -1, -2) if transA and a.rank > 1 else a, b.transpose((1, 0)) if transB else b
-    product = _scaled(matmul(left, right), alpha)
-    return product + _scaled(c, beta).broadcast_to(product.lens) if c and beta else product
-
-
-def _scaled(x: Value, factor: float) -> Value:
-    if factor == 1:
-        return x
-    return ((at_least_f32(x) if x.type.is_float else x.convert(ElementType.F64)) * factor).convert(x.type)
+    if node.opset < 29 or b.rank != 2:
+        products.require_matrices(a, b)
+    return products.gemm(a, b, c, alpha=alpha, beta=beta, transpose_a=transA, transpose_b=transB)
 
 
 @parses("Det")

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from operator import add, mul
 
+from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import concat, move_axis, squeeze, where
-from nibble.frontends.onnx.parser import Ints, require
+from nibble.builders.convolution import AutoPad
+from nibble.builders.integer import per_tensor
+from nibble.builders.reductions import reduce_mean
 from nibble.frontends.onnx.parsers.activations import over_trailing_axes, softmax
-from nibble.frontends.onnx.parsers.convolution import AutoPad
 from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
-from nibble.frontends.onnx.parsers.integer import per_tensor
 from nibble.frontends.onnx.parsers.pooling import global_average_pool, pooling
 from nibble.frontends.onnx.parsers.quantization import dequantize, quantize
-from nibble.frontends.onnx.parsers.reductions import reduce_mean
 from nibble.frontends.onnx.types import data_type
 from nibble.graph import Value, ops
 

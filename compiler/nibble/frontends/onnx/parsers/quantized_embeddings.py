@@ -4,12 +4,11 @@ from typing import Literal
 
 from onnx import TensorProto
 
+from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import both, clamp, less, take, where
-from nibble.frontends.onnx.parser import require
+from nibble.builders.indexing import wrap_negative
+from nibble.builders.integer import per_tensor
 from nibble.frontends.onnx.parsers.fused_layers import embed_layer_normalization, parses_contrib
-from nibble.frontends.onnx.parsers.indexing import from_front
-from nibble.frontends.onnx.parsers.integer import per_tensor
-from nibble.frontends.onnx.parsers.lengths import require_lens
 from nibble.frontends.onnx.parsers.packed_weights import check_block_size, dequantized, unpack_fields
 from nibble.frontends.onnx.parsers.quantization import dequantize
 from nibble.frontends.onnx.types import data_type, type_name
@@ -63,7 +62,7 @@ def gather_block_quantized(
     require_lens("zero_points", zero_points, data.shape.with_length(quantize_axis, -(-blocks // fields)).lens)
 
     rows = data.lens[gather_axis]
-    places = from_front(indices, rows)
+    places = wrap_negative(indices, rows)
     is_inside, places = both(less(-1, places), less(places, rows)), clamp(places, 0, rows - 1)
 
     def gathered(table: Value, at: Value, packed: bool) -> Value:

@@ -6,9 +6,10 @@ from zlib import crc32
 import numpy as np
 from onnx import TensorProto
 
+from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import at_least_f32, full, less, minimum, squeeze, unsqueeze, where
 from nibble.builders.limits import check_computed
-from nibble.frontends.onnx.parser import Ints, Node, parses, require
+from nibble.frontends.onnx.parser import Node, parses
 from nibble.frontends.onnx.types import data_type, element_type, type_name
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import literal

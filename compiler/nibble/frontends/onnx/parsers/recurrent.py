@@ -1,217 +1,47 @@
-"""RNN, GRU and LSTM, unrolled. The inputs of all steps are projected in one product, and states are kept in f32."""
+"""RNN, GRU, LSTM, and the LSTM with 8-bit weights that ONNX Runtime's dynamic quantiser writes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Literal
+from nibble.builders import recurrent
+from nibble.builders.arguments import Floats, Strings, require_lens
+from nibble.builders.basic import pick
+from nibble.builders.recurrent import LSTM_ACTIVATIONS, Direction, GateProduct, RecurrentLayer, unroll_lstm
+from nibble.frontends.onnx.parser import parses
+from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
+from nibble.frontends.onnx.parsers.integer import dynamic_quantize_matmul
+from nibble.graph import Value
 
-from nibble.builders.basic import at_least_f32, clamp, full, less, move_axis, pick, split, stack, unsqueeze, where
-from nibble.builders.limits import check_steps
-from nibble.frontends.onnx.parser import Floats, Strings, parses, require
-from nibble.frontends.onnx.parsers.activations import BY_NAME
-from nibble.frontends.onnx.parsers.lengths import require_lens
-from nibble.frontends.onnx.parsers.products import matmul
-from nibble.graph import ElementType, Value
-
-Direction = Literal["forward", "reverse", "bidirectional"]
-Activation = Callable[[Value], Value]
-
-LSTM_ACTIVATIONS = ("Sigmoid", "Tanh", "Tanh")
-
-Product = Callable[[Value, Value, int], Value]
-"""From an input, one direction's weights as `[gates, input]` and that direction's number, to the gates' sums."""
+parses("RNN")(recurrent.rnn)
+parses("GRU")(recurrent.gru)
+parses("LSTM")(recurrent.lstm)
 
 
-def _float_product(x: Value, weights: Value, direction: int) -> Value:
-    return matmul(x, at_least_f32(weights).transpose((1, 0)))
+def _quantized_product(name: str, stored: Value, scale: Value, zero_point: Value) -> GateProduct:
+    """Each direction has one scale and zero point, or one for each column."""
+    require_lens(name, stored, ("directions", "input", "gates"))
+    directions, _, columns = stored.lens
+    require_lens(f"{name}_scale", scale, (directions,), (directions, columns))
+    require_lens(f"{name}_zero_point", zero_point, (directions,), (directions, columns))
+
+    def product(x: Value, weights: Value, direction: int) -> Value:
+        parameters = pick(scale, 0, direction), pick(zero_point, 0, direction)
+        return dynamic_quantize_matmul(x, weights.transpose((1, 0)), *parameters)
+
+    return product
 
 
-@dataclass(frozen=True)
-class Cell:
-    """One direction's share of the recurrent weights and of the activations."""
-
-    direction: int
-    weights: Value
-    bias: Value
-    activations: Sequence[Activation]
-    clip: float | None
-    product: Product
-
-    def recurrence(self, hidden: Value, gates: range | None = None) -> Value:
-        """What `hidden` adds to some of the gates, or to all."""
-        size = hidden.lens[1]
-        start, end = (gates.start * size, gates.stop * size) if gates else (0, self.bias.lens[0])
-        return self.product(hidden, self.weights.slice(0, start, end), self.direction) + self.bias.slice(0, start, end)
-
-    def activate(self, which: int, x: Value) -> Value:
-        return self.activations[which](x if self.clip is None else clamp(x, -self.clip, self.clip))
-
-
-Step = Callable[..., tuple[Value, ...]]
-"""From a cell, one step's projected input and the states, to the next states. The hidden state comes first."""
-
-
-@dataclass(frozen=True)
-class Layer:
-    """What the recurrent operators have in common."""
-
-    x: Value
-    input_weights: Value
-    recurrent_weights: Value
-    bias: Value | None
-    lengths: Value | None
-    direction: Direction
-    hidden_size: int | None
-    batch_first: bool
-    clip: float | None
-    input_product: Product = _float_product
-    recurrent_product: Product = _float_product
-
-    @property
-    def directions(self) -> int:
-        return 2 if self.direction == "bidirectional" else 1
-
-    def activations(self, given: Strings, default: Strings, alphas: Floats, betas: Floats) -> list[list[Activation]]:
-        """Those of each direction."""
-        names, count = given or default * self.directions, len(default)
-        require(len(names) >= count * self.directions, f"needs {count * self.directions} activations, not {len(names)}")
-        bound = list(_bound(names, alphas, betas))
-        return [bound[i * count : (i + 1) * count] for i in range(self.directions)]
-
-    def unroll(
-        self, step: Step, gates: int, activations: list[list[Activation]], *initial: Value | None
-    ) -> tuple[Value, ...]:
-        """The hidden state of every step, then each last state."""
-        self._check(gates, initial)
-        x = at_least_f32(self._swap_batch(self.x))
-        rows, size = self.recurrent_weights.lens[1:]
-        bias = at_least_f32(self.bias) if self.bias else full((self.directions, 2 * rows), 0, x.type)
-        zeros = full((self.directions, x.lens[1], size), 0, x.type)
-        starts = [at_least_f32(self._swap_batch(state)) if state else zeros for state in initial]
-        runs = []
-        for i in range(self.directions):
-            input_bias, recurrent_bias = split(pick(bias, 0, i), 0, (rows, rows))
-            projected = self.input_product(x, pick(self.input_weights, 0, i), i) + input_bias
-            weights = pick(self.recurrent_weights, 0, i)
-            cell = Cell(i, weights, recurrent_bias, activations[i], self.clip, self.recurrent_product)
-            runs.append(self._run(step, cell, projected, [pick(state, 0, i) for state in starts]))
-        outputs, *lasts = (stack(parts).convert(self.x.type) for parts in zip(*runs, strict=True))
-        return outputs.transpose((2, 1, 0, 3) if self.batch_first else (1, 0, 2, 3)), *map(self._swap_batch, lasts)
-
-    def _run(self, step: Step, cell: Cell, projected: Value, states: Sequence[Value]) -> list[Value]:
-        """Past its length a sequence keeps its states and gives zeros. An empty one ends with zeros."""
-        times = range(projected.lens[0])
-        lengths = self.lengths and unsqueeze(self.lengths.convert(ElementType.I64), 1)
-        outputs = {}
-        for time in reversed(times) if cell.direction or self.direction == "reverse" else times:
-            new = step(cell, pick(projected, 0, time), *states)
-            if lengths:
-                live = less(time, lengths)
-                outputs[time] = where(live, new[0], 0)
-                states = [where(live, *pair) for pair in zip(new, states, strict=True)]
-            else:
-                outputs[time], states = new[0], new
-        lasts = (where(less(0, lengths), state, 0) if lengths else state for state in states)
-        return [stack([outputs[time] for time in times]), *lasts]
-
-    def _swap_batch(self, x: Value) -> Value:
-        return move_axis(x, 0, 1) if self.batch_first else x
-
-    def _check(self, gates: int, initial: Sequence[Value | None]) -> None:
-        require_lens("X", self.x, ("sequence", "batch", "input"))
-        steps, batch, width = self._swap_batch(self.x).lens
-        require(steps, "the sequence must not be empty")
-        check_steps(steps)
-        size = self.hidden_size or self.recurrent_weights.lens[-1]
-        require_lens("W", self.input_weights, (self.directions, gates * size, width))
-        require_lens("R", self.recurrent_weights, (self.directions, gates * size, size))
-        require_lens("B", self.bias, (self.directions, 2 * gates * size))
-        require_lens("sequence_lens", self.lengths, (batch,))
-        for state in initial:
-            leading = (batch, self.directions) if self.batch_first else (self.directions, batch)
-            require_lens("an initial state", state, (*leading, size))
-        require(self.clip is None or self.clip > 0, f"clip must be positive, not {self.clip}")
-
-
-def _bound(names: Strings, alphas: Floats, betas: Floats) -> Iterator[Activation]:
-    """The alphas and betas go, in order, to the functions that take one. When they run out, the defaults hold."""
-    left = {"alpha": list(alphas), "beta": list(betas)}
-    for name in names:
-        require(name.lower() in BY_NAME, f"the activation {name!r} is not supported")
-        function, parameters = BY_NAME[name.lower()]
-        yield partial(function, **{key: left[key].pop(0) for key in parameters if left[key]})
-
-
-def _gates(x: Value, count: int) -> list[Value]:
-    return split(x, -1, (x.lens[-1] // count,) * count)
-
-
-@parses("RNN")
-def rnn(
+@parses_contrib("DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(
     x: Value,
     w: Value,
     r: Value,
-    bias: Value | None = None,
-    sequence_lens: Value | None = None,
-    initial_h: Value | None = None,
-    *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Strings = ("Tanh", "Tanh"),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
-) -> tuple[Value, ...]:
-    def step(cell: Cell, projected: Value, hidden: Value) -> tuple[Value]:
-        return (cell.activate(0, projected + cell.recurrence(hidden)),)
-
-    layer = Layer(x, w, r, bias, sequence_lens, direction, hidden_size, bool(layout), clip)
-    return layer.unroll(
-        step, 1, layer.activations(activations, ("Tanh",), activation_alpha, activation_beta), initial_h
-    )
-
-
-@parses("GRU")
-def gru(
-    x: Value,
-    w: Value,
-    r: Value,
-    bias: Value | None = None,
-    sequence_lens: Value | None = None,
-    initial_h: Value | None = None,
-    *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Strings = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
-    linear_before_reset: bool = False,
-) -> tuple[Value, ...]:
-    def step(cell: Cell, projected: Value, hidden: Value) -> tuple[Value]:
-        count = 3 if linear_before_reset else 2
-        inputs, recurrent = _gates(projected, 3), _gates(cell.recurrence(hidden, range(count)), count)
-        update, reset = (cell.activate(0, inputs[i] + recurrent[i]) for i in range(2))
-        memory = reset * recurrent[2] if linear_before_reset else cell.recurrence(reset * hidden, range(2, 3))
-        return ((1 - update) * cell.activate(1, inputs[2] + memory) + update * hidden,)
-
-    layer = Layer(x, w, r, bias, sequence_lens, direction, hidden_size, bool(layout), clip)
-    chosen = layer.activations(activations, ("Sigmoid", "Tanh"), activation_alpha, activation_beta)
-    return layer.unroll(step, 3, chosen, initial_h)
-
-
-@parses("LSTM")
-def lstm(
-    x: Value,
-    w: Value,
-    r: Value,
-    bias: Value | None = None,
-    sequence_lens: Value | None = None,
-    initial_h: Value | None = None,
-    initial_c: Value | None = None,
-    peepholes: Value | None = None,
+    bias: Value | None,
+    sequence_lens: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero_point: Value,
+    r_scale: Value,
+    r_zero_point: Value,
     *,
     activation_alpha: Floats = (),
     activation_beta: Floats = (),
@@ -220,34 +50,10 @@ def lstm(
     direction: Direction = "forward",
     hidden_size: int | None = None,
     input_forget: bool = False,
-    layout: Literal[0, 1] = 0,
 ) -> tuple[Value, ...]:
-    layer = Layer(x, w, r, bias, sequence_lens, direction, hidden_size, bool(layout), clip)
+    """The input is quantised once, and the hidden state at each step. The weights are the transposes of LSTM's."""
+    products = _quantized_product("W", w, w_scale, w_zero_point), _quantized_product("R", r, r_scale, r_zero_point)
+    w, r = w.transpose((0, 2, 1)), r.transpose((0, 2, 1))
+    layer = RecurrentLayer(x, w, r, bias, sequence_lens, direction, hidden_size, False, clip, *products)
     chosen = layer.activations(activations, LSTM_ACTIVATIONS, activation_alpha, activation_beta)
     return unroll_lstm(layer, chosen, initial_h, initial_c, peepholes, input_forget)
-
-
-def unroll_lstm(
-    layer: Layer,
-    activations: list[list[Activation]],
-    initial_h: Value | None,
-    initial_c: Value | None,
-    peepholes: Value | None,
-    input_forget: bool,
-) -> tuple[Value, ...]:
-    """The gates are stored in the order input, output, forget, and then comes the candidate."""
-
-    def step(cell: Cell, projected: Value, hidden: Value, memory: Value) -> tuple[Value, Value]:
-        sums = _gates(projected + cell.recurrence(hidden), 4)
-
-        def gate(which: int, seen: Value) -> Value:
-            peephole = peepholes and _gates(at_least_f32(pick(peepholes, 0, cell.direction)), 3)[which]
-            return cell.activate(0, sums[which] + peephole * seen if peephole else sums[which])
-
-        admitted = gate(0, memory)
-        kept = 1 - admitted if input_forget else gate(2, memory)
-        memory = kept * memory + admitted * cell.activate(1, sums[3])
-        return gate(1, memory) * cell.activations[2](memory), memory
-
-    require_lens("P", peepholes, (layer.directions, 3 * layer.recurrent_weights.lens[-1]))
-    return layer.unroll(step, 4, activations, initial_h, initial_c)

@@ -1,89 +1,22 @@
-"""Reductions along axes. Narrow floats are widened first, so that a square or a sum cannot overflow on the way."""
+"""The Reduce operators, ArgMax and ArgMin."""
 
 from collections.abc import Callable
 
-from nibble.builders.basic import at_least_f32, squeeze, where
-from nibble.frontends.onnx.parser import Ints, parses
-from nibble.graph import ElementType, Value, ops
-
-Reduction = Callable[[Value, Ints], Value]
-"""Keeps the reduced axes, with length 1."""
-
-
-def reduces(op_type: str) -> Callable[[Reduction], Reduction]:
-    def register(reduction: Reduction) -> Reduction:
-        @parses(op_type)
-        def parse(x: Value, axes: Ints = (), *, keepdims: bool = True, noop_with_empty_axes: bool = False) -> Value:
-            axes = x.shape.axes(axes if axes or noop_with_empty_axes else range(x.rank))
-            result = reduction(x, axes).convert(x.type)
-            return result if keepdims else squeeze(result, *axes)
-
-        return reduction
-
-    return register
+from nibble.builders import reductions
+from nibble.builders.arguments import Ints
+from nibble.builders.basic import squeeze
+from nibble.builders.reductions import Reduction
+from nibble.frontends.onnx.parser import parses
+from nibble.graph import Value, ops
 
 
-def _apply(op: type[ops.Reduce], x: Value, axes: Ints) -> Value:
-    return op(axes)(x) if axes else x
+def reducing(reduction: Reduction) -> Callable[..., Value]:
+    def parse(x: Value, axes: Ints = (), *, keepdims: bool = True, noop_with_empty_axes: bool = False) -> Value:
+        axes = x.shape.axes(axes if axes or noop_with_empty_axes else range(x.rank))
+        result = reduction(x, axes).convert(x.type)
+        return result if keepdims else squeeze(result, *axes)
 
-
-def _floating(x: Value) -> Value:
-    return at_least_f32(x) if x.type.is_float else x.convert(ElementType.F64)
-
-
-@reduces("ReduceSum")
-def reduce_sum(x: Value, axes: Ints) -> Value:
-    return _apply(ops.ReduceSum, x, axes)
-
-
-@reduces("ReduceMean")
-def reduce_mean(x: Value, axes: Ints) -> Value:
-    return _apply(ops.ReduceMean, x, axes)
-
-
-@reduces("ReduceProd")
-def reduce_prod(x: Value, axes: Ints) -> Value:
-    return _apply(ops.ReduceProd, x, axes)
-
-
-@reduces("ReduceMax")
-def reduce_max(x: Value, axes: Ints) -> Value:
-    return _apply(ops.ReduceMax, x, axes)
-
-
-@reduces("ReduceMin")
-def reduce_min(x: Value, axes: Ints) -> Value:
-    return _apply(ops.ReduceMin, x, axes)
-
-
-@reduces("ReduceSumSquare")
-def sum_of_squares(x: Value, axes: Ints) -> Value:
-    wide = at_least_f32(x)
-    return reduce_sum(wide * wide, axes)
-
-
-@reduces("ReduceL1")
-def l1_norm(x: Value, axes: Ints) -> Value:
-    return reduce_sum(ops.Abs()(at_least_f32(x)), axes)
-
-
-@reduces("ReduceL2")
-def l2_norm(x: Value, axes: Ints) -> Value:
-    return ops.Sqrt()(sum_of_squares(_floating(x), axes))
-
-
-@reduces("ReduceLogSum")
-def log_sum(x: Value, axes: Ints) -> Value:
-    return ops.Log()(reduce_sum(_floating(x), axes))
-
-
-@reduces("ReduceLogSumExp")
-def log_sum_exp(x: Value, axes: Ints) -> Value:
-    """Shifted by the largest element so that nothing overflows, unless that is itself infinite."""
-    wide = _floating(x)
-    largest = reduce_max(wide, axes)
-    shift = where(ops.IsInf()(largest), 0, largest)
-    return log_sum(ops.Exp()(wide - shift), axes) + shift
+    return parse
 
 
 def arg_extreme(op: type[ops.ArgExtreme]) -> Callable[..., Value]:
@@ -96,3 +29,13 @@ def arg_extreme(op: type[ops.ArgExtreme]) -> Callable[..., Value]:
 
 parses("ArgMax")(arg_extreme(ops.Argmax))
 parses("ArgMin")(arg_extreme(ops.Argmin))
+parses("ReduceSum")(reducing(reductions.reduce_sum))
+parses("ReduceMean")(reducing(reductions.reduce_mean))
+parses("ReduceProd")(reducing(reductions.reduce_prod))
+parses("ReduceMax")(reducing(reductions.reduce_max))
+parses("ReduceMin")(reducing(reductions.reduce_min))
+parses("ReduceSumSquare")(reducing(reductions.sum_of_squares))
+parses("ReduceL1")(reducing(reductions.l1_norm))
+parses("ReduceL2")(reducing(reductions.l2_norm))
+parses("ReduceLogSum")(reducing(reductions.log_sum))
+parses("ReduceLogSumExp")(reducing(reductions.log_sum_exp))

@@ -1,6 +1,5 @@
 """Operators that interpolate an image at places given by data: GridSample and RoiAlign, with AffineGrid."""
 
-from dataclasses import dataclass
 from functools import reduce
 from math import prod
 from operator import mul
@@ -8,43 +7,32 @@ from typing import Literal
 
 import numpy as np
 
+from nibble.builders.arguments import Ints, require, require_lens
 from nibble.builders.basic import (
     along,
     at_least_f32,
     both,
     clamp,
-    either,
     iota,
     less,
-    maximum,
     minimum,
     move_axis,
     pick,
     squeeze,
-    take,
     unsqueeze,
     where,
 )
 from nibble.builders.limits import check_computed
-from nibble.frontends.onnx.parser import Ints, Node, parses, require
-from nibble.frontends.onnx.parsers.indexing import offsets
-from nibble.frontends.onnx.parsers.lengths import require_lens
-from nibble.frontends.onnx.parsers.products import matmul
-from nibble.frontends.onnx.parsers.resize import floating
+from nibble.builders.products import matmul
+from nibble.builders.resize import for_interpolation
+from nibble.builders.sampling import RoiPooling, gather_pixels, roi_align
+from nibble.frontends.onnx.parser import Node, parses
 from nibble.graph import ElementType, Value, ops
-from nibble.graph.shape import row_major
 from nibble.graph.value import literal
 
 Padding = Literal["zeros", "border", "reflection"]
 
 CUBIC_COEFFICIENT = -0.75
-
-
-def _pixels(x: Value, images: Value, coordinates: list[Value]) -> Value:
-    """`[channels, ...]`: every channel of `x`, at integer coordinates that broadcast together."""
-    batch, channels, *spatial = x.lens
-    planes = move_axis(x, 1, 0).reshape((channels, batch * prod(spatial)))
-    return take(planes, offsets([images, *coordinates], row_major((batch, *spatial))), 1)
 
 
 def _taps(place: Value, mode: str, axis: int) -> tuple[Value, Value]:
@@ -87,7 +75,7 @@ def grid_sample(
     require(rank > 0, f"the input must be [N, C, spatial...], not of lengths {list(x.lens)}")
     require_lens("the grid", grid, (x.lens[0], *("length",) * rank, rank))
     require(grid.type.is_float, f"the grid must hold floats, not {grid.type}")
-    data = x if mode == "nearest" else floating(x)
+    data = x if mode == "nearest" else for_interpolation(x)
     tap_axes = tuple(range(-rank, 0))
     indices, weights, inside = [], [], []
     for axis, length in zip(tap_axes, x.lens[2:], strict=True):
@@ -97,7 +85,7 @@ def grid_sample(
         indices.append(_within(places, length, padding_mode, align_corners))
         weights.append(shares)
         inside.append(both(less(-1, places), less(places, length)))
-    y = _pixels(data, along(iota(x.lens[0]), 0, indices[0].rank), indices)
+    y = gather_pixels(data, along(iota(x.lens[0]), 0, indices[0].rank), indices)
     if padding_mode == "zeros":
         y = where(reduce(both, inside), y, 0)
     if mode != "nearest":
@@ -119,34 +107,8 @@ def affine_grid(theta: Value, size: Ints, *, align_corners: bool = False) -> Val
     return moved.reshape((batch, *spatial, rank)).convert(theta.type)
 
 
-@dataclass(frozen=True)
-class Bins:
-    """How regions are cut along one axis of the image. Each value is `[regions, 1, 1]`."""
-
-    start: Value
-    size: Value
-    samples: Value
-    """In each bin."""
-
-    def taps(self, count: int, most: int, length: int) -> tuple[Value, Value, Value, Value]:
-        """Pixels, their weights, whether they are outside the image, and whether they count.
-
-        Each is `[regions, count, 2 × most]`: two for each sample.
-        """
-        type = self.start.type
-        sample = along(ops.Floor()(iota(2 * most, type) / 2), 2, 3)
-        side = along(iota(2 * most, type), 2, 3) - 2 * sample
-        place = self.start + along(iota(count, type), 1, 3) * self.size + (sample + 0.5) * self.size / self.samples
-        held = clamp(place, 0, length - 1)
-        below = ops.Floor()(held)
-        outside = either(less(place, -1), less(length, place))
-        weights = where(side, held - below, 1 - (held - below))
-        pixels = minimum(below + side, length - 1).convert(ElementType.I64)
-        return pixels, weights, outside, less(sample, self.samples).broadcast_to(pixels.lens)
-
-
 @parses("RoiAlign")
-def roi_align(
+def parse_roi_align(
     x: Value,
     rois: Value,
     batch_indices: Value,
@@ -159,30 +121,6 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    """Without a sampling ratio, the largest region decides how many samples are made; the others leave some out."""
-    require_lens("the input", x, ("N", "C", "H", "W"))
-    require_lens("rois", rois, ("regions", 4))
-    require_lens("batch_indices", batch_indices, rois.lens[:1])
-    require(min(output_height, output_width) > 0 and sampling_ratio >= 0, "sizes and the ratio must be positive")
     centred = coordinate_transformation_mode == "half_pixel" if coordinate_transformation_mode else node.opset >= 16
-    corners = unsqueeze(at_least_f32(rois) * spatial_scale - (0.5 if centred else 0), 2, 3)
-
-    def along_axis(axis: int, count: int) -> tuple[Value, ...]:
-        """Arranged as `[regions, bin row, bin column, tap row, tap column]`."""
-        start = pick(corners, 1, 1 - axis)
-        extent = pick(corners, 1, 3 - axis) - start
-        size = (extent if centred else maximum(extent, 1)) / count
-        samples = size.filled(sampling_ratio) if sampling_ratio else ops.Ceil()(size)
-        most = sampling_ratio or int(np.nan_to_num(node.contents(samples)).max(initial=1))
-        taps = Bins(start, size, samples).taps(count, most, x.lens[2 + axis])
-        return tuple(unsqueeze(part, 2 - axis, 4 - axis) for part in (*taps, samples))
-
-    axes = along_axis(0, output_height), along_axis(1, output_width)
-    places, weights, outside, counted, samples = zip(*axes, strict=True)
-    images = along(batch_indices.convert(ElementType.I64), 0, 5)
-    terms = where(either(*outside), 0, _pixels(at_least_f32(x), images, list(places)) * mul(*weights))
-    if mode == "avg":
-        y = ops.ReduceSum((-2, -1))(where(both(*counted), terms, 0)) / maximum(mul(*samples), 1)
-    else:
-        y = where(less(0, minimum(*samples)), ops.ReduceMax((-2, -1))(where(both(*counted), terms, -np.inf)), 0)
-    return move_axis(squeeze(y, -2, -1), 0, 1).convert(x.type)
+    pooling = RoiPooling(output_height, output_width, sampling_ratio, spatial_scale, centred, mode == "max")
+    return roi_align(x, rois, batch_indices, pooling, node.folder)

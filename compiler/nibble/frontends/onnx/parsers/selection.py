@@ -1,106 +1,59 @@
-"""Sorting, and operators whose result is as long as the data makes it.
+"""TopK, and the operators whose result is as long as the data makes it."""
 
-Such a length is computed on the target while the model is imported, and the program is then built for that length.
-"""
-
-from nibble.builders.basic import (
-    as_matrix,
-    both,
-    either,
-    equal,
-    flattened,
-    full,
-    iota,
-    move_axis,
-    pick,
-    scatter_rows,
-    stack,
-    unsqueeze,
-    where,
-)
-from nibble.frontends.onnx.parser import Node, parses, require
-from nibble.frontends.onnx.parsers.indexing import gather_elements
+from nibble.builders import selection
+from nibble.builders.arguments import Ints, require
+from nibble.builders.basic import flattened, full, less
+from nibble.builders.selection import nonzero_indices, unravel_indices
+from nibble.builders.suppression import Boxes, chosen_rows, count_rounds, greedy_nms
+from nibble.frontends.onnx.parser import Node, parses
 from nibble.graph import ElementType, Value, ops
-from nibble.graph.shape import row_major
-
-
-def true_places(mask: Value, node: Node) -> Value:
-    """The positions, in order, at which the vector `mask` is true."""
-    ones = mask.convert(ElementType.BOOL).convert(ElementType.I64)
-    return padded_places(mask, node.contents(ops.ReduceSum((0,))(ones)).item() if mask.shape.elements else 0)
-
-
-def padded_places(mask: Value, count: int) -> Value:
-    """The same, followed by zeros up to `count`, which is no fewer than there are."""
-    if not count:
-        return iota(0)
-    ones = mask.convert(ElementType.BOOL).convert(ElementType.I64)
-    slots = where(ones, ops.PrefixScanSum(exclusive=True)(ones), count)
-    places = scatter_rows(full((count + 1, 1), 0, ElementType.I64), slots, unsqueeze(iota(mask.lens[0]), 1))
-    return flattened(places.slice(0, 0, count))
 
 
 @parses("TopK")
 def top_k(x: Value, k: int, *, axis: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Value, Value]:
-    length = x.lens[x.shape.axis(axis)]
-    require(0 <= k <= length, f"k is {k}, but axis {axis} has length {length}")
-    indices = move_axis(ops.Argsort(bool(largest))(move_axis(x, axis, -1)).slice(-1, 0, k), -1, axis)
-    return gather_elements(x, indices, axis=axis), indices
+    return selection.top_k(x, k, axis=axis, largest=largest)
 
 
 @parses("NonZero")
 def non_zero(x: Value, *, node: Node) -> Value:
-    return coordinates_in(x, true_places(flattened(x), node))
-
-
-def coordinates_in(x: Value, places: Value) -> Value:
-    """`[axis, place]`, for places in the flattened `x`."""
-    if not x.rank or not places.shape.elements:
-        return full((x.rank, *places.lens), 0, ElementType.I64)
-    coordinates = zip(row_major(x.lens), x.lens, strict=True)
-    return stack([ops.Mod()(places / stride, places.filled(length)) for stride, length in coordinates])
+    return unravel_indices(x, nonzero_indices(flattened(x), node.folder))
 
 
 @parses("Compress")
 def compress(x: Value, condition: Value, *, node: Node, axis: int | None = None) -> Value:
     require(condition.rank == 1, f"the condition must be a vector, not of lengths {list(condition.lens)}")
     x, axis = (flattened(x), 0) if axis is None else (x, x.shape.axis(axis))
-    return ops.Gather(axis)(x, true_places(condition.slice(0, 0, min(condition.lens[0], x.lens[axis])), node))
+    return ops.Gather(axis)(
+        x, nonzero_indices(condition.slice(0, 0, min(condition.lens[0], x.lens[axis])), node.folder)
+    )
 
 
 @parses("Unique")
-def unique(x: Value, *, node: Node, axis: int | None = None, sorted: bool = True) -> tuple[Value, Value, Value, Value]:
-    """Sorts the slices, so that equal ones form runs, each led by its first occurrence."""
-    x, axis = (flattened(x), 0) if axis is None else (x, x.shape.axis(axis))
-    length = x.lens[axis]
-    if not length:
-        return x, iota(0), iota(0), iota(0)
-    rows = as_matrix(move_axis(x, axis, 0), 1)
-    order = _lexicographic_order(rows)
-    leads = _differs_from_previous(ops.Gather()(rows, order))
-    starts = true_places(leads, node)
-    first = ops.Gather()(order, starts)
-    counts = starts.pad_end(0, 1, length).slice(0, 1, starts.lens[0] + 1) - starts
-    runs = ops.Gather()(ops.PrefixScanSum()(leads.convert(ElementType.I64)) - 1, ops.Argsort()(order))
-    if not sorted:
-        by_occurrence = ops.Argsort()(first)
-        first, counts = ops.Gather()(first, by_occurrence), ops.Gather()(counts, by_occurrence)
-        runs = ops.Gather()(ops.Argsort()(by_occurrence), runs)
-    return ops.Gather(axis)(x, first), first, runs, counts
+def unique(x: Value, *, node: Node, axis: int | None = None, sorted: bool = True) -> tuple[Value, ...]:
+    return selection.unique(x, folder=node.folder, axis=axis, sorted=sorted)
 
 
-def _lexicographic_order(rows: Value) -> Value:
-    """One stable sort for each column, from the last to the first."""
-    order = iota(rows.lens[0])
-    for column in reversed(range(rows.lens[1])):
-        order = ops.Gather()(order, ops.Argsort()(ops.Gather()(pick(rows, 1, column), order)))
-    return order
+@parses("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Value,
+    scores: Value,
+    max_output_boxes_per_class: Ints = (),
+    iou_threshold: Value | None = None,
+    score_threshold: Value | None = None,
+    *,
+    node: Node,
+    center_point_box: bool = False,
+) -> Value:
+    rounds = count_rounds(boxes, scores, max(max_output_boxes_per_class, default=0))
+    if not rounds:
+        return full((0, 3), 0, ElementType.I64)
+    floor, overlap = _scalar(score_threshold), _scalar(iou_threshold)
+    left = less(floor, scores) if floor else full(scores.lens, True, ElementType.BOOL)
+    kept = greedy_nms(
+        Boxes.read(boxes, scores.lens[1], center_point_box), scores, left, overlap or 0, rounds, node.folder
+    )
+    return chosen_rows(kept, nonzero_indices(less(-1, flattened(kept)), node.folder))
 
 
-def _differs_from_previous(rows: Value) -> Value:
-    """The first row always does. NaNs count as equal."""
-    later, earlier = rows.slice(0, 1, rows.lens[0]), rows.slice(0, 0, rows.lens[0] - 1)
-    same = equal(later, earlier)
-    if rows.type.is_float:
-        same = either(same, both(ops.IsNan()(later), ops.IsNan()(earlier)))
-    return ops.Pad(pads=(1, 0), value=True)(flattened(ops.Not()(ops.ReduceAll((1,))(same))))
+def _scalar(x: Value | None) -> Value | None:
+    return x.reshape(()) if x and x.shape.elements else None

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable
 
+from nibble.builders.arguments import as_tensor, require
 from nibble.builders.basic import concat, pick, split, stack
 from nibble.builders.limits import check_steps
-from nibble.frontends.onnx.parser import Graph, Node, parses, require
-from nibble.frontends.onnx.types import Item, TensorSequence, tensor
+from nibble.frontends.onnx.parser import Graph, Node, parses
+from nibble.frontends.onnx.types import Item, TensorSequence
 from nibble.graph import Array, ElementType, Value
 from nibble.graph.value import literal
 
 
 def sequence_of(items: Iterable[Item]) -> TensorSequence:
-    return TensorSequence(tuple(map(tensor, items)))
+    return TensorSequence(tuple(map(as_tensor, items)))
 
 
 def _position(position: int, length: int, last: int) -> int:

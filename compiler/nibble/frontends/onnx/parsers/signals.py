@@ -6,10 +6,10 @@ A complex tensor has a last axis of length 2, and a real one of length 1.
 import numpy as np
 from onnx import TensorProto
 
+from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import as_matrix, at_least_f32, move_axis, unsqueeze
 from nibble.builders.limits import check_computed
-from nibble.frontends.onnx.parser import Node, parses, require
-from nibble.frontends.onnx.parsers.lengths import require_lens
+from nibble.frontends.onnx.parser import Node, parses
 from nibble.frontends.onnx.types import element_type
 from nibble.graph import Array, Value, ops
 from nibble.graph.value import literal

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from math import inf
 
+from nibble.builders.arguments import require
 from nibble.builders.basic import (
     both,
     concat,
     either,
     equal,
     flattened,
-    full,
     less,
     maximum,
     minimum,
@@ -20,10 +20,9 @@ from nibble.builders.basic import (
     unsqueeze,
     where,
 )
-from nibble.frontends.onnx.parser import Ints, Node, parses, require
-from nibble.frontends.onnx.parsers.indexing import gather_elements
-from nibble.frontends.onnx.parsers.selection import true_places
-from nibble.graph import ElementType, Value, ops
+from nibble.builders.folding import Folder
+from nibble.builders.indexing import gather_elements
+from nibble.graph import Value, ops
 
 ROUNDS_BETWEEN_CHECKS = 16
 """After this many rounds the import asks whether any box is left, to stop unrolling early."""
@@ -57,26 +56,6 @@ class Boxes:
         return shared / (self.area() + other.area() - shared)
 
 
-@parses("NonMaxSuppression")
-def non_max_suppression(
-    boxes: Value,
-    scores: Value,
-    max_output_boxes_per_class: Ints = (),
-    iou_threshold: Value | None = None,
-    score_threshold: Value | None = None,
-    *,
-    node: Node,
-    center_point_box: bool = False,
-) -> Value:
-    rounds = count_rounds(boxes, scores, max(max_output_boxes_per_class, default=0))
-    if not rounds:
-        return full((0, 3), 0, ElementType.I64)
-    floor, overlap = _scalar(score_threshold), _scalar(iou_threshold)
-    left = less(floor, scores) if floor else full(scores.lens, True, ElementType.BOOL)
-    kept = greedy_choice(Boxes.read(boxes, scores.lens[1], center_point_box), scores, left, overlap or 0, rounds, node)
-    return chosen_rows(kept, true_places(less(-1, flattened(kept)), node))
-
-
 def count_rounds(boxes: Value, scores: Value, most: int) -> int:
     fits = scores.rank == 3 and boxes.lens == (scores.lens[0], scores.lens[2], 4)
     require(fits, f"boxes {list(boxes.lens)} and scores {list(scores.lens)} must be [B, N, 4] and [B, classes, N]")
@@ -89,11 +68,7 @@ def chosen_rows(kept: Value, places: Value) -> Value:
     return stack([row / classes, ops.Mod()(row, row.filled(classes)), ops.Gather()(flattened(kept), places)], 1)
 
 
-def _scalar(x: Value | None) -> Value | None:
-    return x.reshape(()) if x and x.shape.elements else None
-
-
-def greedy_choice(boxes: Boxes, scores: Value, left: Value, overlap: Value | float, rounds: int, node: Node) -> Value:
+def greedy_nms(boxes: Boxes, scores: Value, left: Value, overlap: Value | float, rounds: int, folder: Folder) -> Value:
     """`[batch, class, round]`: the box that each round keeps, or -1."""
     scores = maximum(scores, scores.type.limits[0])  # Leaves -inf to mean that a box is gone.
     kept: list[Value] = []
@@ -102,6 +77,6 @@ def greedy_choice(boxes: Boxes, scores: Value, left: Value, overlap: Value | flo
         kept.append(where(ops.ReduceAny((2,))(left), best, -1))
         too_close = less(overlap, boxes.intersection_over_union(boxes.at(best)))
         left = both(left, ops.Not()(either(too_close, equal(positions(scores.lens, 2), best))))
-        if len(kept) % ROUNDS_BETWEEN_CHECKS == 0 and not node.contents(left, *kept).any():
+        if len(kept) % ROUNDS_BETWEEN_CHECKS == 0 and not folder.contents(left, kept).any():
             break
     return concat(kept, 2)

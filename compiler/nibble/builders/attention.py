@@ -5,16 +5,14 @@ That is how exporters spell attention out, so the fused operators reach the same
 """
 
 from dataclasses import dataclass
-from math import inf
 
-from nibble.builders.basic import along, at_least_f32, concat, iota, less, unsqueeze, where
-from nibble.frontends.onnx.parser import require
-from nibble.frontends.onnx.parsers.lengths import require_lens
-from nibble.graph import ElementType, Value, ops
+from nibble.builders.arguments import require, require_lens
+from nibble.builders.basic import along, at_least_f32, concat, unsqueeze
+from nibble.graph import Value, ops
 
 
 @dataclass(frozen=True)
-class Attended:
+class AttentionSteps:
     """The result, after each of the steps that lead to it."""
 
     scaled: Value
@@ -32,20 +30,22 @@ def attend(
     scale: float | None = None,
     softcap: float = 0,
     sinks: Value | None = None,
-) -> Attended:
+) -> AttentionSteps:
     """`biases` are added to the scores. `sinks` holds one more score for each head, whose weight goes to no value."""
     batch, heads, _, size = q.lens
     require(q.type.is_float, f"takes floats, not {q.type}")
     require(k.type is q.type, f"the queries and the keys must have one type, not {q.type} and {k.type}")
     require_lens("the keys", k, (batch, "heads", "sequence", size))
     require_lens("the values", v, (*k.lens[:3], "head size"))
-    scores = ops.Dot()(at_least_f32(q), _shared(at_least_f32(k), heads).transpose((0, 1, 3, 2)))
+    scores = ops.Dot()(at_least_f32(q), _repeat_kv_heads(at_least_f32(k), heads).transpose((0, 1, 3, 2)))
     scaled = scores * (size**-0.5 if scale is None else scale)
     masked = capped = ops.Tanh()(scaled / softcap) * softcap if softcap > 0 else scaled
     for bias in filter(None, biases):
         masked += bias.convert(scores.type).broadcast_to(scores.lens)
     weights = _softmax(masked, sinks)
-    return Attended(scaled, capped, masked, weights, ops.Dot()(weights.convert(v.type), _shared(v, heads)))
+    return AttentionSteps(
+        scaled, capped, masked, weights, ops.Dot()(weights.convert(v.type), _repeat_kv_heads(v, heads))
+    )
 
 
 def _softmax(scores: Value, sinks: Value | None) -> Value:
@@ -55,7 +55,7 @@ def _softmax(scores: Value, sinks: Value | None) -> Value:
     return ops.Softmax(3)(concat([scores, column], 3)).slice(3, 0, scores.lens[3])
 
 
-def _shared(x: Value, heads: int) -> Value:
+def _repeat_kv_heads(x: Value, heads: int) -> Value:
     """Each head of `x`, repeated for the run of query heads that share it."""
     batch, own, *rest = x.lens
     require(own and heads % own == 0, f"{heads} query heads cannot share {own} key and value heads")
@@ -74,37 +74,3 @@ def split_heads(x: Value, heads: int) -> Value:
 def merge_heads(x: Value) -> Value:
     batch, heads, length, size = x.lens
     return x.transpose((0, 2, 1, 3)).reshape((batch, length, heads * size))
-
-
-def check_past(past_key: Value | None, past_value: Value | None, k: Value, v: Value) -> None:
-    require((past_key is None) == (past_value is None), "past_key and past_value must come together")
-    if past_key:
-        require_lens("past_key", past_key, (*k.lens[:2], "past", k.lens[3]))
-        require_lens("past_value", past_value, (*past_key.lens[:3], v.lens[3]))
-
-
-def per_batch(counts: Value) -> Value:
-    """One integer for each sequence of the batch, ready to broadcast to the scores."""
-    require(counts.type.is_integer, f"lengths and positions must be integers, not {counts.type}")
-    return along(counts.convert(ElementType.I64), 0, 4)
-
-
-def query_places(count: int, first: Value | int) -> Value:
-    """Where among the keys each query stands."""
-    return along(iota(count), 2, 4) + first
-
-
-def key_places(count: int) -> Value:
-    return along(iota(count), 3, 4)
-
-
-def hiding(hidden: Value, bias: Value | None = None, penalty: float = -inf) -> Value:
-    """`bias`, or zeros, but with `penalty` wherever a key is `hidden` from a query."""
-    return where(hidden, penalty, bias or hidden.convert(ElementType.F32).filled(0))
-
-
-def windowed(queries: Value, keys: Value, before: int, after: int, bias: Value | None) -> Value | None:
-    """Also hides the keys more than `before` places before a query or `after` places after it. -1 is no limit."""
-    if before >= 0:
-        bias = hiding(less(keys, queries - before), bias)
-    return hiding(less(queries + after, keys), bias) if after >= 0 else bias

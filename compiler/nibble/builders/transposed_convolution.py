@@ -12,7 +12,9 @@ from math import gcd, prod
 
 import numpy as np
 
+from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import concat
+from nibble.builders.convolution import AutoPad, add_bias, check_filters, resolve_padding
 from nibble.builders.limits import check_computed
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import literal
@@ -49,9 +51,44 @@ class _Axis:
         return self.inputs + (self.taps - 1) // self.period * self.spacing
 
 
-def transposed_convolution(
-    x: Value, filters: Value, strides: Sequence[int], dilations: Sequence[int], group: int
+def conv_transpose(
+    x: Value,
+    filters: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
 ) -> Value:
+    check_filters(x, filters, kernel_shape)
+    rank = x.rank - 2
+    strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
+    require(
+        len(strides) == len(dilations) == rank and min(strides + dilations) > 0,
+        f"needs {rank} positive strides and dilations",
+    )
+    fits = group > 0 and x.lens[1] == filters.lens[0] and x.lens[1] % group == 0
+    require(fits, f"filters {list(filters.lens)} in {group} groups do not fit {list(x.lens)}")
+    pads, mode = resolve_padding(auto_pad, pads, rank)
+    y = _uncropped(x, filters, strides, dilations, group)
+    for i, extra in zip(range(rank), output_padding or (0,) * rank, strict=True):
+        whole = (x.lens[2 + i] - 1) * strides[i] + (filters.lens[2 + i] - 1) * dilations[i] + 1 + extra
+        start, length = pads[i], whole - pads[i] - pads[rank + i]
+        if output_shape or mode is not ops.PaddingMode.explicit:
+            length = output_shape[i - rank] if output_shape else x.lens[2 + i] * strides[i]
+            surplus = max(whole - length, 0)
+            start = surplus // 2 if mode is ops.PaddingMode.same_upper else surplus - surplus // 2
+        require(start >= 0 and length > 0, f"pads {list(pads)} do not fit an output of length {whole}")
+        y = y.pad_end(2 + i, max(start + length - y.lens[2 + i], 0)).slice(2 + i, start, start + length)
+    return add_bias(y, bias)
+
+
+def _uncropped(x: Value, filters: Value, strides: Sequence[int], dilations: Sequence[int], group: int) -> Value:
     """The result before it is cropped, possibly with zeros after it. Filters are `[C, K / group, window...]`."""
     axes = list(map(_Axis, x.lens[2:], filters.lens[2:], strides, dilations))
     for axis, along in enumerate(axes, 2):

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from math import prod
 
+from nibble.builders.arguments import require
 from nibble.builders.basic import squeeze
-from nibble.frontends.onnx.parser import parses, require
-from nibble.frontends.onnx.parsers.products import matmul
+from nibble.builders.products import matmul
 from nibble.graph import Value, ops
 from nibble_runtime.errors import Error
 
@@ -20,14 +20,14 @@ EQUATION = re.compile(rf"({TERM}(?:,{TERM})*)(?:->({TERM}))?")
 
 
 @dataclass(frozen=True)
-class Operand:
+class LabelledTensor:
     value: Value
     labels: Labels
 
     def arranged(self, labels: Labels) -> Value:
         return self.value.transpose(map(self.labels.index, labels))
 
-    def without_repeats(self) -> "Operand":
+    def without_repeats(self) -> "LabelledTensor":
         """A label that appears twice takes the diagonal: every `n + 1`th element of the two axes, flattened."""
         label = next((label for label in self.labels if self.labels.count(label) > 1), None)
         if label is None:
@@ -38,33 +38,34 @@ class Operand:
         *lens, rows, columns = x.lens
         require(rows == columns, f"the label {label!r} stands for lengths {rows} and {columns}")
         diagonal = ops.Step((-1,), (rows + 1,))(x.reshape((*lens, rows * rows)))
-        return Operand(diagonal, [self.labels[axis] for axis in others] + [label]).without_repeats()
+        return LabelledTensor(diagonal, [self.labels[axis] for axis in others] + [label]).without_repeats()
 
-    def summed_to(self, kept: Collection[str]) -> "Operand":
+    def summed_to(self, kept: Collection[str]) -> "LabelledTensor":
         axes = tuple(axis for axis, label in enumerate(self.labels) if label not in kept)
         value = squeeze(ops.ReduceSum(axes)(self.value), *axes) if axes else self.value
-        return Operand(value, [label for label in self.labels if label in kept])
+        return LabelledTensor(value, [label for label in self.labels if label in kept])
 
 
-@parses("Einsum")
 def einsum(first: Value, *rest: Value, equation: str) -> Value:
     operands, output = _read(equation.replace(" ", ""), [first, *rest])
     operands = [operand.without_repeats() for operand in operands]
     lengths = _lengths(operands)
-    result, *remaining = (Operand(x.value.broadcast_to(map(lengths.__getitem__, x.labels)), x.labels) for x in operands)
+    result, *remaining = (
+        LabelledTensor(x.value.broadcast_to(map(lengths.__getitem__, x.labels)), x.labels) for x in operands
+    )
     while remaining:
         other = remaining.pop(0)
         result = _contract(result, other, set(output).union(*(x.labels for x in remaining)), lengths)
     return result.summed_to(output).arranged(output)
 
 
-def _read(equation: str, inputs: list[Value]) -> tuple[list[Operand], Labels]:
+def _read(equation: str, inputs: list[Value]) -> tuple[list[LabelledTensor], Labels]:
     match = EQUATION.fullmatch(equation)
     if not match:
         raise Error(f"{equation!r} is not an equation of the form 'ij,...jk->...ik'")
     terms = match[1].split(",")
     require(len(terms) == len(inputs), f"{equation!r} has {len(terms)} terms for {len(inputs)} inputs")
-    operands = [Operand(x, _labels(term, x.rank)) for term, x in zip(terms, inputs, strict=True)]
+    operands = [LabelledTensor(x, _labels(term, x.rank)) for term, x in zip(terms, inputs, strict=True)]
     counts = Counter(label for operand in operands for label in operand.labels)
     hidden = sum(not label.isalpha() for label in counts)
     once = "".join(sorted(label for label, count in counts.items() if count == 1 and label.isalpha()))
@@ -81,7 +82,7 @@ def _labels(term: str, rank: int) -> Labels:
     return [*before, *map(str, range(-hidden, 0)), *after]
 
 
-def _lengths(operands: list[Operand]) -> dict[str, int]:
+def _lengths(operands: list[LabelledTensor]) -> dict[str, int]:
     """A length of 1 broadcasts."""
     lengths: dict[str, int] = {}
     for operand in operands:
@@ -92,17 +93,19 @@ def _lengths(operands: list[Operand]) -> dict[str, int]:
     return lengths
 
 
-def _contract(a: Operand, b: Operand, kept: set[str], lengths: dict[str, int]) -> Operand:
+def _contract(a: LabelledTensor, b: LabelledTensor, kept: set[str], lengths: dict[str, int]) -> LabelledTensor:
     a, b = a.summed_to(kept.union(b.labels)), b.summed_to(kept.union(a.labels))
     batch = [label for label in a.labels if label in b.labels and label in kept]
     inner = [label for label in a.labels if label not in kept]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
 
-    def matrices(x: Operand, first: Labels, second: Labels) -> Value:
+    def matrices(x: LabelledTensor, first: Labels, second: Labels) -> Value:
         groups = [*([label] for label in batch), first, second]
         return x.arranged(batch + first + second).reshape(prod(lengths[label] for label in group) for group in groups)
 
     left, right = matrices(a, rows, inner), matrices(b, inner, columns)
     labels = batch + rows + columns
-    return Operand((matmul(left, right) if inner else left * right).reshape(map(lengths.__getitem__, labels)), labels)
+    return LabelledTensor(
+        (matmul(left, right) if inner else left * right).reshape(map(lengths.__getitem__, labels)), labels
+    )

@@ -1,0 +1,84 @@
+"""Linear quantisation: per tensor, per axis and in blocks."""
+
+from nibble.builders.arguments import require, require_lens
+from nibble.builders.basic import along, at_least_f32
+from nibble.graph import ElementType, Value, mx, ops, reference
+from nibble.graph.module import in_order
+
+
+def quantize(
+    x: Value,
+    scale: Value,
+    zero_point: Value | None,
+    *,
+    type: ElementType,
+    axis: int,
+    block_size: int,
+    saturate: bool = True,
+) -> Value:
+    """`x / scale + zero_point`, divided in the scale's type and rounded to `type`. FP4X2 gives fp4, held in fp8."""
+    is_fp4 = type is ElementType.FP4X2
+    require(is_fp4 or type.is_integer or (type.is_float and type.size == 1), f"cannot quantise to {type}")
+    x = x.convert(ElementType.F32 if scale.type is ElementType.E8M0 else scale.type)
+    scale, *offset = _spread(x, scale, zero_point, axis, block_size)
+    if is_fp4:
+        return _to_fp4(_quotient(x, scale, *offset), x.shape.axis(axis) if block_size else -1)
+    if type.is_float and not saturate:
+        return sum((zero.convert(x.type) for zero in offset), x / scale.convert(x.type)).convert(type)
+    return ops.QuantizeLinear(type)(x, scale, *offset)
+
+
+def _quotient(x: Value, scale: Value, *zero_point: Value) -> Value:
+    return ops.QuantizeLinear(ElementType.F32)(x, scale, *(zero.convert(ElementType.F32) for zero in zero_point))
+
+
+def _to_fp4(x: Value, axis: int) -> Value:
+    return mx.round_to_fp4(x, x.shape.axis(axis)) if x.rank else mx.round_to_fp4(x.reshape((1,)), 0).reshape(())
+
+
+def dequantize(
+    x: Value, scale: Value, zero_point: Value | None, *, axis: int, block_size: int, type: ElementType | None = None
+) -> Value:
+    """`(x - zero_point) * scale`, in `type` if that is given."""
+    check_zero_point(x, zero_point)
+    if type not in (None, scale.type) and scale.type is not ElementType.E8M0:
+        scale = at_least_f32(scale)
+    y = ops.DequantizeLinear()(x, *_spread(x, scale, zero_point, axis, block_size))
+    return y.convert(type or y.type)
+
+
+def check_zero_point(x: Value, zero_point: Value | None) -> None:
+    if zero_point:
+        require(zero_point.type is x.type, f"a zero point of {zero_point.type} does not go with data of {x.type}")
+
+
+def _spread(x: Value, scale: Value, zero_point: Value | None, axis: int, block_size: int) -> list[Value]:
+    """The scale of each element of `x`, and its zero point unless they are all 0."""
+    require(scale.type.is_float, f"the scale must be a float, not {scale.type}")
+    if zero_point and not zero_point.shape.elements == scale.shape.elements == 1:
+        require_lens("like the scale, the zero point", zero_point, scale.lens)
+    given = [scale, zero_point] if zero_point and not _is_zero(zero_point) else [scale]
+    if scale.shape.elements == 1:
+        return [part.reshape(()).broadcast_to(x.lens) for part in given]
+    axis = x.shape.axis(axis)
+    length = x.lens[axis]
+    if scale.rank == 1 and not block_size:
+        require_lens(f"a scale along axis {axis}", scale, (length,))
+        return [along(part, axis, x.rank).broadcast_to(x.lens) for part in given]
+    require_lens("a blocked scale", scale, (*x.lens[:axis], "blocks", *x.lens[axis + 1 :]))
+    blocks = scale.lens[axis]
+    block_size = block_size or _evident_block_size(length, blocks)
+    fit = block_size > 0 and -(-length // block_size) == blocks
+    require(fit, f"block_size={block_size} does not cut {length} elements into {blocks} blocks")
+    return [mx.repeat_blocks(part, axis, length, min(block_size, length)) for part in given]
+
+
+def _evident_block_size(length: int, blocks: int) -> int:
+    require(blocks and length % blocks == 0, f"block_size is needed to cut {length} elements into {blocks} blocks")
+    return length // blocks
+
+
+def _is_zero(x: Value) -> bool:
+    """Whether `x` is a stored tensor of zeros."""
+    is_stored = all(isinstance(step.op, ops.Literal | ops.View | ops.UnpackFp4) for step in in_order([x]))
+    return is_stored and not reference.evaluate([x])[0].astype(float).any()

@@ -1,0 +1,59 @@
+"""Reductions along axes. Narrow floats are widened first, so that a square or a sum cannot overflow on the way."""
+
+from collections.abc import Callable
+
+from nibble.builders.arguments import Ints
+from nibble.builders.basic import as_wide_float, at_least_f32, where
+from nibble.graph import Value, ops
+
+Reduction = Callable[[Value, Ints], Value]
+"""Keeps the reduced axes, with length 1."""
+
+
+def _apply(op: type[ops.Reduce], x: Value, axes: Ints) -> Value:
+    return op(axes)(x) if axes else x
+
+
+def reduce_sum(x: Value, axes: Ints) -> Value:
+    return _apply(ops.ReduceSum, x, axes)
+
+
+def reduce_mean(x: Value, axes: Ints) -> Value:
+    return _apply(ops.ReduceMean, x, axes)
+
+
+def reduce_prod(x: Value, axes: Ints) -> Value:
+    return _apply(ops.ReduceProd, x, axes)
+
+
+def reduce_max(x: Value, axes: Ints) -> Value:
+    return _apply(ops.ReduceMax, x, axes)
+
+
+def reduce_min(x: Value, axes: Ints) -> Value:
+    return _apply(ops.ReduceMin, x, axes)
+
+
+def sum_of_squares(x: Value, axes: Ints) -> Value:
+    wide = at_least_f32(x)
+    return reduce_sum(wide * wide, axes)
+
+
+def l1_norm(x: Value, axes: Ints) -> Value:
+    return reduce_sum(ops.Abs()(at_least_f32(x)), axes)
+
+
+def l2_norm(x: Value, axes: Ints) -> Value:
+    return ops.Sqrt()(sum_of_squares(as_wide_float(x), axes))
+
+
+def log_sum(x: Value, axes: Ints) -> Value:
+    return ops.Log()(reduce_sum(as_wide_float(x), axes))
+
+
+def log_sum_exp(x: Value, axes: Ints) -> Value:
+    """Shifted by the largest element so that nothing overflows, unless that is itself infinite."""
+    wide = as_wide_float(x)
+    largest = reduce_max(wide, axes)
+    shift = where(ops.IsInf()(largest), 0, largest)
+    return log_sum(ops.Exp()(wide - shift), axes) + shift

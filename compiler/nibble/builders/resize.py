@@ -1,0 +1,182 @@
+"""Resize and Upsample. Axis by axis, each is a gather from tables of places and weights that are made at import."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import ceil, isfinite
+from typing import Literal
+
+import numpy as np
+
+from nibble.builders.arguments import Floats, Ints, require
+from nibble.builders.basic import along, squeeze, where
+from nibble.builders.limits import check_computed
+from nibble.graph import Array, ElementType, Value, ops
+from nibble.graph.value import literal
+
+Transformation = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
+
+ROUNDINGS: dict[Rounding, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """What happens to one axis."""
+
+    axis: int
+    length: int
+    new_length: int
+    scale: float
+    region: Floats = (0.0, 1.0)
+
+    @property
+    def changes_nothing(self) -> bool:
+        return (self.length, self.scale, self.region) == (self.new_length, 1, (0, 1))
+
+    def sources(self, transformation: Transformation) -> Array:
+        """Where in the input each element of the output lies."""
+        check_computed(self.new_length, "a table of positions")
+        places, last = np.arange(self.new_length), self.length - 1
+        centres = (places + 0.5) / self.scale
+        match transformation:
+            case "half_pixel":
+                return centres - 0.5
+            case "half_pixel_symmetric":
+                return centres - 0.5 + (self.length - self.new_length / self.scale) / 2
+            case "pytorch_half_pixel":
+                return centres - 0.5 if self.new_length > 1 else np.zeros(1)
+            case "align_corners":
+                return places * last / max(self.new_length - 1, 1)
+            case "asymmetric":
+                return places / self.scale
+            case "tf_half_pixel_for_nn":
+                return centres
+            case "tf_crop_and_resize":
+                start, end = self.region
+                return last * (np.linspace(start, end, len(places)) if len(places) > 1 else np.full(1, start + end) / 2)
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Linear interpolation, or Keys's cubic with the coefficient `cubic`."""
+
+    cubic: float | None = None
+    antialias: bool = False
+    exclude_outside: bool = False
+
+    def weight(self, distance: Array) -> Array:
+        if (a := self.cubic) is None:
+            return np.maximum(1 - distance, 0)
+        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+        far = a * (((distance - 5) * distance + 8) * distance - 4)
+        return np.select([distance <= 1, distance < 2], [near, far])
+
+    def taps(self, sources: Array, stretch: Stretch) -> tuple[Array, Array]:
+        """The places that each output reads, and their weights. Antialiasing widens the filter as an axis shrinks."""
+        narrowing = min(stretch.scale, 1) if self.antialias else 1
+        reach = ceil((1 if self.cubic is None else 2) / narrowing)
+        check_computed(2 * reach * len(sources), "a table of weights")
+        places = np.floor(sources)[:, None] + np.arange(1 - reach, 1 + reach)
+        weights = self.weight(np.abs(places - sources[:, None]) * narrowing)
+        if self.exclude_outside:
+            weights *= (places >= 0) & (places < stretch.length)
+        totals = weights.sum(1, keepdims=True)
+        return places, weights / np.where(totals == 0, 1, totals)
+
+
+def _read(x: Value, stretch: Stretch, places: Array) -> Value:
+    """Past either end, the edge repeats."""
+    return ops.Gather(stretch.axis)(x, literal(np.clip(places, 0, stretch.length - 1).astype(np.int32)))
+
+
+def _nearest(x: Value, stretch: Stretch, sources: Array, rounding: Rounding) -> Value:
+    """Scales are f32, so a place that is whole or halfway in f32 counts as exactly that."""
+    return _read(x, stretch, ROUNDINGS[rounding](sources.astype(np.float32).astype(np.float64)))
+
+
+def _filtered(x: Value, stretch: Stretch, sources: Array, filter: Filter) -> Value:
+    places, weights = filter.taps(sources, stretch)
+    weights = weights.reshape(weights.shape + (1,) * (x.rank - stretch.axis - 1))
+    taps = _read(x, stretch, places)
+    if filter.antialias:  # Its windows differ in length, and a zero weight past one would make NaN of an infinity.
+        taps = where(literal(weights != 0), taps, 0)
+    return squeeze(ops.ReduceSum((stretch.axis + 1,))(taps * literal(weights, x.type)), stretch.axis + 1)
+
+
+def _stretches(x: Value, axes: Ints, scales: Floats, sizes: Ints, roi: Floats, policy: AspectPolicy) -> list[Stretch]:
+    require(bool(scales) != bool(sizes), "needs either scales or sizes")
+    given = scales or sizes
+    require(len(given) == len(axes), f"{list(given)} must be one scale or size for each of {len(axes)} axes")
+    require(all(isfinite(scale) and scale > 0 for scale in scales), f"scales {list(scales)} must be positive")
+    require(min(sizes, default=0) >= 0, f"sizes {list(sizes)} must not be negative")
+    require(len(roi) in (0, 2 * len(axes)), f"roi {list(roi)} must be a start and an end for each of {len(axes)} axes")
+    lengths = [x.lens[axis] for axis in axes]
+    if scales:
+        sizes = tuple(int(np.float32(scale) * np.float32(n)) for scale, n in zip(scales, lengths, strict=True))
+    else:
+        scales = tuple(size / n if n else 1 for size, n in zip(sizes, lengths, strict=True))
+        if policy != "stretch":
+            scales = ((min if policy == "not_larger" else max)(scales),) * len(axes)
+            sizes = tuple(int(scales[0] * n + 0.5) for n in lengths)
+    regions = [roi[i :: len(axes)] or (0.0, 1.0) for i in range(len(axes))]
+    return list(map(Stretch, axes, lengths, sizes, scales, regions))
+
+
+def resize(
+    x: Value,
+    scales: Floats = (),
+    sizes: Ints = (),
+    *,
+    transformation: Transformation,
+    filter: Filter | None,
+    rounding: Rounding = "floor",
+    axes: Ints = (),
+    policy: AspectPolicy = "stretch",
+    region: Floats = (),
+    fill: float = 0.0,
+) -> Value:
+    """`x` resized by `scales` or to `sizes`: interpolated with `filter`, or else from the nearest element.
+
+    Interpolated integers are rounded to the nearest, and saturate. `region` and `fill` are for `tf_crop_and_resize`.
+    """
+    stretches = _stretches(x, x.shape.axes(axes or range(x.rank)), scales, sizes, region, policy)
+    y = for_interpolation(x) if filter else x
+    for stretch in sorted(stretches, key=lambda stretch: stretch.scale):  # Shrinking first leaves the least to do.
+        if not stretch.new_length:
+            y = y.slice(stretch.axis, 0, 0)
+        elif not stretch.changes_nothing:
+            sources = stretch.sources(transformation)
+            y = _filtered(y, stretch, sources, filter) if filter else _nearest(y, stretch, sources, rounding)
+            if transformation == "tf_crop_and_resize":
+                outside = literal((sources < 0) | (sources.astype(np.float32) > stretch.length - 1))
+                y = where(along(outside, stretch.axis, x.rank), fill, y)
+    return (ops.Nearbyint()(y) if y.type.is_float and not x.type.is_float else y).convert(x.type)
+
+
+def for_interpolation(x: Value) -> Value:
+    """`x` in a float type that holds its values, and in which they can be summed."""
+    return x.convert(ElementType.F32 if x.type.size < 4 or x.type is ElementType.F32 else ElementType.F64)
+
+
+def upsample(x: Value, scales: Floats, *, mode: Literal["nearest", "linear", "bilinear"] = "nearest") -> Value:
+    """The form before opset 11. There, the nearest place lies below on an axis that grows, and above otherwise."""
+    if mode != "nearest":
+        return resize(x, scales, filter=Filter(), transformation="asymmetric")
+    for stretch in _stretches(x, tuple(range(x.rank)), scales, (), (), "stretch"):
+        if not stretch.changes_nothing:
+            x = _nearest(x, stretch, stretch.sources("asymmetric"), "floor" if stretch.scale > 1 else "ceil")
+    return x

@@ -1,0 +1,95 @@
+"""Sorting, and operators whose result is as long as the data makes it.
+
+Such a length is computed on the target while the model is imported, and the program is then built for that length.
+"""
+
+from nibble.builders.arguments import require
+from nibble.builders.basic import (
+    as_matrix,
+    both,
+    either,
+    equal,
+    flattened,
+    full,
+    iota,
+    move_axis,
+    pick,
+    scatter_rows,
+    stack,
+    unsqueeze,
+    where,
+)
+from nibble.builders.folding import Folder
+from nibble.builders.indexing import gather_elements
+from nibble.graph import ElementType, Value, ops
+from nibble.graph.shape import row_major
+
+
+def nonzero_indices(mask: Value, folder: Folder) -> Value:
+    """The positions, in order, at which the vector `mask` is true."""
+    ones = mask.convert(ElementType.BOOL).convert(ElementType.I64)
+    return padded_nonzero_indices(mask, folder.contents(ops.ReduceSum((0,))(ones)).item() if mask.shape.elements else 0)
+
+
+def padded_nonzero_indices(mask: Value, count: int) -> Value:
+    """The same, followed by zeros up to `count`, which is no fewer than there are."""
+    if not count:
+        return iota(0)
+    ones = mask.convert(ElementType.BOOL).convert(ElementType.I64)
+    slots = where(ones, ops.PrefixScanSum(exclusive=True)(ones), count)
+    places = scatter_rows(full((count + 1, 1), 0, ElementType.I64), slots, unsqueeze(iota(mask.lens[0]), 1))
+    return flattened(places.slice(0, 0, count))
+
+
+def top_k(x: Value, k: int, *, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
+    length = x.lens[x.shape.axis(axis)]
+    require(0 <= k <= length, f"k is {k}, but axis {axis} has length {length}")
+    indices = move_axis(ops.Argsort(bool(largest))(move_axis(x, axis, -1)).slice(-1, 0, k), -1, axis)
+    return gather_elements(x, indices, axis=axis), indices
+
+
+def unravel_indices(x: Value, places: Value) -> Value:
+    """`[axis, place]`, for places in the flattened `x`."""
+    if not x.rank or not places.shape.elements:
+        return full((x.rank, *places.lens), 0, ElementType.I64)
+    coordinates = zip(row_major(x.lens), x.lens, strict=True)
+    return stack([ops.Mod()(places / stride, places.filled(length)) for stride, length in coordinates])
+
+
+def unique(
+    x: Value, *, folder: Folder, axis: int | None = None, sorted: bool = True
+) -> tuple[Value, Value, Value, Value]:
+    """Sorts the slices, so that equal ones form runs, each led by its first occurrence."""
+    x, axis = (flattened(x), 0) if axis is None else (x, x.shape.axis(axis))
+    length = x.lens[axis]
+    if not length:
+        return x, iota(0), iota(0), iota(0)
+    rows = as_matrix(move_axis(x, axis, 0), 1)
+    order = _lexicographic_order(rows)
+    leads = _differs_from_previous(ops.Gather()(rows, order))
+    starts = nonzero_indices(leads, folder)
+    first = ops.Gather()(order, starts)
+    counts = starts.pad_end(0, 1, length).slice(0, 1, starts.lens[0] + 1) - starts
+    runs = ops.Gather()(ops.PrefixScanSum()(leads.convert(ElementType.I64)) - 1, ops.Argsort()(order))
+    if not sorted:
+        by_occurrence = ops.Argsort()(first)
+        first, counts = ops.Gather()(first, by_occurrence), ops.Gather()(counts, by_occurrence)
+        runs = ops.Gather()(ops.Argsort()(by_occurrence), runs)
+    return ops.Gather(axis)(x, first), first, runs, counts
+
+
+def _lexicographic_order(rows: Value) -> Value:
+    """One stable sort for each column, from the last to the first."""
+    order = iota(rows.lens[0])
+    for column in reversed(range(rows.lens[1])):
+        order = ops.Gather()(order, ops.Argsort()(ops.Gather()(pick(rows, 1, column), order)))
+    return order
+
+
+def _differs_from_previous(rows: Value) -> Value:
+    """The first row always does. NaNs count as equal."""
+    later, earlier = rows.slice(0, 1, rows.lens[0]), rows.slice(0, 0, rows.lens[0] - 1)
+    same = equal(later, earlier)
+    if rows.type.is_float:
+        same = either(same, both(ops.IsNan()(later), ops.IsNan()(earlier)))
+    return ops.Pad(pads=(1, 0), value=True)(flattened(ops.Not()(ops.ReduceAll((1,))(same))))
