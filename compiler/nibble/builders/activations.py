@@ -51,7 +51,7 @@ def swish(x: Value, *, alpha: float = 1.0) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    """Written so that the exponential never overflows."""
+    """`log(1 + exp(x))`, written so that the exponential never overflows."""
     wide = at_least_f32(x)
     return (maximum(wide, 0) + log1p(ops.Exp()(-ops.Abs()(wide)))).convert(x.type)
 
@@ -67,7 +67,7 @@ def softsign(x: Value) -> Value:
 
 
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
-    """The largest weight is exactly 1. Summing the rest apart from it keeps a log-probability near 0 accurate."""
+    """The log of softmax. Its largest weight, 1, is kept out of the sum, so that results near 0 stay accurate."""
     wide, total = at_least_f32(x), ops.ReduceSum((axis,))
     shifted = wide - ops.ReduceMax((axis,))(wide)
     weights = ops.Exp()(shifted)

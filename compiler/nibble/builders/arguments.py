@@ -8,7 +8,7 @@ Floats = tuple[float, ...]
 Strings = tuple[str, ...]
 
 LensPattern = tuple[int | str, ...]
-"""A number is a length, and a word stands for any length."""
+"""The lengths that a tensor must have: a number for an exact length, and a word for any length."""
 
 
 def require(condition: object, rule: str) -> None:

@@ -5,14 +5,14 @@ from nibble.graph import Value, ops
 
 
 def log1p(x: Value) -> Value:
-    """Near 0 the sum would round `x` away, so there it is `2 atanh(x / (x + 2))`."""
+    """`log(1 + x)`. Near 0 the sum would round `x` away, so there it is `2 atanh(x / (x + 2))`."""
     wide = at_least_f32(x)
     near_zero = 2 * ops.Atanh()(wide / (wide + 2))
     return where(less(ops.Abs()(wide), 0.5), near_zero, ops.Log()(wide + 1)).convert(x.type)
 
 
 def expm1(x: Value) -> Value:
-    """Near 0 the subtraction would cancel, so there it is `2t / (1 - t)` with `t = tanh(x / 2)`."""
+    """`exp(x) - 1`. Near 0 the subtraction would cancel, so there it is `2t / (1 - t)` with `t = tanh(x / 2)`."""
     wide = at_least_f32(x)
     t = ops.Tanh()(wide * 0.5)
     return where(less(ops.Abs()(wide), 0.5), 2 * t / (1 - t), ops.Exp()(wide) - 1).convert(x.type)

@@ -1,6 +1,6 @@
-"""What every attention operator is built from: a product, a scale, a mask, a softmax and a second product.
+"""Scaled dot-product attention: a matrix product, a scale, a mask, a softmax and a second product.
 
-That is how exporters spell attention out, so the fused operators reach the same kernels. Queries, keys and values are
+This is how exporters spell attention out, so the fused operators reach the same kernels. Queries, keys and values are
 `[batch, heads, sequence, head size]`, and scores are `[batch, heads, queries, keys]`, in f32 or wider.
 """
 
@@ -13,7 +13,7 @@ from nibble.graph import Value, ops
 
 @dataclass(frozen=True)
 class AttentionSteps:
-    """The result, after each of the steps that lead to it."""
+    """The output of attention, with the scores after each step that leads to it."""
 
     scaled: Value
     capped: Value
@@ -31,7 +31,10 @@ def attend(
     softcap: float = 0,
     sinks: Value | None = None,
 ) -> AttentionSteps:
-    """`biases` are added to the scores. `sinks` holds one more score for each head, whose weight goes to no value."""
+    """`softmax(q kᵀ * scale + biases) v`, in which a group of query heads may share each key and value head.
+
+    `scale` defaults to `1 / sqrt(head size)`. `sinks` holds one more score per head, whose weight goes to no value.
+    """
     batch, heads, _, size = q.lens
     require(q.type.is_float, f"takes floats, not {q.type}")
     require(k.type is q.type, f"the queries and the keys must have one type, not {q.type} and {k.type}")
@@ -56,7 +59,7 @@ def _softmax(scores: Value, sinks: Value | None) -> Value:
 
 
 def _repeat_kv_heads(x: Value, heads: int) -> Value:
-    """Each head of `x`, repeated for the run of query heads that share it."""
+    """Each head of `x`, repeated for the group of query heads that share it."""
     batch, own, *rest = x.lens
     require(own and heads % own == 0, f"{heads} query heads cannot share {own} key and value heads")
     if own == heads:
@@ -65,7 +68,7 @@ def _repeat_kv_heads(x: Value, heads: int) -> Value:
 
 
 def split_heads(x: Value, heads: int) -> Value:
-    """From `[batch, sequence, hidden]`."""
+    """Views `[batch, sequence, hidden]` as `[batch, heads, sequence, head size]`."""
     batch, length, hidden = x.lens
     require(heads > 0 and hidden % heads == 0, f"{heads} heads do not divide a hidden size of {hidden}")
     return x.reshape((batch, length, heads, hidden // heads)).transpose((0, 2, 1, 3))

@@ -1,4 +1,4 @@
-"""Small steps that many parsers share, each a few of the graph's operators."""
+"""The small steps that builders and front ends are written in, each a few of the graph's operators."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ _speculative: ContextVar[bool] = ContextVar("speculative", default=False)
 
 
 def at_least_f32(x: Value) -> Value:
-    """A float narrower than f32 as f32, in which sums and chains of steps are computed; anything else as it is."""
+    """Widens a float narrower than f32 to f32, for sums and chains of steps. Any other type stays as it is."""
     return x.convert(ElementType.F32) if x.type.is_float and x.type.size < 4 else x
 
 
@@ -30,7 +30,7 @@ def full(lens: Iterable[int], number: float, type: ElementType) -> Value:
 
 
 def iota(length: int, type: ElementType = ElementType.I64) -> Value:
-    """0, 1, 2 and so on."""
+    """The vector 0, 1, ..., `length - 1`."""
     check_computed(length, "a table of positions")
     return literal(np.arange(length), type)
 
@@ -62,7 +62,7 @@ def either(a: Value, b: Value) -> Value:
 
 
 def where(condition: Value, a: Value | float, b: Value | float) -> Value:
-    """At least one of `a` and `b` is a value, and gives a plain number its type."""
+    """Selects `a` or `b` elementwise. At least one of them is a value, and gives a plain number its type."""
     return ops.Where()(*broadcast(condition, *broadcast(a, b)))
 
 
@@ -91,7 +91,7 @@ def flattened(x: Value) -> Value:
 
 
 def as_matrix(x: Value, axis: int) -> Value:
-    """The axes before `axis` as rows, and the others as columns."""
+    """`x` as a matrix, with the axes before `axis` as its rows and the others as its columns."""
     return x.reshape((prod(x.lens[:axis]), prod(x.lens[axis:])))
 
 
@@ -120,7 +120,7 @@ def split(x: Value, axis: int, lengths: Iterable[int]) -> list[Value]:
 
 @contextmanager
 def speculating() -> Iterator[None]:
-    """What is built inside may be computed only to be discarded, so there an index out of range is no error."""
+    """Marks what is built inside as possibly discarded, so that an index out of range there is no error."""
     token = _speculative.set(True)
     try:
         yield
@@ -130,14 +130,18 @@ def speculating() -> Iterator[None]:
 
 def take(x: Value, indices: Value, axis: int = 0) -> Value:
     """A gather at indices that come from the model."""
-    return ops.Gather(axis)(x, _harmless(indices, x.lens[x.shape.axis(axis)]))
+    return ops.Gather(axis)(x, _clamped_if_speculative(indices, x.lens[x.shape.axis(axis)]))
 
 
 def scatter_rows(
     data: Value, rows: Value, updates: Value, reduction: ops.ScatterReduction = ops.ScatterReduction.none
 ) -> Value:
-    return ops.Scatter(reduction)(data, _harmless(rows, data.lens[0]), updates) if updates.shape.elements else data
+    return (
+        ops.Scatter(reduction)(data, _clamped_if_speculative(rows, data.lens[0]), updates)
+        if updates.shape.elements
+        else data
+    )
 
 
-def _harmless(indices: Value, length: int) -> Value:
+def _clamped_if_speculative(indices: Value, length: int) -> Value:
     return clamp(indices.convert(ElementType.I64), -length, length - 1) if _speculative.get() else indices

@@ -1,4 +1,4 @@
-"""Convolutions."""
+"""Convolution, with its padding and bias."""
 
 from typing import Literal
 

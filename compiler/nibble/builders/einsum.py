@@ -13,7 +13,7 @@ from nibble.graph import Value, ops
 from nibble_runtime.errors import Error
 
 Labels = list[str]
-"""One for each axis: a letter, or for an axis under the ellipsis its place from the right, as in `-1`."""
+"""A label for each axis: a letter, or for an axis under the ellipsis its index from the right, as in `-1`."""
 
 TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 EQUATION = re.compile(rf"({TERM}(?:,{TERM})*)(?:->({TERM}))?")
@@ -28,7 +28,7 @@ class LabelledTensor:
         return self.value.transpose(map(self.labels.index, labels))
 
     def without_repeats(self) -> "LabelledTensor":
-        """A label that appears twice takes the diagonal: every `n + 1`th element of the two axes, flattened."""
+        """Takes the diagonal for a label that appears twice: every `n + 1`th element of the two axes, flattened."""
         label = next((label for label in self.labels if self.labels.count(label) > 1), None)
         if label is None:
             return self
@@ -83,7 +83,7 @@ def _labels(term: str, rank: int) -> Labels:
 
 
 def _lengths(operands: list[LabelledTensor]) -> dict[str, int]:
-    """A length of 1 broadcasts."""
+    """The length that each label stands for. A length of 1 broadcasts."""
     lengths: dict[str, int] = {}
     for operand in operands:
         for label, length in zip(operand.labels, operand.value.lens, strict=True):

@@ -1,4 +1,4 @@
-"""Works out the contents of the values that decide shapes, on demand and each only once."""
+"""Constant folding for the values that decide shapes, on demand and each only once."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -12,7 +12,7 @@ Evaluate = Callable[[Module, Mapping[str, Array]], Sequence[Array]]
 """Runs a module on the named inputs, on the target that the model is being compiled for."""
 
 SHAPE_SIZED = 64
-"""Arithmetic on this many elements or fewer is about shapes, and not worth a kernel."""
+"""The most elements that are still folded in NumPy: such arithmetic is about shapes, and not worth a kernel."""
 
 
 class Undecided(Error):
@@ -36,7 +36,7 @@ class Folder:
         return not self._inputs_of(x)
 
     def contents(self, x: Value, progress: Sequence[Value] = ()) -> Array:
-        """What `x` holds. Whichever of the model's inputs that depends on become deciding inputs."""
+        """The array that `x` holds. The model's inputs that it depends on become deciding inputs."""
         needed = self._inputs_of(x)
         self.consulted |= needed
         if missing := needed.difference(self._inputs):
@@ -68,7 +68,7 @@ class Folder:
                 self._contents[step] = reference.apply(step, [self._contents[operand] for operand in step.inputs])
 
     def _run_on_target(self, wanted: Sequence[Value], evaluate: Evaluate) -> None:
-        """Whatever is known already goes in as a parameter, so each value is computed once here too."""
+        """Computes `wanted` on the target. What is already known goes in as a parameter, so is not computed again."""
         self._fold([step for step in self._steps(wanted) if not step.inputs and self._inputs_of(step)])
         wanted = [x for x in dict.fromkeys(wanted) if x not in self._contents]
         copies: dict[Value, Value] = {}

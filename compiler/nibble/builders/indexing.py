@@ -38,7 +38,7 @@ def offsets(coordinates: Sequence[Value], strides: Sequence[int]) -> Value:
 
 
 def element_offsets(x: Value, indices: Value, axis: int) -> Value:
-    """Places in the flattened `x`: each index replaces its own position on `axis`."""
+    """Offsets into the flattened `x`, where each index replaces its own position on `axis`."""
     axis = x.shape.axis(axis)
     fits = indices.rank == x.rank and all(i == axis or n <= x.lens[i] for i, n in enumerate(indices.lens))
     require(fits, f"indices {list(indices.lens)} must lie within the data {list(x.lens)} on every axis but {axis}")

@@ -70,7 +70,7 @@ def integer_dot(a: Codes, b: Codes) -> Value:
 
 
 def _quant_dot(a: Value, b: Value) -> Value:
-    """A batch of matrices times one shared matrix is one taller product."""
+    """The int8 matrix product. A batch of matrices times one shared matrix is one taller product."""
     if b.rank == 2:
         return ops.QuantDot()(a.reshape((prod(a.lens[:-1]), a.lens[-1])), b).reshape((*a.lens[:-1], b.lens[1]))
     batch = common_lens(a.lens[:-2], b.lens[:-2])
@@ -112,8 +112,10 @@ def integer_convolution(convolution: ops.Convolution, x: Codes, filters: Codes) 
     if filters.zero_point:
         windows = op(x.data, literal(1, ElementType.I8).broadcast_to((op.group, *lens[1:])))
         windows = windows - x.zero_point * prod(lens[1:]) if x.zero_point else windows
-        batch, groups, *places = windows.lens
-        shared = windows.reshape((batch, groups, 1, *places)).broadcast_to((batch, groups, lens[0] // groups, *places))
+        batch, groups, *spatial = windows.lens
+        shared = windows.reshape((batch, groups, 1, *spatial)).broadcast_to(
+            (batch, groups, lens[0] // groups, *spatial)
+        )
         total -= per_filter(filters.zero_point, total) * shared.reshape(total.lens)
     return total
 
@@ -124,7 +126,7 @@ def per_filter(x: Value, result: Value) -> Value:
 
 
 def _padded(data: Value, padding: tuple[int, ...], zero_point: Value) -> Value:
-    """Padding stands for 0, whose code is the zero point."""
+    """`data` padded with the zero point, which is the code for 0."""
     if (number := _constant_number(zero_point)) is not None:
         return ops.spatial_pad(padding, number)(data)
     inside = ops.spatial_pad(padding)(literal(np.True_).broadcast_to(data.lens))

@@ -15,7 +15,7 @@ def tile(x: Value, repeats: Ints) -> Value:
 
 
 def concat_nonempty(first: Value, *rest: Value, axis: int) -> Value:
-    """An empty part is left out whatever its other lengths, which exporters are careless about."""
+    """Concatenates, leaving out an empty part whatever its other lengths, which exporters are careless about."""
     parts = [x for x in (first, *rest) if x.shape.elements] or [first, *rest]
     return concat(parts, parts[0].shape.axis(axis))
 

@@ -7,10 +7,10 @@ from nibble.graph import Shape
 from nibble_runtime.errors import Error
 
 MAX_NESTING = 32
-"""Subgraphs and function calls inside each other."""
+"""The limit on subgraphs and function calls inside each other."""
 
 MAX_NODES = 250_000
-"""Nodes parsed, once loops are unrolled and functions inlined."""
+"""The limit on nodes parsed, once loops are unrolled and functions inlined."""
 
 MAX_ITERATIONS = 65535
 """The default limit on the iterations of one loop."""
@@ -19,10 +19,10 @@ MAX_MASKED_ITERATIONS = 10
 """The default limit on the trip count of a loop that is unrolled in full, although data decides when it exits."""
 
 MAX_TENSOR_BYTES = 1 << 36
-"""Any one input or result of a node."""
+"""The limit on the size of any one input or result of a node."""
 
 MAX_COMPUTED_ELEMENTS = 1 << 27
-"""An array that the importer itself fills: a table of indices, or a step on the way to a shape."""
+"""The limit on an array that the importer itself fills: a table of indices, or a step on the way to a shape."""
 
 
 @dataclass

@@ -14,7 +14,7 @@ def per_batch(counts: Value) -> Value:
 
 
 def query_positions(count: int, first: Value | int = 0) -> Value:
-    """Where among the keys each query stands."""
+    """The position of each of `count` queries among the keys, the first query being at `first`."""
     return along(iota(count), 2, 4) + first
 
 

@@ -18,7 +18,7 @@ Activation = Callable[[Value], Value]
 LSTM_ACTIVATIONS = ("Sigmoid", "Tanh", "Tanh")
 
 GateProduct = Callable[[Value, Value, int], Value]
-"""From an input, one direction's weights as `[gates, input]` and that direction's number, to the gates' sums."""
+"""Computes the gates' sums from an input, one direction's weights as `[gates, input]`, and the direction's number."""
 
 
 def _float_product(x: Value, weights: Value, direction: int) -> Value:
@@ -47,12 +47,12 @@ class Cell:
 
 
 CellStep = Callable[..., tuple[Value, ...]]
-"""From a cell, one step's projected input and the states, to the next states. The hidden state comes first."""
+"""Computes the next states from a cell, one step's projected input and the states. The hidden state comes first."""
 
 
 @dataclass(frozen=True)
 class RecurrentLayer:
-    """What the recurrent operators have in common."""
+    """The inputs and attributes that RNN, GRU and LSTM have in common."""
 
     x: Value
     input_weights: Value
@@ -71,7 +71,7 @@ class RecurrentLayer:
         return 2 if self.direction == "bidirectional" else 1
 
     def activations(self, given: Strings, default: Strings, alphas: Floats, betas: Floats) -> list[list[Activation]]:
-        """Those of each direction."""
+        """The activation functions of each direction."""
         names, count = given or default * self.directions, len(default)
         require(len(names) >= count * self.directions, f"needs {count * self.directions} activations, not {len(names)}")
         bound = list(_bound(names, alphas, betas))
@@ -98,7 +98,7 @@ class RecurrentLayer:
         return outputs.transpose((2, 1, 0, 3) if self.batch_first else (1, 0, 2, 3)), *map(self._swap_batch, lasts)
 
     def _run(self, step: CellStep, cell: Cell, projected: Value, states: Sequence[Value]) -> list[Value]:
-        """Past its length a sequence keeps its states and gives zeros. An empty one ends with zeros."""
+        """Unrolls one direction. Past its end a sequence keeps its states and gives zeros; an empty one ends at 0."""
         times = range(projected.lens[0])
         lengths = self.lengths and unsqueeze(self.lengths.convert(ElementType.I64), 1)
         outputs = {}
@@ -133,7 +133,7 @@ class RecurrentLayer:
 
 
 def _bound(names: Strings, alphas: Floats, betas: Floats) -> Iterator[Activation]:
-    """The alphas and betas go, in order, to the functions that take one. When they run out, the defaults hold."""
+    """The named activations. Alphas and betas go, in order, to those that take one; then the defaults hold."""
     left = {"alpha": list(alphas), "beta": list(betas)}
     for name in names:
         require(name.lower() in BY_NAME, f"the activation {name!r} is not supported")
@@ -231,7 +231,7 @@ def unroll_lstm(
     peepholes: Value | None,
     input_forget: bool,
 ) -> tuple[Value, ...]:
-    """The gates are stored in the order input, output, forget, and then comes the candidate."""
+    """Unrolls an LSTM. Its gates are stored in the order input, output, forget, and then comes the candidate."""
 
     def step(cell: Cell, projected: Value, hidden: Value, memory: Value) -> tuple[Value, Value]:
         sums = _gates(projected + cell.recurrence(hidden), 4)

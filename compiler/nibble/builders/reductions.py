@@ -7,7 +7,7 @@ from nibble.builders.basic import as_wide_float, at_least_f32, where
 from nibble.graph import Value, ops
 
 Reduction = Callable[[Value, Ints], Value]
-"""Keeps the reduced axes, with length 1."""
+"""A reduction of a tensor along some axes, which it keeps with length 1."""
 
 
 def _apply(op: type[ops.Reduce], x: Value, axes: Ints) -> Value:
@@ -52,7 +52,7 @@ def log_sum(x: Value, axes: Ints) -> Value:
 
 
 def log_sum_exp(x: Value, axes: Ints) -> Value:
-    """Shifted by the largest element so that nothing overflows, unless that is itself infinite."""
+    """`log(sum(exp(x)))`, shifted by the largest element so that nothing overflows, unless that is infinite."""
     wide = as_wide_float(x)
     largest = reduce_max(wide, axes)
     shift = where(ops.IsInf()(largest), 0, largest)

@@ -1,4 +1,4 @@
-"""Resize and Upsample. Axis by axis, each is a gather from tables of places and weights that are made at import."""
+"""Resizing. Axis by axis, it is a gather from tables of indices and weights that are made at import."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ ROUNDINGS: dict[Rounding, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True)
 class Stretch:
-    """What happens to one axis."""
+    """The resizing of one axis."""
 
     axis: int
     length: int
@@ -48,10 +48,10 @@ class Stretch:
         return (self.length, self.scale, self.region) == (self.new_length, 1, (0, 1))
 
     def sources(self, transformation: Transformation) -> Array:
-        """Where in the input each element of the output lies."""
+        """The coordinate in the input of each element of the output."""
         check_computed(self.new_length, "a table of positions")
-        places, last = np.arange(self.new_length), self.length - 1
-        centres = (places + 0.5) / self.scale
+        indices, last = np.arange(self.new_length), self.length - 1
+        centres = (indices + 0.5) / self.scale
         match transformation:
             case "half_pixel":
                 return centres - 0.5
@@ -60,14 +60,16 @@ class Stretch:
             case "pytorch_half_pixel":
                 return centres - 0.5 if self.new_length > 1 else np.zeros(1)
             case "align_corners":
-                return places * last / max(self.new_length - 1, 1)
+                return indices * last / max(self.new_length - 1, 1)
             case "asymmetric":
-                return places / self.scale
+                return indices / self.scale
             case "tf_half_pixel_for_nn":
                 return centres
             case "tf_crop_and_resize":
                 start, end = self.region
-                return last * (np.linspace(start, end, len(places)) if len(places) > 1 else np.full(1, start + end) / 2)
+                return last * (
+                    np.linspace(start, end, len(indices)) if len(indices) > 1 else np.full(1, start + end) / 2
+                )
 
 
 @dataclass(frozen=True)
@@ -86,32 +88,32 @@ class Filter:
         return np.select([distance <= 1, distance < 2], [near, far])
 
     def taps(self, sources: Array, stretch: Stretch) -> tuple[Array, Array]:
-        """The places that each output reads, and their weights. Antialiasing widens the filter as an axis shrinks."""
+        """The indices that each output reads, and their weights. Antialiasing widens the filter as an axis shrinks."""
         narrowing = min(stretch.scale, 1) if self.antialias else 1
         reach = ceil((1 if self.cubic is None else 2) / narrowing)
         check_computed(2 * reach * len(sources), "a table of weights")
-        places = np.floor(sources)[:, None] + np.arange(1 - reach, 1 + reach)
-        weights = self.weight(np.abs(places - sources[:, None]) * narrowing)
+        indices = np.floor(sources)[:, None] + np.arange(1 - reach, 1 + reach)
+        weights = self.weight(np.abs(indices - sources[:, None]) * narrowing)
         if self.exclude_outside:
-            weights *= (places >= 0) & (places < stretch.length)
+            weights *= (indices >= 0) & (indices < stretch.length)
         totals = weights.sum(1, keepdims=True)
-        return places, weights / np.where(totals == 0, 1, totals)
+        return indices, weights / np.where(totals == 0, 1, totals)
 
 
-def _read(x: Value, stretch: Stretch, places: Array) -> Value:
-    """Past either end, the edge repeats."""
-    return ops.Gather(stretch.axis)(x, literal(np.clip(places, 0, stretch.length - 1).astype(np.int32)))
+def _read(x: Value, stretch: Stretch, indices: Array) -> Value:
+    """Gathers along the stretched axis. Past either end, the edge repeats."""
+    return ops.Gather(stretch.axis)(x, literal(np.clip(indices, 0, stretch.length - 1).astype(np.int32)))
 
 
 def _nearest(x: Value, stretch: Stretch, sources: Array, rounding: Rounding) -> Value:
-    """Scales are f32, so a place that is whole or halfway in f32 counts as exactly that."""
+    """Nearest-neighbour resizing. Scales are f32, so a coordinate that is whole or halfway in f32 counts as such."""
     return _read(x, stretch, ROUNDINGS[rounding](sources.astype(np.float32).astype(np.float64)))
 
 
 def _filtered(x: Value, stretch: Stretch, sources: Array, filter: Filter) -> Value:
-    places, weights = filter.taps(sources, stretch)
+    indices, weights = filter.taps(sources, stretch)
     weights = weights.reshape(weights.shape + (1,) * (x.rank - stretch.axis - 1))
-    taps = _read(x, stretch, places)
+    taps = _read(x, stretch, indices)
     if filter.antialias:  # Its windows differ in length, and a zero weight past one would make NaN of an infinity.
         taps = where(literal(weights != 0), taps, 0)
     return squeeze(ops.ReduceSum((stretch.axis + 1,))(taps * literal(weights, x.type)), stretch.axis + 1)
@@ -173,7 +175,7 @@ def for_interpolation(x: Value) -> Value:
 
 
 def upsample(x: Value, scales: Floats, *, mode: Literal["nearest", "linear", "bilinear"] = "nearest") -> Value:
-    """The form before opset 11. There, the nearest place lies below on an axis that grows, and above otherwise."""
+    """Resizes with asymmetric coordinates. The nearest element is the one below if an axis grows, and else above."""
     if mode != "nearest":
         return resize(x, scales, filter=Filter(), transformation="asymmetric")
     for stretch in _stretches(x, tuple(range(x.rank)), scales, (), (), "stretch"):

@@ -7,7 +7,7 @@ from nibble.graph.value import literal
 
 
 def apply_rotary(x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
-    """Turns the first pairs of each head of `x`, by angles that are `[batch, sequence, pairs]`.
+    """Rotates the first pairs of each head of `x`, by angles whose `cos` and `sin` are `[batch, sequence, pairs]`.
 
     A pair is two neighbours if `interleaved`. Otherwise all the first members come before all the second ones.
     """
@@ -23,6 +23,7 @@ def apply_rotary(x: Value, cos: Value, sin: Value, *, interleaved: bool = False)
 
 
 def cos_sin_at(cos_cache: Value, sin_cache: Value, position_ids: Value) -> tuple[Value, Value]:
+    """The rows of two `[positions, pairs]` tables at `position_ids`, as `apply_rotary` takes them."""
     require_lens("cos_cache", cos_cache, ("positions", "pairs"))
     require_lens("sin_cache", sin_cache, cos_cache.lens)
     return take(cos_cache, position_ids), take(sin_cache, position_ids)

@@ -32,7 +32,7 @@ from nibble.graph.shape import row_major
 
 
 def gather_pixels(x: Value, images: Value, coordinates: list[Value]) -> Value:
-    """`[channels, ...]`: every channel of `x`, at integer coordinates that broadcast together."""
+    """Every channel of `x`, as `[channels, ...]`, at integer coordinates that broadcast together."""
     batch, channels, *spatial = x.lens
     planes = move_axis(x, 1, 0).reshape((channels, batch * prod(spatial)))
     return take(planes, offsets([images, *coordinates], row_major((batch, *spatial))), 1)
@@ -40,12 +40,12 @@ def gather_pixels(x: Value, images: Value, coordinates: list[Value]) -> Value:
 
 @dataclass(frozen=True)
 class Bins:
-    """How regions are cut along one axis of the image. Each value is `[regions, 1, 1]`."""
+    """The bins into which regions are cut along one axis of the image. Each value is `[regions, 1, 1]`."""
 
     start: Value
     size: Value
     samples: Value
-    """In each bin."""
+    """The number of samples in each bin."""
 
     def taps(self, count: int, most: int, length: int) -> tuple[Value, Value, Value, Value]:
         """Pixels, their weights, whether they are outside the image, and whether they count.
@@ -55,10 +55,10 @@ class Bins:
         type = self.start.type
         sample = along(ops.Floor()(iota(2 * most, type) / 2), 2, 3)
         side = along(iota(2 * most, type), 2, 3) - 2 * sample
-        place = self.start + along(iota(count, type), 1, 3) * self.size + (sample + 0.5) * self.size / self.samples
-        held = clamp(place, 0, length - 1)
+        coordinate = self.start + along(iota(count, type), 1, 3) * self.size + (sample + 0.5) * self.size / self.samples
+        held = clamp(coordinate, 0, length - 1)
         below = ops.Floor()(held)
-        outside = either(less(place, -1), less(length, place))
+        outside = either(less(coordinate, -1), less(length, coordinate))
         weights = where(side, held - below, 1 - (held - below))
         pixels = minimum(below + side, length - 1).convert(ElementType.I64)
         return pixels, weights, outside, less(sample, self.samples).broadcast_to(pixels.lens)
@@ -76,7 +76,10 @@ class RoiPooling(NamedTuple):
 
 
 def roi_align(x: Value, rois: Value, batch_indices: Value, pooling: RoiPooling, folder: Folder) -> Value:
-    """Without a sampling ratio, the largest region decides how many samples are made; the others leave some out."""
+    """Pools each region to a fixed size.
+
+    Without a sampling ratio, the largest region decides how many samples are made; the others leave some out.
+    """
     output_height, output_width, sampling_ratio, spatial_scale, centred, takes_max = pooling
     require_lens("the input", x, ("N", "C", "H", "W"))
     require_lens("rois", rois, ("regions", 4))
@@ -85,7 +88,7 @@ def roi_align(x: Value, rois: Value, batch_indices: Value, pooling: RoiPooling, 
     corners = unsqueeze(at_least_f32(rois) * spatial_scale - (0.5 if centred else 0), 2, 3)
 
     def along_axis(axis: int, count: int) -> tuple[Value, ...]:
-        """Arranged as `[regions, bin row, bin column, tap row, tap column]`."""
+        """The taps along one axis, arranged as `[regions, bin row, bin column, tap row, tap column]`."""
         start = pick(corners, 1, 1 - axis)
         extent = pick(corners, 1, 3 - axis) - start
         size = (extent if centred else maximum(extent, 1)) / count
@@ -95,9 +98,9 @@ def roi_align(x: Value, rois: Value, batch_indices: Value, pooling: RoiPooling, 
         return tuple(unsqueeze(part, 2 - axis, 4 - axis) for part in (*taps, samples))
 
     axes = along_axis(0, output_height), along_axis(1, output_width)
-    places, weights, outside, counted, samples = zip(*axes, strict=True)
+    pixels, weights, outside, counted, samples = zip(*axes, strict=True)
     images = along(batch_indices.convert(ElementType.I64), 0, 5)
-    terms = where(either(*outside), 0, gather_pixels(at_least_f32(x), images, list(places)) * mul(*weights))
+    terms = where(either(*outside), 0, gather_pixels(at_least_f32(x), images, list(pixels)) * mul(*weights))
     if takes_max:
         y = where(less(0, minimum(*samples)), ops.ReduceMax((-2, -1))(where(both(*counted), terms, -np.inf)), 0)
     else:

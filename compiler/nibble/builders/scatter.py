@@ -23,7 +23,7 @@ ScatterMode = Literal["none", "add", "mul", "min", "max", "mean"]
 
 
 def scatter_reduce(data: Value, rows: Value, updates: Value, reduction: ScatterMode) -> Value:
-    """`data` is a matrix, and `updates` has a row for each of `rows`."""
+    """Scatters into the matrix `data`, from `updates`, which has a row for each index in `rows`."""
     rows = flattened(rows)
     updates = updates.reshape((*rows.lens, data.lens[1]))
     if reduction == "none":
@@ -62,7 +62,7 @@ def tensor_scatter(
     axis: int = -2,
     mode: Literal["linear", "circular"] = "linear",
 ) -> Value:
-    """The places written are consecutive, so each element of the cache can look up its own update."""
+    """Writes `update` into a KV cache from `starts` on. Its positions are consecutive, so this is a gather."""
     axis = cache.shape.axis(axis)
     capacity, count = cache.lens[axis], update.lens[axis]
     fits = axis and count <= capacity and cache.shape.with_length(axis, count).lens == update.lens

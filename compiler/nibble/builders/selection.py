@@ -26,19 +26,19 @@ from nibble.graph.shape import row_major
 
 
 def nonzero_indices(mask: Value, folder: Folder) -> Value:
-    """The positions, in order, at which the vector `mask` is true."""
+    """The indices, in order, at which the vector `mask` is true."""
     ones = mask.convert(ElementType.BOOL).convert(ElementType.I64)
     return padded_nonzero_indices(mask, folder.contents(ops.ReduceSum((0,))(ones)).item() if mask.shape.elements else 0)
 
 
 def padded_nonzero_indices(mask: Value, count: int) -> Value:
-    """The same, followed by zeros up to `count`, which is no fewer than there are."""
+    """The indices at which `mask` is true, followed by zeros up to `count`, which is no fewer than there are."""
     if not count:
         return iota(0)
     ones = mask.convert(ElementType.BOOL).convert(ElementType.I64)
     slots = where(ones, ops.PrefixScanSum(exclusive=True)(ones), count)
-    places = scatter_rows(full((count + 1, 1), 0, ElementType.I64), slots, unsqueeze(iota(mask.lens[0]), 1))
-    return flattened(places.slice(0, 0, count))
+    indices = scatter_rows(full((count + 1, 1), 0, ElementType.I64), slots, unsqueeze(iota(mask.lens[0]), 1))
+    return flattened(indices.slice(0, 0, count))
 
 
 def top_k(x: Value, k: int, *, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
@@ -48,18 +48,18 @@ def top_k(x: Value, k: int, *, axis: int = -1, largest: bool = True) -> tuple[Va
     return gather_elements(x, indices, axis=axis), indices
 
 
-def unravel_indices(x: Value, places: Value) -> Value:
-    """`[axis, place]`, for places in the flattened `x`."""
-    if not x.rank or not places.shape.elements:
-        return full((x.rank, *places.lens), 0, ElementType.I64)
+def unravel_indices(x: Value, indices: Value) -> Value:
+    """The coordinates, as `[axis, index]`, of indices into the flattened `x`."""
+    if not x.rank or not indices.shape.elements:
+        return full((x.rank, *indices.lens), 0, ElementType.I64)
     coordinates = zip(row_major(x.lens), x.lens, strict=True)
-    return stack([ops.Mod()(places / stride, places.filled(length)) for stride, length in coordinates])
+    return stack([ops.Mod()(indices / stride, indices.filled(length)) for stride, length in coordinates])
 
 
 def unique(
     x: Value, *, folder: Folder, axis: int | None = None, sorted: bool = True
 ) -> tuple[Value, Value, Value, Value]:
-    """Sorts the slices, so that equal ones form runs, each led by its first occurrence."""
+    """The distinct slices of `x`, their first indices, the inverse mapping and the counts, found by sorting."""
     x, axis = (flattened(x), 0) if axis is None else (x, x.shape.axis(axis))
     length = x.lens[axis]
     if not length:
@@ -79,7 +79,7 @@ def unique(
 
 
 def _lexicographic_order(rows: Value) -> Value:
-    """One stable sort for each column, from the last to the first."""
+    """The order that sorts `rows`, by one stable sort for each column, from the last to the first."""
     order = iota(rows.lens[0])
     for column in reversed(range(rows.lens[1])):
         order = ops.Gather()(order, ops.Argsort()(ops.Gather()(pick(rows, 1, column), order)))
@@ -87,7 +87,7 @@ def _lexicographic_order(rows: Value) -> Value:
 
 
 def _differs_from_previous(rows: Value) -> Value:
-    """The first row always does. NaNs count as equal."""
+    """Whether each row differs from the one before. The first always does, and NaNs count as equal."""
     later, earlier = rows.slice(0, 1, rows.lens[0]), rows.slice(0, 0, rows.lens[0] - 1)
     same = equal(later, earlier)
     if rows.type.is_float:

@@ -1,4 +1,4 @@
-"""NonMaxSuppression. Each round keeps the best remaining box of every class, and drops those that overlap it."""
+"""Non-maximum suppression. Each round keeps the best remaining box of each class, and drops those that overlap it."""
 
 from dataclasses import dataclass
 from math import inf
@@ -25,12 +25,12 @@ from nibble.builders.indexing import gather_elements
 from nibble.graph import Value, ops
 
 ROUNDS_BETWEEN_CHECKS = 16
-"""After this many rounds the import asks whether any box is left, to stop unrolling early."""
+"""How many rounds are unrolled before the import asks whether any box remains, so as to stop early."""
 
 
 @dataclass(frozen=True)
 class Boxes:
-    """Two opposite corners, each `[batch, class, box, 2]`."""
+    """Boxes as two opposite corners, each `[batch, class, box, 2]`."""
 
     low: Value
     high: Value
@@ -62,21 +62,23 @@ def count_rounds(boxes: Value, scores: Value, most: int) -> int:
     return min(max(most, 0), scores.lens[2]) if scores.shape.elements else 0
 
 
-def chosen_rows(kept: Value, places: Value) -> Value:
-    """The batch, the class and the box for each of `places` in the flattened `kept`."""
-    row, classes = places / kept.lens[2], kept.lens[1]
-    return stack([row / classes, ops.Mod()(row, row.filled(classes)), ops.Gather()(flattened(kept), places)], 1)
+def chosen_rows(kept: Value, indices: Value) -> Value:
+    """The batch, the class and the box for each of `indices` in the flattened `kept`."""
+    row, classes = indices / kept.lens[2], kept.lens[1]
+    return stack([row / classes, ops.Mod()(row, row.filled(classes)), ops.Gather()(flattened(kept), indices)], 1)
 
 
-def greedy_nms(boxes: Boxes, scores: Value, left: Value, overlap: Value | float, rounds: int, folder: Folder) -> Value:
-    """`[batch, class, round]`: the box that each round keeps, or -1."""
+def greedy_nms(
+    boxes: Boxes, scores: Value, remaining: Value, iou_threshold: Value | float, rounds: int, folder: Folder
+) -> Value:
+    """The box that each round keeps, or -1, as `[batch, class, round]`."""
     scores = maximum(scores, scores.type.limits[0])  # Leaves -inf to mean that a box is gone.
     kept: list[Value] = []
     while len(kept) < rounds:
-        best = ops.Argmax(2)(where(left, scores, -inf))
-        kept.append(where(ops.ReduceAny((2,))(left), best, -1))
-        too_close = less(overlap, boxes.intersection_over_union(boxes.at(best)))
-        left = both(left, ops.Not()(either(too_close, equal(positions(scores.lens, 2), best))))
-        if len(kept) % ROUNDS_BETWEEN_CHECKS == 0 and not folder.contents(left, kept).any():
+        best = ops.Argmax(2)(where(remaining, scores, -inf))
+        kept.append(where(ops.ReduceAny((2,))(remaining), best, -1))
+        too_close = less(iou_threshold, boxes.intersection_over_union(boxes.at(best)))
+        remaining = both(remaining, ops.Not()(either(too_close, equal(positions(scores.lens, 2), best))))
+        if len(kept) % ROUNDS_BETWEEN_CHECKS == 0 and not folder.contents(remaining, kept).any():
             break
     return concat(kept, 2)

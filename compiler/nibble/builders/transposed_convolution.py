@@ -46,8 +46,8 @@ class _Axis:
         return [(phases, taps) for phases, taps in runs if phases and taps]
 
     @property
-    def places(self) -> int:
-        """The outputs of the longest phase."""
+    def outputs(self) -> int:
+        """The number of outputs of the longest phase."""
         return self.inputs + (self.taps - 1) // self.period * self.spacing
 
 
@@ -95,20 +95,23 @@ def _uncropped(x: Value, filters: Value, strides: Sequence[int], dilations: Sequ
         filters = filters.pad_end(axis, -along.taps % along.period)  # Only so that it reshapes; no run takes these.
     split = _interleaved((-(-along.taps // along.period) for along in axes), (along.period for along in axes))
     y = _all_phases(x, filters.reshape((*filters.lens[:2], *split)), axes, group)
-    y = y.reshape((*y.lens[:2], *(along.places * along.period for along in axes)))
+    y = y.reshape((*y.lens[:2], *(along.outputs * along.period for along in axes)))
     for axis, along in enumerate(axes, 2):
         y = y if along.dilation == 1 else _in_output_order(y, axis, along)
     return y
 
 
 def _all_phases(x: Value, filters: Value, axes: Sequence[_Axis], group: int, done: int = 0) -> Value:
-    """`[N, K, (place, phase)...]`, of filters `[C, K / group, (tap, phase)...]` that are one run on `done` axes."""
+    """Convolves every phase, giving `[N, K, (position, phase)...]`.
+
+    The filters are `[C, K / group, (tap, phase)...]`, and hold a single run on the first `done` axes.
+    """
     if done == len(axes):
         return _convolved(x, filters, axes, group)
     along, axis = axes[done], 2 + 2 * done
     runs = [filters.slice(axis, 0, taps).slice(axis + 1, phases.start, phases.stop) for phases, taps in along.runs]
     parts = [_all_phases(x, run, axes, group, done + 1) for run in runs]
-    y = concat([part.pad_end(axis, along.places - part.lens[axis]) for part in parts], axis + 1)
+    y = concat([part.pad_end(axis, along.outputs - part.lens[axis]) for part in parts], axis + 1)
     return y.pad_end(axis + 1, along.period - y.lens[axis + 1])
 
 
@@ -128,12 +131,12 @@ def _convolved(x: Value, filters: Value, axes: Sequence[_Axis], group: int) -> V
 
 
 def _in_output_order(y: Value, axis: int, along: _Axis) -> Value:
-    """Moves element `place * period + phase` of `axis` to `place * stride + phase * dilation`, with zeros between."""
-    length = (along.places - 1) * along.stride + (along.period - 1) * along.dilation + 1
+    """Moves `position * period + phase` on `axis` to `position * stride + phase * dilation`, with zeros between."""
+    length = (along.outputs - 1) * along.stride + (along.period - 1) * along.dilation + 1
     check_computed(length, "a table of positions")
-    places, phases = np.divmod(np.arange(y.lens[axis]), along.period)
+    positions, phases = np.divmod(np.arange(y.lens[axis]), along.period)
     sources = np.full(length, y.lens[axis])
-    sources[places * along.stride + phases * along.dilation] = np.arange(y.lens[axis])
+    sources[positions * along.stride + phases * along.dilation] = np.arange(y.lens[axis])
     return ops.Gather(axis)(y.pad_end(axis, 1), literal(sources, ElementType.I32))
 
 

@@ -24,7 +24,7 @@ __all__ = ["NibbleBackend", "PreparedModel", "is_compatible", "prepare", "run_mo
 
 
 class PreparedModel(BackendRep):
-    """The model is imported and compiled for each set of input lengths that it meets."""
+    """A model that is imported and compiled for each set of input lengths that it meets."""
 
     def __init__(self, model: ModelProto, target: Target) -> None:
         self._model, self._target = model, target
@@ -32,7 +32,7 @@ class PreparedModel(BackendRep):
         self._runners: dict[tuple[tuple[int, ...], ...], Runner] = {}
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """`inputs` is a dict by name, a list in the model's order, or a single array."""
+        """Runs the model on a dict by name, a list in the model's order, or a single array."""
         arrays = {name: _to_carrier(np.asarray(array), self._inputs.get(name)) for name, array in self._named(inputs)}
         outputs = self._runner(arrays).run(arrays)
         declared = self._model.graph.output
@@ -82,7 +82,7 @@ class NibbleBackend(Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        """Inputs and outputs are in the host's memory, whatever the target."""
+        """Whether `device` is the CPU: inputs and outputs are in the host's memory, whatever the target."""
         return device.partition(":")[0] == "CPU"
 
 
@@ -94,7 +94,7 @@ supports_device = NibbleBackend.supports_device
 
 
 def _obstacles(model: ModelProto) -> ImportReport:
-    """What stops the model whatever the lengths of its inputs."""
+    """The report of the problems that stop the model whatever the lengths of its inputs."""
     report = check(model)
     return replace(report, problems=tuple(problem for problem in report.problems if problem.kind != "node"))
 

@@ -1,4 +1,4 @@
-"""Can this model run, and if not, why not."""
+"""Checks whether an ONNX model can run, and reports why not."""
 
 from nibble.frontends.onnx.model import ImportOptions, Model
 from nibble.frontends.onnx.report import ImportReport, Problem, Refusal
@@ -13,9 +13,9 @@ Report = ImportReport
 def check(origin: Origin, options: ImportOptions | None = None) -> ImportReport:
     """The report with which `load` would refuse the model, or an empty one. A file that is no model is an `Error`."""
     options = options or ImportOptions()
-    source = read(origin, options)
+    file = read(origin, options)
     try:
-        model = Model(source, options)
+        model = Model(file, options)
     except Refusal as refusal:
         return refusal.report
-    return model.refusal.report if model.refusal else ImportReport(source.name, deciding=tuple(sorted(model.deciding)))
+    return model.refusal.report if model.refusal else ImportReport(file.name, deciding=tuple(sorted(model.deciding)))

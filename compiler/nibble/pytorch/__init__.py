@@ -1,4 +1,4 @@
-"""The `torch.compile` back end. `tracing` makes an ATen graph, `partition` cuts it, and `programs` runs the parts."""
+"""The `torch.compile` back end. `tracing` makes an ATen graph, `partition` cuts it, and `programs` runs each part."""
 
 from nibble.pytorch.report import Report
 from nibble.pytorch.tracing import backend

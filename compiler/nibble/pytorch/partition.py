@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from nibble.builders.arguments import require
 from nibble.frontends.aten.tensors import tensors_in
 from nibble.frontends.aten.translation import check, is_view
-from nibble.pytorch.programs import Part
+from nibble.pytorch.programs import Partition
 from nibble.pytorch.settings import BackendSettings
 from nibble_runtime.errors import Error
 
@@ -25,11 +25,11 @@ aten = torch.ops.aten
 
 
 def with_programs(whole: fx.GraphModule, weights: Collection[int], settings: BackendSettings) -> Callable[..., Any]:
-    """`weights` are the places of those inputs that seldom change."""
+    """Replaces each partition of `whole` by a program. `weights` are the positions of inputs that seldom change."""
     graph = whole.graph
     _tidy(graph)
-    steady = {node for place, node in enumerate(graph.find_nodes(op="placeholder")) if place in weights}
-    steady.update(graph.find_nodes(op="get_attr"))
+    static_inputs = {node for position, node in enumerate(graph.find_nodes(op="placeholder")) if position in weights}
+    static_inputs.update(graph.find_nodes(op="get_attr"))
     devices: dict[fx.Node, torch.device | None] = {}
     for node in graph.nodes:
         if node.op == "call_function":
@@ -37,14 +37,14 @@ def with_programs(whole: fx.GraphModule, weights: Collection[int], settings: Bac
     views = {node for node, device in devices.items() if device and is_view(node)}
     for device, run in groupby((node for node in devices if node not in views), devices.get):
         if device:
-            _replace(list(run), views, steady, device, settings)
+            _replace(list(run), views, static_inputs, device, settings)
     graph.eliminate_dead_code()
     whole.recompile()
     return whole.forward
 
 
 def _tidy(graph: fx.Graph) -> None:
-    """Clears away what would break a run for nothing."""
+    """Removes or moves the nodes that would split a partition needlessly."""
     first = next(node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
     for node in graph.find_nodes(op="get_attr"):
         first.prepend(node)
@@ -57,7 +57,7 @@ def _tidy(graph: fx.Graph) -> None:
 
 
 def _drop_empty_parts(cat: fx.Node) -> None:
-    """A cache of keys and values starts as `torch.tensor([])`."""
+    """Drops a concatenation's empty inputs. A KV cache starts as `torch.tensor([])`."""
     parts: Any = cat.args[0]
     kept = [x for x in parts if not statically_known_true(x.meta["val"].numel() == 0)]
     if any(x.meta["val"].dtype is cat.meta["val"].dtype for x in kept):
@@ -65,7 +65,7 @@ def _drop_empty_parts(cat: fx.Node) -> None:
 
 
 def _device(node: fx.Node, settings: BackendSettings) -> torch.device | None:
-    """Where the node's tensors lie, or None if it is left to PyTorch."""
+    """The device of the node's tensors, or None if the node is left to PyTorch."""
     try:
         check(node)
         operands = [x.meta["val"] for x in node.all_input_nodes]
@@ -79,7 +79,11 @@ def _device(node: fx.Node, settings: BackendSettings) -> torch.device | None:
 
 
 def _replace(
-    run: list[fx.Node], views: set[fx.Node], steady: set[fx.Node], device: torch.device, settings: BackendSettings
+    run: list[fx.Node],
+    views: set[fx.Node],
+    static_inputs: set[fx.Node],
+    device: torch.device,
+    settings: BackendSettings,
 ) -> None:
     """Puts a program ahead of the run, and leaves the run's nodes without users."""
     graph, members = run[0].graph, set(run)
@@ -88,23 +92,23 @@ def _replace(
         return any(escapes(user) if user in views else user not in members for user in node.users)
 
     outputs = [node for node in run if escapes(node)]
-    part, copies, inputs = fx.Graph(), {}, []
+    subgraph, copies, inputs = fx.Graph(), {}, []
 
     def copy(node: fx.Node) -> fx.Node:
         if node not in copies:
             if node in members or node in views:
-                copies[node] = part.node_copy(node, copy)
+                copies[node] = subgraph.node_copy(node, copy)
             else:
                 inputs.append(node)
-                copies[node] = part.placeholder(node.name)
+                copies[node] = subgraph.placeholder(node.name)
                 copies[node].meta["val"] = node.meta["val"]
         return copies[node]
 
     for node in run:
         copy(node)
-    part.output([copies[node] for node in outputs])
-    weights = [place for place, node in enumerate(inputs) if node in steady]
+    subgraph.output([copies[node] for node in outputs])
+    weights = [position for position, node in enumerate(inputs) if node in static_inputs]
     with graph.inserting_before(run[0]):
-        call = graph.call_function(Part(part, weights, device, settings).run, tuple(inputs))
-        for place, node in enumerate(outputs):
-            node.replace_all_uses_with(graph.call_function(getitem, (call, place)), propagate_meta=True)
+        call = graph.call_function(Partition(subgraph, weights, device, settings).run, tuple(inputs))
+        for position, node in enumerate(outputs):
+            node.replace_all_uses_with(graph.call_function(getitem, (call, position)), propagate_meta=True)

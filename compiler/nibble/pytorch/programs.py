@@ -1,4 +1,4 @@
-"""Runs a part of a graph as a program, which is compiled for the weights that it is called with."""
+"""Runs a partition of a graph as a program, which is compiled for the weights that it is called with."""
 
 import weakref
 from collections import Counter
@@ -19,27 +19,27 @@ from nibble_runtime.errors import Error
 from nibble_runtime.executable import LEAST_ALIGNMENT
 
 MOST_CHANGES = 3
-"""A weight that changes more often than this becomes an input, which is slower to multiply by but needs no packing."""
+"""How often a weight may change before it becomes an input, which is slower to multiply by but needs no packing."""
 
 
 @dataclass(frozen=True)
-class CompiledPart:
+class CompiledPartition:
     constants: dict[int, Fingerprint | None]
-    """What the inputs at these places held when they were compiled in."""
+    """The fingerprint of each input that was compiled in, by its position."""
     runner: Reference | Native | None
-    """None if PyTorch is to do the work."""
+    """What runs the program, or None if PyTorch is to do the work."""
 
 
 @dataclass
-class Instance:
+class WeightSet:
     """One set of weights, such as those of one layer among several of a class."""
 
     watchers: list[weakref.ref[Tensor]]
     changes: Counter[int] = field(default_factory=Counter)
-    program: CompiledPart | None = None
+    program: CompiledPartition | None = None
 
 
-class Part:
+class Partition:
     def __init__(
         self, graph: fx.Graph, weights: Sequence[int], device: torch.device, settings: BackendSettings
     ) -> None:
@@ -48,7 +48,7 @@ class Part:
         self.orders = [memory_order(node.meta["val"]) for node in graph.find_nodes(op="placeholder")]
         results = [node.meta["val"] for node in graph.output_node().all_input_nodes]
         self.layouts = [(tuple(x.shape), dense_strides(x)) for x in results]
-        self._instances: dict[tuple[int, ...], Instance] = {}
+        self._weight_sets: dict[tuple[int, ...], WeightSet] = {}
         self._lock = Lock()
 
     def run(self, *inputs: Tensor) -> Sequence[Tensor]:
@@ -57,9 +57,9 @@ class Part:
         if program.runner is None:
             return self.module(*inputs)
         given = {
-            f"x{place}": x.detach().permute(self.orders[place]).contiguous()
-            for place, x in enumerate(inputs)
-            if place not in program.constants
+            f"x{position}": x.detach().permute(self.orders[position]).contiguous()
+            for position, x in enumerate(inputs)
+            if position not in program.constants
         }
         outputs = self._launch(program.runner, given)
         for valid in outputs[len(self.layouts) :]:
@@ -83,33 +83,35 @@ class Part:
         loaded = runner.session.device
         return isinstance(loaded, GpuDevice) and loaded.driver.gpu == gpu_behind(self.device)
 
-    def _program(self, inputs: Sequence[Tensor]) -> CompiledPart:
-        instance = self._instance([inputs[place] for place in self.weights])
-        if instance.program:
-            watched = {} if self.settings.frozen else instance.program.constants
-            if not (changed := [place for place, old in watched.items() if fingerprint(inputs[place]) != old]):
-                return instance.program
-            instance.changes.update(changed)
-        instance.program = None  # Frees the old constants first.
-        instance.program = self._compile({i: inputs[i] for i in self.weights if instance.changes[i] <= MOST_CHANGES})
-        return instance.program
+    def _program(self, inputs: Sequence[Tensor]) -> CompiledPartition:
+        weight_set = self._weight_set([inputs[position] for position in self.weights])
+        if weight_set.program:
+            watched = {} if self.settings.frozen else weight_set.program.constants
+            if not (changed := [position for position, old in watched.items() if fingerprint(inputs[position]) != old]):
+                return weight_set.program
+            weight_set.changes.update(changed)
+        weight_set.program = None  # Frees the old constants first.
+        weight_set.program = self._compile(
+            {i: inputs[i] for i in self.weights if weight_set.changes[i] <= MOST_CHANGES}
+        )
+        return weight_set.program
 
-    def _instance(self, weights: list[Tensor]) -> Instance:
-        """It goes when any of its weights does."""
-        key, instances = tuple(map(id, weights)), self._instances
-        if key not in instances:
-            instances[key] = Instance([weakref.ref(x, lambda _: instances.pop(key, None)) for x in weights])
-        return instances[key]
+    def _weight_set(self, weights: list[Tensor]) -> WeightSet:
+        """The record for these weights, which is dropped when any of them is freed."""
+        key, weight_sets = tuple(map(id, weights)), self._weight_sets
+        if key not in weight_sets:
+            weight_sets[key] = WeightSet([weakref.ref(x, lambda _: weight_sets.pop(key, None)) for x in weights])
+        return weight_sets[key]
 
-    def _compile(self, constants: dict[int, Tensor]) -> CompiledPart:
+    def _compile(self, constants: dict[int, Tensor]) -> CompiledPartition:
         settings = self.settings
-        fingerprints = {place: None if settings.frozen else fingerprint(x) for place, x in constants.items()}
-        arrays = {place: to_array(x.detach().to("cpu", copy=True)) for place, x in constants.items()}
+        fingerprints = {position: None if settings.frozen else fingerprint(x) for position, x in constants.items()}
+        arrays = {position: to_array(x.detach().to("cpu", copy=True)) for position, x in constants.items()}
         try:
             module = translate(self.module.graph, arrays)
             runner = compile_graph(module, settings.target_for(self.device), settings.fast_math)
         except Error as error:
             settings.report._warn("a program", str(error))
-            return CompiledPart({}, None)
+            return CompiledPartition({}, None)
         settings.report.programs += 1
-        return CompiledPart(fingerprints, None if settings.compile_only else runner)
+        return CompiledPartition(fingerprints, None if settings.compile_only else runner)

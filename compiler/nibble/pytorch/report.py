@@ -1,4 +1,4 @@
-"""What became of the graphs that were compiled."""
+"""The report of what `torch.compile` compiled, and what it left to PyTorch."""
 
 import logging
 from collections import Counter
@@ -9,10 +9,10 @@ log = logging.getLogger("nibble.pytorch")
 
 @dataclass(eq=False)
 class Report:
-    """Give one as `options={"report": report}`. It fills as the compiled function meets new graphs and shapes."""
+    """Counts programs and fallbacks as new graphs and shapes are met. Give one as `options={"report": report}`."""
 
     programs: int = 0
-    """How many were compiled. New shapes and new weights add to it."""
+    """The number of programs compiled. New shapes and new weights add to it."""
     left: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many times each operator was left to PyTorch, by its name and the reason."""
 

@@ -36,7 +36,7 @@ class BackendSettings:
         return BackendSettings(**options)
 
     def target_for(self, device: torch.device) -> Target:
-        """Raises `Error` if tensors on this device must stay with PyTorch."""
+        """The target for tensors on `device`. Raises `Error` if they must stay with PyTorch."""
         if device.type not in ("cpu", "cuda"):
             raise Error(f"{device} is neither the CPU nor a GPU of NVIDIA's or AMD's")
         gpu = gpu_behind(device)
@@ -52,7 +52,7 @@ class BackendSettings:
 
 @cache
 def gpu_behind(device: torch.device) -> InstalledGpu | None:
-    """PyTorch for ROCm calls AMD's GPUs `cuda` too."""
+    """The installed GPU that `device` names, if any. PyTorch for ROCm calls AMD's GPUs `cuda` too."""
     platform = Platform.AMD if torch.version.hip else Platform.NVIDIA
     return numbered_gpu(platform, device.index or 0) if device.type == "cuda" else None
 

@@ -1,4 +1,4 @@
-"""From the graph that Dynamo captures to a graph of ATen operators, free of mutation, with fixed shapes."""
+"""Traces the graph that Dynamo captures into a graph of ATen operators, free of mutation, with fixed shapes."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
@@ -32,7 +32,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Compiled:
-    """What `torch.compile(backend="nibble")` calls. The modes are Inductor's, and change nothing here."""
+    """The entry point of `torch.compile(backend="nibble")`. The modes are Inductor's, and change nothing here."""
     settings = BackendSettings.of(options or {})
     results = [node.meta.get("example_value") for node in graph.graph.nodes if node.op != "placeholder"]
     if any(tensor.grad_fn for tensor in tensors_in(results)):
@@ -45,7 +45,7 @@ def backend(
 
 @cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's own, into its core operators, for whatever has no converter."""
+    """PyTorch's decompositions into its core operators, for whatever has no converter."""
     others: list[Any] = [aten.cudnn_batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit_functional]
     others += [aten._native_batch_norm_legit.no_stats, aten._adaptive_avg_pool2d, aten.lerp]
     table = {**core_aten_decompositions(), **get_decompositions(others)}
@@ -59,7 +59,7 @@ def _compile(settings: BackendSettings, graph: fx.GraphModule, example_inputs: S
     metadata = (context := TracingContext.try_get()) and context.fw_metadata
     weights = set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices) if metadata else set()
     inputs = enumerate(graph.graph.find_nodes(op="placeholder"))
-    if varying := [place for place, node in inputs if node.users and _is_symbolic(node.meta.get("val"))]:
+    if varying := [position for position, node in inputs if node.users and _is_symbolic(node.meta.get("val"))]:
         return make_boxed_func(ShapeSpecializer(graph, varying, weights, settings))
     return make_boxed_func(with_programs(graph, weights, settings))
 
@@ -80,13 +80,13 @@ class ShapeSpecializer:
         self._reads_offsets = any(node.target is aten.sym_storage_offset.default for node in graph.graph.nodes)
 
     def __call__(self, *inputs: Any) -> Any:
-        key = tuple(self._layout(inputs[place]) for place in self.varying)
+        key = tuple(self._layout(inputs[position]) for position in self.varying)
         with self._lock:
             compiled = self._fixed.get(key) or self._specialize(key, inputs)
         return compiled(*inputs)
 
     def _layout(self, x: object) -> object:
-        """Batches that are cut from one tensor differ in their offsets, which seldom matter."""
+        """The cache key of one input. Batches cut from one tensor differ in their offsets, which seldom matter."""
         return (x.shape, x.stride(), self._reads_offsets and x.storage_offset()) if isinstance(x, torch.Tensor) else x
 
     def _specialize(self, key: tuple[object, ...], inputs: Sequence[Any]) -> Compiled:

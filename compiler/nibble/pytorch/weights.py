@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 COLUMNS = 4093
-"""Words are summed in this many columns. It is prime, so that moving a tensor's rows or columns shows in the sums."""
+"""The number of columns in which words are summed. It is prime, so that moving rows or columns shows in the sums."""
 
 Fingerprint = tuple[bytes, int]
 

@@ -30,7 +30,7 @@ ATTENTION = torch.ops.nibble.attention.default
 
 
 def keep_attention_whole(module: fx.GraphModule) -> None:
-    """Unless it has dropout, or a number that is computed."""
+    """Replaces each attention call by `ATTENTION`, unless it has dropout or a scalar argument that is computed."""
     for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
         dropout = _argument(node, 4, "dropout_p")
         examples: dict[fx.Node, Any] = {x: x.meta.get("example_value") for x in (node, *node.all_input_nodes)}
@@ -44,11 +44,11 @@ def keep_attention_whole(module: fx.GraphModule) -> None:
 
 
 def _autocast_operands(node: fx.Node) -> list[fx.Node]:
-    """Those that autocast would convert. A wide mask alone is no sign of it, as that is allowed anyway."""
+    """The operands that autocast would convert. A wide mask alone is no sign of it, as that is allowed anyway."""
     kept = node.meta["example_value"].dtype, torch.bool
     others = [x for x in node.all_input_nodes if x.meta["example_value"].dtype not in kept]
     return [] if others == [_argument(node, 3, "attn_mask")] else others
 
 
-def _argument(node: fx.Node, place: int, name: str) -> object:
-    return node.args[place] if place < len(node.args) else node.kwargs.get(name)
+def _argument(node: fx.Node, position: int, name: str) -> object:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name)

@@ -19,7 +19,7 @@ def tensors_in(nested: object) -> list[Tensor]:
 
 
 def shape_of(x: object) -> Shape:
-    """Row-major, whatever the strides. Raises `Error` for what no program can take or give."""
+    """The row-major shape of `x`, whatever its strides. Raises `Error` for what no program can take or give."""
     if not isinstance(x, Tensor) or has_free_symbols(x):
         raise Error("a shape or a number is not known until the graph runs")
     if x.dtype not in TYPES:
@@ -30,7 +30,7 @@ def shape_of(x: object) -> Shape:
 
 
 def memory_order(x: Tensor) -> tuple[int, ...]:
-    """The axes, outermost first. Those of length 1 keep their places, as their strides mean nothing."""
+    """The axes, outermost first. Those of length 1 keep their positions, as their strides mean nothing."""
     long = iter(sorted((axis for axis, n in enumerate(x.shape) if n > 1), key=lambda axis: -x.stride()[axis]))
     order = tuple(next(long) if n > 1 else axis for axis, n in enumerate(x.shape))
     return order if x.permute(order).is_contiguous() else tuple(range(x.ndim))
@@ -41,12 +41,12 @@ def is_dense(x: Tensor) -> bool:
 
 
 def dense_strides(x: Tensor) -> tuple[int, ...]:
-    """Its own if they leave no gaps, and otherwise row-major."""
+    """The strides of `x` if they leave no gaps, and otherwise row-major ones."""
     return x.stride() if x.permute(memory_order(x)).is_contiguous() else row_major(x.shape)
 
 
 def to_array(x: Tensor) -> Array:
-    """Shares the memory of a tensor on the CPU. `Tensor.numpy` would forbid ever to resize it."""
+    """`x` as an array, which shares its memory on the CPU. `Tensor.numpy` would forbid ever to resize it."""
     bits = x.detach().cpu().resolve_neg().view(torch.int16 if x.dtype is torch.bfloat16 else x.dtype)
     return np.from_dlpack(bits).view(TYPES[x.dtype].dtype)
 

@@ -36,36 +36,36 @@ def check(node: fx.Node) -> None:
     if isinstance(result, list):
         wanted: list[Any] = [user.args[1] for user in node.users]
         require(max(wanted, default=0) < len(result), "only its first result is supported")
-    is_laid_out = is_view(node) or is_dense(tensors_in(node.meta["val"])[0]) or _is_only_pasted(node)
+    is_laid_out = is_view(node) or is_dense(tensors_in(node.meta["val"])[0]) or _is_only_scattered(node)
     require(is_laid_out, "its result would have gaps in memory")
 
 
-def _is_only_pasted(node: fx.Node) -> bool:
-    """`x[:, 1] = y` makes a tensor with the strides of `x[:, 1]`, which do not matter to what pastes it into `x`."""
-    pasting = aten.slice_scatter.default, aten.select_scatter.default
-    return all(user.target in pasting and user.args[0] is not node for user in node.users)
+def _is_only_scattered(node: fx.Node) -> bool:
+    """Whether `node` is only written into a slice. Then its strides, those of `x[:, 1]` in `x[:, 1] = y`, are moot."""
+    scatters = aten.slice_scatter.default, aten.select_scatter.default
+    return all(user.target in scatters and user.args[0] is not node for user in node.users)
 
 
 def _moves_nothing(view: fx.Node) -> bool:
-    """Pooling a channels-last image ends with an `as_strided` that changes only the strides of axes of length 1."""
+    """Whether an `as_strided` changes only the strides of axes of length 1, as after channels-last pooling."""
     x, y = view.all_input_nodes[0].meta["val"], view.meta["val"]
     return shape_of(x) == shape_of(y) and is_dense(x) and is_dense(y) and memory_order(x) == memory_order(y)
 
 
 def translate(graph: fx.Graph, constants: Mapping[int, Array]) -> Module:
-    """Inputs and outputs have their axes in memory order. The inputs at the places in `constants` become literals.
+    """The module for `graph`, with inputs and outputs in memory order. Inputs listed in `constants` become literals.
 
     If PyTorch would refuse some inputs, such as an index out of range, one more output tells whether these are valid.
     """
     values: dict[fx.Node, Any] = {}
     parameters: list[Value] = []
     conditions: list[Value] = []
-    for place, node in enumerate(graph.find_nodes(op="placeholder")):
+    for position, node in enumerate(graph.find_nodes(op="placeholder")):
         shape, order = shape_of(node.meta["val"]), memory_order(node.meta["val"])
-        if place in constants:
-            values[node] = literal(constants[place], shape.type)
+        if position in constants:
+            values[node] = literal(constants[position], shape.type)
         else:
-            parameters.append(parameter(f"x{place}", Shape(shape.type, [shape.lens[axis] for axis in order])))
+            parameters.append(parameter(f"x{position}", Shape(shape.type, [shape.lens[axis] for axis in order])))
             values[node] = parameters[-1].transpose(inverse(order))
     for node in graph.nodes:
         if node.target is getitem:

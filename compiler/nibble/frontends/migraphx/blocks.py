@@ -1,4 +1,4 @@
-"""MIGraphX's modules, as lists of instructions. Each instruction is put in the graph's terms as it is added.
+"""MIGraphX's modules, as blocks of instructions. Each instruction is built in the graph as it is added.
 
 The graph has no calls, so an operator that takes a module builds the module's instructions again on other values. The
 same is done to the main module for each run, if what an input holds decides the graph.
@@ -17,7 +17,7 @@ import numpy as np
 from nibble.builders.folding import Folder, Undecided
 from nibble.builders.limits import MAX_NESTING
 from nibble.frontends.migraphx import rules
-from nibble.frontends.migraphx.operators import Composite, Context, Operator, as_result, described, tensors_of
+from nibble.frontends.migraphx.operators import BuildContext, Composite, Operator, as_result, described, tensors_of
 from nibble.frontends.migraphx.tensors import as_scalar, scalar_shape
 from nibble.graph import Array, Module, Op, Shape, ShapeError, Value, ops, originating
 from nibble.graph.module import in_order
@@ -60,14 +60,14 @@ class Instruction:
         return self.result
 
 
-Scope = Mapping[Instruction, Result]
+Overrides = Mapping[Instruction, Result]
 """The results that differ from those which the instructions got when they were added."""
 
 
 @dataclass(eq=False)
 class Block:
     name: str = MAIN
-    context: Context = field(default_factory=Context)
+    context: BuildContext = field(default_factory=BuildContext)
 
     def __post_init__(self) -> None:
         self.instructions: dict[Instruction, None] = {}  # A set that keeps its order.
@@ -90,7 +90,7 @@ class Block:
         return iter([*self.instructions, *filter(None, [self.returned])])
 
     def with_modules(self) -> list[Block]:
-        """This one, and then every module that it uses."""
+        """This block, and then every module that it uses."""
         found = [self]
         for block in found:
             found += dict.fromkeys(module for x in block for module in x.modules if module not in found)
@@ -181,7 +181,7 @@ class Block:
     def waits_for(self) -> frozenset[str]:
         return frozenset().union(*(instruction.waits_for for instruction in self.instructions))
 
-    def outputs(self, scope: Scope | None = None) -> tuple[Value, ...]:
+    def outputs(self, scope: Overrides | None = None) -> tuple[Value, ...]:
         return tuple(value for x in self._returning for value in tensors_of(_result(x, scope or {})))
 
     @property
@@ -194,10 +194,10 @@ class Block:
         return {name: tensors_of(x.result)[0] for name, x in self.parameters.items()}
 
     def graph(self, folder: Folder | None = None) -> Module:
-        """`folder` knows the values of the parameters that it waits for."""
+        """The block as a graph. `folder` knows the values of the parameters that it waits for."""
         scope: dict[Instruction, Result] = {}
         if self.waits_for:
-            context = Context(folder) if folder else Context()
+            context = BuildContext(folder) if folder else BuildContext()
             for x in self.instructions:
                 if x.waits_for or x.modules or any(operand in scope for operand in x.inputs):
                     scope[x] = _build(x, scope, context)
@@ -206,8 +206,8 @@ class Block:
 
 
 def output_symbols(names: Sequence[str]) -> list[str]:
-    """How MIGraphX keeps the names of a model's outputs."""
-    return [f"@output_{place:0{len(str(len(names)))}}:{name}" for place, name in enumerate(names)]
+    """The debug symbols in which MIGraphX keeps the names of a model's outputs."""
+    return [f"@output_{position:0{len(str(len(names)))}}:{name}" for position, name in enumerate(names)]
 
 
 @dataclass(frozen=True)
@@ -215,11 +215,11 @@ class Body:
     """A module as an operator gets it. Each call adds a copy of its instructions to the graph."""
 
     block: Block
-    scope: Scope
-    context: Context
+    scope: Overrides
+    context: BuildContext
 
     def __call__(self, arguments: Mapping[str, Value], lens: tuple[int, ...] | None = None) -> tuple[Value, ...]:
-        """With `lens`, the module computes one element, and is applied to each element of such tensors."""
+        """Builds the module on `arguments`. With `lens`, it computes one element, and is mapped over such tensors."""
         scope: ChainMap[Instruction, Result] = ChainMap({}, self.scope)  # type: ignore[arg-type]
         for x in self.block.instructions:
             self.context.budget.spend()
@@ -244,12 +244,12 @@ class Body:
         return x
 
 
-def _result(instruction: Instruction, scope: Scope) -> Result:
+def _result(instruction: Instruction, scope: Overrides) -> Result:
     return scope[instruction] if instruction in scope else instruction.known_result()
 
 
-def _build(instruction: Instruction, scope: Scope, context: Context, folder: Folder | None = None) -> Result:
-    """`folder`, if given, serves the operator itself, but not its modules."""
+def _build(instruction: Instruction, scope: Overrides, context: BuildContext, folder: Folder | None = None) -> Result:
+    """Builds the instruction's result. `folder`, if given, serves the operator itself, but not its modules."""
     op, inputs = instruction.op, [_result(x, scope) for x in instruction.inputs]
     with originating(", ".join(instruction.symbols)):
         if isinstance(op, Composite):
@@ -261,20 +261,20 @@ def _build(instruction: Instruction, scope: Scope, context: Context, folder: Fol
         return op(*tensors) if instruction.is_native else rules.apply(op, tensors, context.folder)
 
 
-class _Guesser(Folder):
+class _ZeroFolder(Folder):
     """Takes whatever depends on a parameter to hold zeros."""
 
     def contents(self, x: Value, progress: Sequence[Value] = ()) -> Array:
         return super().contents(x) if self.is_constant(x) else np.zeros(x.lens, x.type.dtype)
 
 
-def _outline(instruction: Instruction, context: Context) -> Result:
+def _outline(instruction: Instruction, context: BuildContext) -> Result:
     """Stand-ins with the shapes of the result, if those are known. They depend on what the instruction waits for."""
     op = instruction.op
     if isinstance(op, Op) or not op.has_fixed_shape or op.given.get("use_dyn_output"):
         return None
     try:
-        guess = _build(instruction, {}, context, _Guesser({}))
+        guess = _build(instruction, {}, context, _ZeroFolder({}))
     except Undecided:
         return None
     stand_ins = tuple(parameter(min(instruction.waits_for), x.shape) for x in tensors_of(guess))

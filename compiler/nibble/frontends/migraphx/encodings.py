@@ -10,17 +10,17 @@ from nibble_runtime.errors import Error
 T = TypeVar("T")
 Tree = dict[str, Any]
 
-LONGEST_CHUNK = (1 << 32) - 2
+MAX_CHUNK_BYTES = (1 << 32) - 2
 
 _KINDS = {dict: "a map", list: "a list", str: "a string", int: "a whole number"}
 
 
 @dataclass(frozen=True)
-class Binary:
+class Blob:
     data: memoryview
 
     def chunks(self) -> list[memoryview]:
-        return [self.data[start : start + LONGEST_CHUNK] for start in range(0, len(self.data) or 1, LONGEST_CHUNK)]
+        return [self.data[start : start + MAX_CHUNK_BYTES] for start in range(0, len(self.data) or 1, MAX_CHUNK_BYTES)]
 
 
 def to_json(tree: Tree) -> str:
@@ -40,7 +40,7 @@ def to_msgpack(tree: Tree) -> bytes:
 
 
 def _chunks(item: object) -> list[memoryview]:
-    if not isinstance(item, Binary):
+    if not isinstance(item, Blob):
         raise OverflowError(f"{item} has more than 64 bits")
     return item.chunks()
 
@@ -74,12 +74,12 @@ def _root(tree: object) -> Tree:
 
 
 def is_blank(item: object) -> bool:
-    """MIGraphX writes any of these for a field that holds nothing."""
+    """Whether `item` is one of the things that MIGraphX writes for a field that holds nothing."""
     return item is None or item == [] or item == {}
 
 
 def field(tree: Tree, key: str, kind: type[T]) -> T:
-    """A map or a list may be blank or missing."""
+    """The entry `key`, which must be of type `kind`. A map or a list may be blank or missing."""
     item = tree.get(key)
     if kind in (dict, list) and is_blank(item):
         return kind()

@@ -41,15 +41,15 @@ def _is_portable(instruction: Instruction) -> bool:
 
 
 def exported(graph: Module) -> Block:
-    """Raises `Error` if the graph cannot be put in MIGraphX's terms."""
+    """`graph` as MIGraphX's instructions. Raises `Error` if it cannot be put in those."""
     for name, value in graph.named_parameters.items():
         check_type(value.type, f"input {name!r}")
-    for place, value in enumerate(graph.outputs):
-        check_type(value.type, f"output {place}")
+    for position, value in enumerate(graph.outputs):
+        check_type(value.type, f"output {position}")
     graph, block = _respelt(_unfused(graph)), Block()
     added: dict[Value, Instruction] = {}
     for value in graph.values:
-        added[value] = _Adder(block, value).add([added[x] for x in value.inputs])
+        added[value] = _ValueExporter(block, value).add([added[x] for x in value.inputs])
     block.set_return([added[value] for value in graph.outputs], output_symbols(graph.output_names))
     return block
 
@@ -80,7 +80,7 @@ def _respelt(graph: Module) -> Module:
     return graph.returning(visit(list(graph.outputs)))
 
 
-class _Adder:
+class _ValueExporter:
     """Adds the instructions for one value. Rank 0 becomes one element."""
 
     def __init__(self, block: Block, value: Value) -> None:

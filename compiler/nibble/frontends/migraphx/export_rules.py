@@ -69,7 +69,7 @@ def _only_moves(op: Op) -> bool:
 
 
 def _exponent_bits(x: Value) -> Value:
-    """Of the f32 value, as a float."""
+    """The exponent field of `x` as an f32, itself held as a float."""
     bits = ops.BitwiseAnd()(*broadcast(ops.BitCast(I32)(x.convert(F32)), _NOT_A_NUMBER << _MANTISSA_BITS))
     return bits.convert(F32) * 2.0**-_MANTISSA_BITS
 
@@ -81,7 +81,7 @@ def _scale(code: Value, lowered_by: int = 0) -> Value:
 
 
 def _power_of_two(count: Value) -> Value:
-    """It wraps, and is 0 for a count outside the type's width."""
+    """`2 ** count`, wrapping, and 0 for a count outside the type's width."""
     bits = 8 * count.type.size
     table = np.append(
         np.ones(bits, count.type.dtype) << np.arange(bits, dtype=count.type.dtype), count.type.dtype.type(0)
@@ -101,8 +101,8 @@ def _shifted_right(x: Value, count: Value) -> Value:
 def _gathered_windows(windows: ops.Windows, x: Value) -> Value:
     first = x.rank - len(windows.lengths)
     for axis, *sizes in zip(range(first, x.rank), windows.lengths, windows.stride, windows.dilations, strict=True):
-        places = ops.Windows(*((size,) for size in sizes)).evaluate(np.arange(x.lens[axis], dtype=np.int32))
-        x = move_axis(ops.Gather(axis)(x, literal(places.copy())), axis + 1, -1)
+        indices = ops.Windows(*((size,) for size in sizes)).evaluate(np.arange(x.lens[axis], dtype=np.int32))
+        x = move_axis(ops.Gather(axis)(x, literal(indices.copy())), axis + 1, -1)
     return x
 
 

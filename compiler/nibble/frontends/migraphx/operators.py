@@ -1,4 +1,4 @@
-"""MIGraphX's operators and macros that the graph lacks. Each is a function that builds it out of the graph's own.
+"""MIGraphX's operators and macros that the graph lacks. Each is a function that builds it, mostly from builders.
 
 As for an ONNX parser, the signature is the operator: positional parameters are its inputs, and keyword-only ones its
 attributes, with MIGraphX's defaults. A keyword `context` receives the `BuildContext`, and `bodies` its modules.
@@ -35,7 +35,7 @@ class RnnDirection(IntEnum):
 
 
 @dataclass(frozen=True)
-class Context:
+class BuildContext:
     """What all the modules of a program share while its graph is built."""
 
     folder: Folder = field(default_factory=lambda: Folder({}))
@@ -66,7 +66,7 @@ class Composite:
         keywords = (p for p in _parameters(self.function).values() if p.kind is Parameter.KEYWORD_ONLY)
         return [parameter for parameter in keywords if parameter.name not in ("context", "bodies")]
 
-    def __call__(self, inputs: Sequence[Result], context: Context, bodies: Sequence[object] = ()) -> Result:
+    def __call__(self, inputs: Sequence[Result], context: BuildContext, bodies: Sequence[object] = ()) -> Result:
         context.budget.spend()
         try:
             self._check(inputs)
@@ -88,12 +88,12 @@ class Composite:
             parameters += [parameters.pop()] * (len(inputs) - len(parameters))
         if len(inputs) > len(parameters):
             raise ShapeError(f"takes at most {len(parameters)} inputs, not {len(inputs)}")
-        for place, parameter in enumerate(parameters):
-            given = inputs[place] if place < len(inputs) else None
+        for position, parameter in enumerate(parameters):
+            given = inputs[position] if position < len(inputs) else None
             if not isinstance(given, parameter.annotation):
                 raise ShapeError(f"the input {parameter.name!r} cannot be {described(given)}")
 
-    def _surroundings(self, context: Context, bodies: Sequence[object]) -> dict[str, Any]:
+    def _surroundings(self, context: BuildContext, bodies: Sequence[object]) -> dict[str, Any]:
         offered = {"context": context, "bodies": bodies}
         return {name: x for name, x in offered.items() if name in _parameters(self.function)}
 
@@ -108,7 +108,7 @@ def tensors_of(result: Result) -> tuple[Value, ...]:
 
 
 def as_result(tensors: tuple[Value, ...]) -> Result:
-    """A single tensor stands for itself."""
+    """`tensors` as a tuple, or the tensor itself if there is only one."""
     return tensors[0] if len(tensors) == 1 else tensors
 
 
@@ -169,7 +169,7 @@ def create_composite(name: str, attributes: Mapping[str, object]) -> Composite:
 
 def text_composites() -> Composites:
     """The operators that one graph text may use beyond the graph's own."""
-    context = Context()
+    context = BuildContext()
 
     def find(name: str, attributes: Mapping[str, object]) -> Callable[[list[Result]], Result]:
         if (operator := create_composite(name, attributes)).takes_modules:
@@ -187,7 +187,7 @@ def create_macro(name: str, options: Mapping[str, object]) -> Composite:
 
 
 def plain_attributes(operator: Operator) -> dict[str, Any]:
-    """As JSON would hold them: lists, and enums by number."""
+    """The operator's attributes as JSON would hold them: lists, and enums by number."""
     match operator:
         case ops.Parameter(name):
             return {"parameter": name}

@@ -6,7 +6,7 @@ from typing import Any
 from nibble.builders.limits import MAX_NESTING
 from nibble.frontends.migraphx.blocks import MAIN, Block, Instruction
 from nibble.frontends.migraphx.encodings import Tree, field, is_blank, items
-from nibble.frontends.migraphx.operators import Context, Operator, create_operator
+from nibble.frontends.migraphx.operators import BuildContext, Operator, create_operator
 from nibble.frontends.migraphx.tensors import read_shape, read_tensor
 from nibble.graph import ops
 from nibble.text.scanner import abridged
@@ -27,21 +27,21 @@ def read_program(tree: Tree) -> Block:
         )
     if (version := field(tree, "version", int)) != VERSION:
         raise Error(f"the file is of version {version}, and only {VERSION} can be read; give its ONNX model instead")
-    return _Reader(field(tree, "modules", dict)).module(MAIN, ChainMap())
+    return _ProgramReader(field(tree, "modules", dict)).module(MAIN, ChainMap())
 
 
 class _NodeError(Error):
-    """Its message starts with the module and the node."""
+    """An error whose message already starts with the module and the node."""
 
 
-class _Reader:
+class _ProgramReader:
     def __init__(self, modules: Tree) -> None:
-        self.modules, self.context = modules, Context()
+        self.modules, self.context = modules, BuildContext()
         self.finished: dict[str, Block] = {}
         self.open: list[str] = []
 
     def module(self, name: str, outer: Names) -> Block:
-        """A module is read where it is first used, and sees the names that are defined there."""
+        """Reads a module where it is first used, so that it sees the names that are defined there."""
         if name in self.open:
             raise Error(f"module {abridged(name)} uses itself")
         if len(self.open) > MAX_NESTING:
@@ -56,13 +56,13 @@ class _Reader:
         if not (nodes := items(field(self.modules, name, dict), "nodes", dict)):
             raise Error(f"module {abridged(name)} is missing, or has no nodes")
         block = Block(name, self.context)
-        for place, node in enumerate(nodes):
+        for position, node in enumerate(nodes):
             try:
                 names[field(node, "output", str)] = self.instruction(node, block, names)
             except _NodeError:
                 raise
             except Error as error:
-                raise _NodeError(f"module {abridged(name)}, node {place}: {error}") from None
+                raise _NodeError(f"module {abridged(name)}, node {position}: {error}") from None
         return block
 
     def instruction(self, node: Tree, block: Block, names: Names) -> Instruction:
@@ -92,6 +92,6 @@ def _operator(node: Tree) -> Operator:
 
 
 def _filled(attributes: Tree, defaults: dict[str, Any]) -> Tree:
-    """With each blank field as an empty list or as unset, whichever the attribute can be."""
+    """`attributes`, with each blank field as an empty list or as unset, whichever the attribute can be."""
     blanks = {key: () if isinstance(defaults.get(key), tuple) else None for key in attributes}
     return {key: blanks[key] if is_blank(value) else value for key, value in attributes.items()}

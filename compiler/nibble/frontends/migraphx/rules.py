@@ -1,4 +1,4 @@
-"""Where MIGraphX takes more than the graph does, for the operators that both have."""
+"""Applies the operators that both the graph and MIGraphX have, by MIGraphX's looser rules."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from nibble.graph.value import common_lens
 
 
 def apply(op: Op, inputs: Sequence[Value], folder: Folder) -> Value:
-    """An input of rank 0 stays so where it can, and is otherwise MIGraphX's scalar."""
+    """Applies `op`. An input of rank 0 stays so where it can, and is otherwise MIGraphX's scalar."""
     try:
         return _apply(op, inputs, folder)
     except ShapeError:
@@ -58,7 +58,7 @@ def _apply(op: Op, inputs: Sequence[Value], folder: Folder) -> Value:
 
 
 def _with_bounds(op: Op, given: Sequence[Value], folder: Folder) -> Op:
-    """The inputs after the data stand for the attributes that are not set."""
+    """The slice `op`, with its unset attributes taken from the inputs after the data."""
     unset = [name for name in ("starts", "ends", "axes") if not op.attributes()[name]]
     if len(unset) != len(given):
         raise ShapeError(f"slice: takes the data and {', '.join(unset) or 'nothing more'}, not {1 + len(given)} inputs")
@@ -66,7 +66,7 @@ def _with_bounds(op: Op, given: Sequence[Value], folder: Folder) -> Op:
 
 
 def _cropping(pad: ops.Pad, x: Value) -> Value:
-    """A negative count cuts elements off."""
+    """Applies `pad`, in which a negative count cuts elements off."""
     x = pad.replace(pads=tuple(max(count, 0) for count in pad.pads))(x)
     for axis, (before, after) in enumerate(pad.widths()):
         x = x.slice(axis, max(-before, 0), max(x.lens[axis] + min(after, 0), 0))

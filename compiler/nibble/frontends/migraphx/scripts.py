@@ -12,18 +12,18 @@ from nibble.frontends.migraphx.writing import instruction_names
 from nibble.graph import Array, ElementType, Shape, Value, ops
 
 LARGE_LITERAL = 1024
-"""As in MIGraphX, weights of this many elements are replaced by random ones."""
+"""The number of elements from which weights are replaced by random ones, as in MIGraphX."""
 
 _TABLE_TYPES = (ElementType.BOOL, ElementType.I32, ElementType.I64)
-"""Indices and masks, which are kept at any size, as random ones would not even run."""
+"""The types of indices and masks, which are kept at any size, as random ones would not even run."""
 
 
 def script(main: Block) -> str:
-    """For modules that hold only MIGraphX's operators. It lacks the line that imports `migraphx`."""
-    return "\n".join(["p = migraphx.program()", *_Printer(main).module(main)]) + "\n"
+    """The script for modules that hold only MIGraphX's operators. It lacks the line that imports `migraphx`."""
+    return "\n".join(["p = migraphx.program()", *_ScriptPrinter(main).module(main)]) + "\n"
 
 
-class _Printer:
+class _ScriptPrinter:
     def __init__(self, main: Block) -> None:
         self.names = instruction_names(main)
         self.variables: dict[Instruction | Block, str] = {}
@@ -38,7 +38,7 @@ class _Printer:
         return name
 
     def module(self, block: Block) -> Iterator[str]:
-        """A module that is used by an instruction comes just before it."""
+        """The lines that build `block`. A module that an instruction uses comes just before that instruction."""
         m = self.declare(block, "m" if block.name == MAIN else f"m_{block.name}")
         yield f"{m} = p.get_main_module()" if block.name == MAIN else f"{m} = p.create_module({_python(block.name)})"
         for x in block:

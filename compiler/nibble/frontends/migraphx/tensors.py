@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from nibble.builders.limits import check_size
-from nibble.frontends.migraphx.encodings import Binary, Tree, binary, field, from_msgpack, items, to_msgpack
+from nibble.frontends.migraphx.encodings import Blob, Tree, binary, field, from_msgpack, items, to_msgpack
 from nibble.graph import Array, ElementType, Shape, Value
 from nibble.graph.value import literal
 from nibble_runtime.atomic import write_atomically
@@ -45,7 +45,7 @@ def constant(data: Array, type: ElementType) -> Value:
 
 
 def shape_tree(shape: Shape | tuple[Shape, ...] | None) -> Tree:
-    """Of a tensor, of a tuple, or of nothing."""
+    """The saved form of the shape of a tensor, of a tuple, or of nothing."""
     tree: Tree = {"lens": [], "strides": [], "sub_shapes": [], "dynamic_dimensions": None, "dyn_strides": None}
     if isinstance(shape, tuple):
         return {"type": TUPLE_TYPE, **tree, "sub_shapes": list(map(shape_tree, shape))}
@@ -56,7 +56,7 @@ def shape_tree(shape: Shape | tuple[Shape, ...] | None) -> Tree:
 
 
 def read_shape(tree: Tree) -> Shape:
-    """A shape with no lengths has no elements."""
+    """Reads a saved shape. One with no lengths has no elements."""
     if (name := field(tree, "type", str)) == TUPLE_TYPE:
         raise Error("a tuple is not supported here; give its elements one by one")
     if field(tree, "dynamic_dimensions", list):
@@ -67,16 +67,16 @@ def read_shape(tree: Tree) -> Shape:
 
 
 def tensor_tree(x: Value) -> Tree:
-    """`x` is a `constant`."""
+    """The saved form of `x`, which was made by `constant`."""
     stored = x
     while stored.inputs:
         [stored] = stored.inputs
     data = np.ascontiguousarray(stored.op.evaluate()).reshape(-1).view(np.uint8)
-    return {"shape": shape_tree(x.shape), "data": Binary(data.data)}
+    return {"shape": shape_tree(x.shape), "data": Blob(data.data)}
 
 
 def read_tensor(tree: Tree) -> tuple[Array, ElementType]:
-    """The array has the strides of the file."""
+    """Reads a saved tensor, as an array that has the strides of the file."""
     shape, data = read_shape(field(tree, "shape", dict)), binary(tree, "data")
     if len(data) != (size := shape.span * shape.type.size):
         raise Error(f"{shape} takes {size} bytes, but its data has {len(data)}")
@@ -92,7 +92,7 @@ def read_tensor(tree: Tree) -> tuple[Array, ElementType]:
 
 
 def load_argument(path: Path) -> tuple[Array, ElementType]:
-    """What MIGraphX's `argument.save` writes."""
+    """Reads a file that MIGraphX's `argument.save` wrote."""
     try:
         return read_tensor(from_msgpack(path.read_bytes()))
     except OSError as error:

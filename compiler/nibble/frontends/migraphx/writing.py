@@ -22,7 +22,7 @@ def program_tree(main: Block) -> Tree:
 
 
 def instruction_names(main: Block) -> dict[Instruction, str]:
-    """As in the text form. A name that a parameter has taken gets a mark."""
+    """Each instruction's name, as in the text form. A name that a parameter has taken gets a prime."""
     names: dict[Instruction, str] = {}
     taken: set[str] = set()
     for instruction, name in (pair for block in main.with_modules() for pair in _wanted_names(block)):
@@ -35,8 +35,8 @@ def instruction_names(main: Block) -> dict[Instruction, str]:
 
 def _wanted_names(block: Block) -> Iterator[tuple[Instruction, str]]:
     prefix = "" if block.name == MAIN else f"{block.name}:"
-    for place, x in enumerate(block):
-        yield x, prefix + (x.op.parameter if isinstance(x.op, ops.Parameter) else f"@{place}")
+    for position, x in enumerate(block):
+        yield x, prefix + (x.op.parameter if isinstance(x.op, ops.Parameter) else f"@{position}")
 
 
 def _result_shape(instruction: Instruction) -> Shape | tuple[Shape, ...] | None:

@@ -52,13 +52,13 @@ def used_attributes(parser: Parser, proto: NodeProto) -> list[AttributeProto]:
 
 
 def plain_value(attribute: AttributeProto) -> Any:
-    """A number, a string or a tuple of either."""
+    """The attribute's value as a number, a string or a tuple of either."""
     value = helper.get_attribute_value(attribute)
     return tuple(map(_decoded, value)) if isinstance(value, list) else _decoded(value)
 
 
 def call(parser: Parser, inputs: Sequence[Item], attributes: Mapping[str, Any], node: Node) -> list[Item]:
-    """The node's outputs. `attribute_faults` must have found none."""
+    """Calls `parser`, and gives the node's outputs. `attribute_faults` must have found no fault."""
     keywords = dict(attributes)
     if "node" in parser.parameters:
         keywords["node"] = node

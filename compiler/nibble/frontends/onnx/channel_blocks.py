@@ -17,7 +17,7 @@ METADATA_KEY = "nchwc_block_size"
 
 
 def block_size(model: ModelProto) -> int:
-    """The size that the model's metadata states, or the only one that its padding allows, or else this CPU's.
+    """The block size that the model's metadata states, or the only one that its padding allows, or else this CPU's.
 
     The last is what ONNX Runtime assumes too; here it is said on standard error. Raises `NotPortable`.
     """
@@ -38,7 +38,7 @@ def block_size(model: ModelProto) -> int:
 
 
 def _possible_sizes(model: ModelProto) -> tuple[int, ...]:
-    """A convolution's output channels are padded to a whole number of blocks, and by less than one block."""
+    """The block sizes that fit the model: output channels are padded to whole blocks, and by less than one block."""
     nodes = [node for node in nested_nodes(model.graph.node) if node.domain == NCHWC_DOMAIN and node.input]
     filter_counts = {tensor.name: tensor.dims[0] for tensor in model.graph.initializer if tensor.dims}
     padded = {

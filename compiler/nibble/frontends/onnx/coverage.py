@@ -7,7 +7,7 @@ from nibble.frontends.onnx.parser import registered
 
 
 def supported_operators() -> list[str]:
-    """The names that have a parser, or a definition in the standard."""
+    """The names of the operators that have a parser, or a function body in the standard."""
     return sorted({parser.op_type for parser in registered()} | {schema.name for schema in built_from_definitions()})
 
 

@@ -19,9 +19,9 @@ def cut(graph: MainGraph) -> tuple[Module, ModelFile] | None:
 
     None if no computed tensor crosses the cut, or something that could not be an input does.
     """
-    source, folder = graph.source, graph.importer.folder
-    read = [*(name for node in graph.waiting for name in names_read(node)), *source.outputs]
-    constants = dict(source.constants)
+    file, folder = graph.file, graph.importer.folder
+    read = [*(name for node in graph.waiting for name in names_read(node)), *file.outputs]
+    constants = dict(file.constants)
     crossing: dict[str, Value] = {}
     for name in read:
         if name not in graph.blocked:
@@ -32,4 +32,4 @@ def cut(graph: MainGraph) -> tuple[Module, ModelFile] | None:
         return None
     head = Module(tuple(graph.parameters.values()), tuple(crossing.values()), output_names=tuple(crossing))
     inputs = [helper.make_tensor_value_info(name, data_type(x), x.lens) for name, x in crossing.items()]
-    return head, replace(source, inputs=inputs, nodes=graph.waiting, constants=constants)
+    return head, replace(file, inputs=inputs, nodes=graph.waiting, constants=constants)

@@ -19,7 +19,7 @@ Schema = Any
 """An `onnx.defs.OpSchema`, whose type stubs leave out everything about functions."""
 
 FunctionKey = tuple[str, str, str]
-"""A domain, a name and an overload."""
+"""What identifies a function: its domain, its name and its overload."""
 
 
 def canonical_domain(domain: str) -> str:
@@ -39,7 +39,7 @@ def callee_key(node: NodeProto) -> FunctionKey:
 
 
 def inlined_size(nodes: Iterable[NodeProto], functions: Mapping[FunctionKey, FunctionProto]) -> int:
-    """How many nodes these come to once the model's functions are inlined, found without inlining them."""
+    """The number of nodes once the model's functions are inlined, found without inlining them."""
 
     @cache
     def of_function(key: FunctionKey, depth: int) -> int:

@@ -14,7 +14,7 @@ from nibble.frontends.onnx import binding, functions
 from nibble.frontends.onnx.functions import FunctionKey, callee_key, function_key
 from nibble.frontends.onnx.options import ImportOptions
 from nibble.frontends.onnx.parser import Node, Parser, find_parser
-from nibble.frontends.onnx.report import Kind, NotPortable, Problem, quoted, text_of, unknown_operator
+from nibble.frontends.onnx.report import NotPortable, Problem, ProblemKind, quoted, text_of, unknown_operator
 from nibble.frontends.onnx.schedule import schedule, subgraphs
 from nibble.frontends.onnx.scope import Scope
 from nibble.frontends.onnx.tensors import TensorReader
@@ -52,11 +52,11 @@ class Importer:
         except NotPortable as error:
             raise NodeError(scope.problem(node, "domain", str(error))) from None
         except Error as error:
-            kind: Kind = "type" if isinstance(error, UnsupportedType) else "node"
+            kind: ProblemKind = "type" if isinstance(error, UnsupportedType) else "node"
             raise NodeError(scope.problem(node, kind, str(error))) from None
 
     def definition(self, node: NodeProto, scope: Scope) -> Parser | FunctionProto | defs.OpSchema | None:
-        """What gives `node` its meaning."""
+        """The function, parser or schema that defines `node`, if any does."""
         domain, opset = functions.canonical_domain(node.domain), scope.opset(node)
         if function := self.functions.get(callee_key(node)):
             return function
@@ -66,7 +66,7 @@ class Importer:
         return schema if schema and functions.has_body(schema) else None
 
     def survey(self, node: NodeProto, scope: Scope, visited: set[FunctionKey]) -> Iterator[Problem]:
-        """What stops `node` whatever its inputs are, in its subgraphs and its function too."""
+        """The problems of `node` that do not depend on its inputs, in its subgraphs and its function too."""
         match self.definition(node, scope):
             case None:
                 domain = text_of(functions.canonical_domain(node.domain))
@@ -145,7 +145,7 @@ class Importer:
 
 
 def _keep_narrow_types(node: NodeProto, scope: Scope, inputs: list[Item], outputs: list[Item]) -> list[Item]:
-    """An operator that gives back the type it takes, as Transpose does, keeps a narrow type in its carrier."""
+    """Keeps a narrow type in its carrier through an operator that returns the type it takes, as Transpose does."""
     if not inputs or not isinstance(inputs[0], Value) or (code := data_type(inputs[0])) not in CARRIERS:
         return outputs
     schema = functions.find_schema(functions.canonical_domain(node.domain), node.op_type, scope.opset(node))

@@ -11,7 +11,7 @@ from nibble.builders.limits import check_size
 from nibble.frontends.onnx.functions import FunctionKey, opset_versions
 from nibble.frontends.onnx.importer import Importer, NodeError
 from nibble.frontends.onnx.options import ImportOptions
-from nibble.frontends.onnx.report import ImportReport, Kind, Problem, Refusal, quoted, text_of
+from nibble.frontends.onnx.report import ImportReport, Problem, ProblemKind, Refusal, quoted, text_of
 from nibble.frontends.onnx.schedule import names_read
 from nibble.frontends.onnx.scope import Scope
 from nibble.frontends.onnx.source import ModelFile, input_shape, is_assumed
@@ -22,10 +22,10 @@ from nibble_runtime.errors import Error
 
 
 class MainGraph:
-    def __init__(self, source: ModelFile, options: ImportOptions, folder: Folder) -> None:
-        self.source, self.options = source, options
-        self.importer = Importer(source.functions, source.tensors, options, folder, source.proto)
-        self.scope = Scope(opset_versions(source.proto.opset_import))
+    def __init__(self, file: ModelFile, options: ImportOptions, folder: Folder) -> None:
+        self.file, self.options = file, options
+        self.importer = Importer(file.functions, file.tensors, options, folder, file.proto)
+        self.scope = Scope(opset_versions(file.proto.opset_import))
         self.parameters: dict[str, Value] = {}
         self.problems: list[Problem] = []
         self.blocked: set[str] = set()
@@ -35,16 +35,16 @@ class MainGraph:
         self.surveyed: set[FunctionKey] = set()
 
     def build(self) -> Module | None:
-        """None if a shape waits for the value of an input. Raises `Refusal`."""
+        """The model's graph, or None if a shape waits for the value of an input. Raises `Refusal`."""
         self.add_inputs()
         self.add_initializers()
-        for node in self.source.nodes:
+        for node in self.file.nodes:
             self.add_node(node)
-        names = self.source.outputs
+        names = self.file.outputs
         outputs = tuple(self.outputs([name for name in names if name not in self.blocked]))
         if self.problems:
-            assumed = (text_of(value.name) for value in self.source.inputs if is_assumed(value, self.options))
-            raise Refusal(ImportReport.of(self.source.name, self.problems, assumed), self.parsed())
+            assumed = (text_of(value.name) for value in self.file.inputs if is_assumed(value, self.options))
+            raise Refusal(ImportReport.of(self.file.name, self.problems, assumed), self.parsed())
         if len(outputs) < len(names):
             return None
         return Module(tuple(self.parameters.values()), outputs, output_names=tuple(map(text_of, names)))
@@ -60,17 +60,17 @@ class MainGraph:
         try:
             yield
         except Error as error:
-            kind: Kind = "type" if isinstance(error, UnsupportedType) else "tensor"
+            kind: ProblemKind = "type" if isinstance(error, UnsupportedType) else "tensor"
             self.problems.append(Problem(kind, f"{role} {quoted(name)}", str(error)))
             self.blocked.add(name)
 
     def add_inputs(self) -> None:
-        names = [value.name for value in self.source.inputs]
+        names = [value.name for value in self.file.inputs]
         for name in self.options.map_input_dims:
             if name not in names:
                 reason = f"the model has no such input; it has {', '.join(map(quoted, names)) or 'none'}"
                 self.problems.append(Problem("tensor", f"input {quoted(name)}", reason))
-        for value in self.source.inputs:
+        for value in self.file.inputs:
             with self.reporting("input", value.name):
                 x = self.add_parameter(value.name, input_shape(value, self.options))
                 self.scope.items[value.name] = as_data_type(x, value.type.tensor_type.elem_type)
@@ -80,9 +80,9 @@ class MainGraph:
         return self.parameters.setdefault(text_of(name), parameter(text_of(name), shape))
 
     def add_initializers(self) -> None:
-        graph, constants, reader = self.source.proto.graph, self.source.constants, self.source.tensors
-        unread = {name for node in self.source.nodes for name in names_read(node)}
-        unread = unread.union(self.source.outputs).difference(constants)
+        graph, constants, reader = self.file.proto.graph, self.file.constants, self.file.tensors
+        unread = {name for node in self.file.nodes for name in names_read(node)}
+        unread = unread.union(self.file.outputs).difference(constants)
         for tensor in graph.initializer:
             if tensor.name in unread:
                 with self.reporting("initializer", tensor.name), originating(text_of(tensor.name)):
@@ -107,14 +107,14 @@ class MainGraph:
             self.block(node)
 
     def block(self, node: NodeProto, *failure: Problem) -> None:
-        """A survey finds all the faults that need no shapes, where parsing stopped at the first."""
+        """Sets `node` aside with all its faults that need no shapes, of which parsing met only the first."""
         self.problems += list(self.importer.survey(node, self.scope, self.surveyed)) or failure
         self.blocked.update(filter(None, node.output))
         self.waiting.append(node)
 
     def skip_node(self, node: NodeProto) -> None:
-        """The outputs become inputs, shaped as the model annotates them, or else like the node's first input."""
-        graph = self.source.proto.graph
+        """Makes the node's outputs into inputs, shaped as the model annotates them, or else like its first input."""
+        graph = self.file.proto.graph
         annotated = {x.name: x for x in (*graph.value_info, *graph.output) if x.type.tensor_type.HasField("shape")}
         first = self.scope.items.get(node.input[0]) if node.input else None
         for name in filter(None, node.output):

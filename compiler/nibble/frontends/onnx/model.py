@@ -18,18 +18,18 @@ __all__ = ["ImportOptions", "Model", "load", "load_unfitted"]
 
 class Model:
     inputs: dict[str, Shape]
-    """In the model's order."""
+    """The shape of each input, in the model's order."""
 
     deciding: frozenset[str]
     """Inputs whose values decide a shape. One decision can uncover the next, so `module` may add to these."""
 
     refusal: Refusal | None
-    """Set if the model does not work at the lengths assumed for its open axes. It may work once `resized`."""
+    """Why the model fails at the lengths assumed for its open axes, if it does. It may work once `resized`."""
 
-    def __init__(self, source: ModelFile, options: ImportOptions) -> None:
-        self._source, self._options = source, options
+    def __init__(self, file: ModelFile, options: ImportOptions) -> None:
+        self._file, self._options = file, options
         folder = Folder({})
-        graph = MainGraph(source, options, folder)
+        graph = MainGraph(file, options, folder)
         self._module = self.refusal = None
         try:
             self._module = graph.build()
@@ -43,16 +43,16 @@ class Model:
 
     @property
     def output_names(self) -> tuple[str, ...]:
-        return tuple(map(text_of, self._source.outputs))
+        return tuple(map(text_of, self._file.outputs))
 
     @property
     def declared(self) -> dict[str, tuple[int | str, ...] | None]:
         """Each input's lengths as the file has them: a name for an open axis, and None for an open rank."""
-        return {text_of(value.name): declared_lens(value) for value in self._source.inputs}
+        return {text_of(value.name): declared_lens(value) for value in self._file.inputs}
 
     def resized(self, dims: Mapping[str, Sequence[int]]) -> "Model":
         """The same model, sharing its weights, with other lengths for these inputs."""
-        return Model(self._source, replace(self._options, map_input_dims={**self._options.map_input_dims, **dims}))
+        return Model(self._file, replace(self._options, map_input_dims={**self._options.map_input_dims, **dims}))
 
     def halves(self) -> "tuple[Module, Model] | None":
         """A fixed graph, and a model that goes on from its outputs, if it is computed data that decides a shape."""
@@ -72,7 +72,7 @@ class Model:
         if self._module:
             return self._module
         folder = Folder({name: np.asarray(array) for name, array in known.items()}, evaluate)
-        module = MainGraph(self._source, self._options, folder).build()
+        module = MainGraph(self._file, self._options, folder).build()
         self.deciding |= folder.consulted
         if not module:
             raise Undecided(self.deciding.difference(known))
@@ -88,5 +88,5 @@ def load(origin: Origin, options: ImportOptions | None = None) -> Model:
 
 
 def load_unfitted(origin: Origin, options: ImportOptions) -> Model:
-    """As `load`, for a caller that may yet learn the inputs' lengths. See `Model.refusal`."""
+    """Reads a model as `load` does, but keeps in `Model.refusal` a failure that other input lengths may cure."""
     return Model(read(origin, options), options)

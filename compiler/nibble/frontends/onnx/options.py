@@ -1,4 +1,4 @@
-"""What the user decides about an import."""
+"""The options of an ONNX import."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -40,10 +40,10 @@ class ImportOptions:
     """Has a `Refusal` carry the text of what could be read."""
 
     max_loop_iterations: int = MAX_MASKED_ITERATIONS
-    """How far to unroll a loop whose exit depends on data, when it has no constant trip count."""
+    """The largest trip count at which a loop whose exit depends on data is unrolled in full."""
 
     limit_max_iterations: int = MAX_ITERATIONS
-    """A loop that needs more iterations is refused."""
+    """The most iterations that a loop may take; one that needs more is refused."""
 
     external_data_path: str | PathLike[str] = ""
     """The folder of the external data, if it is not the model's own."""
@@ -51,7 +51,7 @@ class ImportOptions:
     default_range: Range | None = None
     named_ranges: Mapping[str, Range] = field(default_factory=dict)
     input_ranges: Mapping[str, tuple[int | Range, ...]] = field(default_factory=dict)
-    """These three are to dynamic lengths what the first three options are to fixed ones."""
+    """Ranges for whole inputs. These three are to dynamic lengths what the first three options are to fixed ones."""
 
     batch_sizes: tuple[int, ...] = ()
     """Leaves the batch open, with these as its optimal sizes."""

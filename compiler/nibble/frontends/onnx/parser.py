@@ -1,4 +1,4 @@
-"""A parser is a function whose signature is the operator.
+"""The registry of ONNX parsers. A parser is a function whose signature is the operator.
 
 Positional parameters are the node's inputs, and keyword-only ones its attributes, with the standard's defaults:
 
@@ -58,7 +58,7 @@ class Node:
         return self.folder.is_constant(x)
 
     def contents(self, x: Value, *progress: Value) -> Array:
-        """What `x` holds. If that depends on the model's inputs, the program is specialised to their values.
+        """The array that `x` holds. If it depends on the model's inputs, the program is specialised to their values.
 
         A parser that will ask again further on names the values it goes on from as `progress`, to compute them once.
         """

@@ -1,4 +1,4 @@
-"""Everything that stops a model, as data, as text and as JSON."""
+"""The import report: every problem that stops a model, as data, as text and as JSON."""
 
 import json
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from nibble_runtime.errors import Error
 
-Kind = Literal["file", "domain", "operator", "attribute", "type", "tensor", "node"]
+ProblemKind = Literal["file", "domain", "operator", "attribute", "type", "tensor", "node"]
 
 PROVIDERS = {
     "com.ryzenai": "AMD's Ryzen AI",
@@ -35,7 +35,7 @@ class NotPortable(Error):
 
 @dataclass(frozen=True)
 class Problem:
-    kind: Kind
+    kind: ProblemKind
     subject: str
     """The operator (with its domain, if it has one), the input or the tensor."""
     reason: str
@@ -64,7 +64,7 @@ class ImportReport:
 
     @classmethod
     def of(cls, file: str, problems: Iterable[Problem], assumed: Iterable[str]) -> Self:
-        """Problems that differ only in their node are counted as one."""
+        """Makes a report in which problems that differ only in their node are counted as one."""
         merged: dict[Problem, Problem] = {}
         for problem in problems:
             first = merged.get(key := replace(problem, node=""))
@@ -117,12 +117,12 @@ def quoted(name: str | bytes) -> str:
 
 
 def text_of(name: str | bytes) -> str:
-    """Protobuf hands back bytes for a name that is not UTF-8."""
+    """`name` as a string. Protobuf hands back bytes for a name that is not UTF-8."""
     return name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
 
 
-def unknown_operator(domain: str, op_type: str) -> tuple[Kind, str]:
-    """What to say of an operator of `domain` that has no parser."""
+def unknown_operator(domain: str, op_type: str) -> tuple[ProblemKind, str]:
+    """The kind of problem, and the message, for an operator of `domain` that has no parser."""
     for prefix, vendor in PROVIDERS.items():
         if domain == prefix or domain.startswith(f"{prefix}."):
             return "domain", (

@@ -8,7 +8,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto, defs
 
 from nibble.builders.limits import MAX_NESTING, check_size
 from nibble.frontends.onnx.functions import canonical_domain, opset_versions
-from nibble.frontends.onnx.report import Kind, Problem, quoted, text_of
+from nibble.frontends.onnx.report import Problem, ProblemKind, quoted, text_of
 from nibble.frontends.onnx.types import Item
 from nibble.graph import Value
 from nibble_runtime.errors import Error
@@ -19,9 +19,9 @@ class Scope:
     opsets: Mapping[str, int]
     items: ChainMap[str, Item] = field(default_factory=ChainMap)
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
-    """Those of the node that called the function."""
+    """The attributes of the node that called the function."""
     caller: str = ""
-    """The name of that node. Errors and values inside a function are put down to it."""
+    """The name of the node that called the function. Errors and values inside the function are attributed to it."""
     depth: int = 0
 
     def __post_init__(self) -> None:
@@ -43,11 +43,11 @@ class Scope:
                 self.items[name] = item
 
     def for_subgraph(self, items: dict[str, Item]) -> "Scope":
-        """A subgraph sees the names around it."""
+        """The scope of a subgraph, which sees the names around it."""
         return replace(self, items=self.items.new_child(items), depth=self.depth + 1)
 
     def for_function(self, function: FunctionProto, caller: NodeProto) -> "Scope":
-        """A function sees none of them."""
+        """The scope of a function's body, which sees none of the names around it."""
         return Scope(
             opsets={**self.opsets, **opset_versions(function.opset_import)},
             attributes={attribute.name: attribute for attribute in (*function.attribute_proto, *caller.attribute)},
@@ -56,16 +56,16 @@ class Scope:
         )
 
     def opset(self, node: NodeProto) -> int:
-        """A domain that the model does not import is read at its newest version, or at 1 if it is a vendor's."""
+        """The opset of the node's domain. One that the model does not import is the newest, or 1 for a vendor's."""
         domain = canonical_domain(node.domain)
         return self.opsets.get(domain, 1 if domain else defs.onnx_opset_version())
 
-    def problem(self, node: NodeProto, kind: Kind, reason: str) -> Problem:
+    def problem(self, node: NodeProto, kind: ProblemKind, reason: str) -> Problem:
         domain = canonical_domain(node.domain)
         subject = f"{text_of(domain)}::{text_of(node.op_type)}" if domain else text_of(node.op_type)
         return Problem(kind, subject, reason, self.name(node), self.opset(node))
 
     def name(self, node: NodeProto) -> str:
-        """Most nodes have no name, and go by their first output."""
+        """The node's name for messages. Most nodes have none, and go by their first output."""
         own = text_of(node.name or next(filter(None, node.output), node.op_type))
         return f"{self.caller}/{own}" if self.caller else own

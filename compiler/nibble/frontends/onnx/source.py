@@ -38,13 +38,13 @@ class ModelFile:
 
 
 def true_inputs(graph: GraphProto) -> list[ValueInfoProto]:
-    """Older exporters list the initializers among the inputs too; those stay constants."""
+    """The inputs that are not initializers. Older exporters list those among the inputs too; they stay constants."""
     constants = {tensor.name for tensor in (*graph.initializer, *(t.values for t in graph.sparse_initializer))}
     return [value for value in graph.input if value.name not in constants]
 
 
 def read(origin: Origin, options: ImportOptions, lean: bool = False) -> ModelFile:
-    """If `lean`, the weights are in memory once and not twice, but the proto cannot be used without its reader."""
+    """Reads a model file. If `lean`, the weights are in memory only once, but the proto needs its `TensorReader`."""
     path = None if isinstance(origin, bytes | ModelProto) else Path(origin)
     name = str(path or "<model>")
     folder = Path(options.external_data_path) if options.external_data_path else path and path.parent
@@ -109,7 +109,7 @@ def _decode(origin: str | PathLike[str] | bytes) -> ModelProto:
 
 
 def _without_weights(proto: ModelProto, tensors: TensorReader) -> ModelProto:
-    """Protobuf hands out only copies of its bytes, and frees nothing until the whole message goes."""
+    """Moves the weights into `tensors`. Protobuf hands out only copies, and frees nothing until the message goes."""
     for tensor in proto.graph.initializer:
         tensors.hold(tensor)
     (copy := ModelProto()).CopyFrom(proto)

@@ -15,8 +15,8 @@ from nibble.graph import Array, ElementType, Shape, Value, ops
 from nibble.graph.value import literal
 from nibble_runtime.errors import Error
 
-LEAST_HELD = 1 << 16
-"""In bytes."""
+MIN_HELD_BYTES = 1 << 16
+"""The size from which `TensorReader.hold` takes a tensor's bytes out of its proto."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class TensorReader:
 
     def hold(self, tensor: TensorProto) -> None:
         """Takes the raw bytes out of a large tensor, which then names them as external data that only this can find."""
-        if tensor.data_location != TensorProto.EXTERNAL and len(raw := tensor.raw_data) >= LEAST_HELD:
+        if tensor.data_location != TensorProto.EXTERNAL and len(raw := tensor.raw_data) >= MIN_HELD_BYTES:
             location = f"\0{len(self._held)}"  # No file has such a name.
             self._held[location] = np.frombuffer(raw, np.uint8)
             tensor.ClearField("raw_data")
@@ -121,14 +121,14 @@ def _from_bytes(data: Array, code: int, shape: Shape) -> Value:
 
 
 def _packed_fp4(data: Array, shape: Shape) -> Value:
-    """The bytes stay packed. Rows of odd length share bytes, so those are unpacked as one long row."""
+    """An fp4 literal whose bytes stay packed. Rows of odd length share bytes, so are unpacked as one long row."""
     if shape.rank and shape.lens[-1] % 2 == 0:
         return ops.UnpackFp4()(literal(data.reshape(*shape.lens[:-1], shape.lens[-1] // 2), ElementType.FP4X2))
     return ops.UnpackFp4()(literal(data, ElementType.FP4X2)).slice(0, 0, shape.elements).reshape(shape.lens)
 
 
 def _unpack_integers(data: Array, bits: int, shape: Shape) -> Array:
-    """Each field moves to the top of its byte and back down, which extends the sign of a signed type."""
+    """Unpacks sub-byte integers. Each moves to the top of its byte and back down, which extends its sign."""
     at_top = data[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
     return (at_top.view(shape.type.dtype) >> 8 - bits).ravel()[: shape.elements].reshape(shape.lens)
 

@@ -1,4 +1,4 @@
-"""How each ATen operator is spelt in the graph, mostly by way of the ONNX parsers. Start at `registry`."""
+"""The converter of each ATen operator, mostly a call of a builder. Start at `registry`."""
 
 from nibble.frontends.aten.converters import layers, movement, pointwise, reductions
 from nibble.frontends.aten.converters.registry import CONVERTERS, Checked, aten

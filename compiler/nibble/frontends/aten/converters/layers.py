@@ -24,7 +24,7 @@ def mm(out: Shape, a: Value, b: Value) -> Value:
 
 @converts(aten.bmm.default)
 def bmm(out: Shape, a: Value, b: Value) -> Value:
-    """`torch.matmul` flattens the batch axes. Putting them back lets attention that is spelt out be found."""
+    """A batched product. It restores the batch axes that `torch.matmul` flattened, so that attention is matched."""
     x, y = (operand.inputs[0] if isinstance(operand.op, ops.Reshape) else operand for operand in (a, b))
     was_flattened = x.lens[:-2] == y.lens[:-2] and (x.lens[-2:], y.lens[-2:]) == (a.lens[1:], b.lens[1:])
     return matmul(x, y).reshape(out.lens) if was_flattened else matmul(a, b)
@@ -39,7 +39,7 @@ def addmm(out: Shape, bias: Value, a: Value, b: Value, *, beta: float = 1, alpha
 
 
 def _each(sizes: Axes, rank: int) -> Ints:
-    """One size may stand for all the spatial axes."""
+    """A size for each spatial axis. One size may stand for all."""
     return tuple(sizes) * (rank // len(sizes))
 
 
@@ -63,7 +63,7 @@ def convolve(
 
 
 def _pooled(rank: int, out: Shape, x: Value, op: ops.Pooling, window: Axes, stride: Axes, padding: Axes) -> Value:
-    """The batch axis is optional."""
+    """Applies the pooling `op` to `x`, whose batch axis is optional."""
     op = op.replace(lengths=_each(window, rank), stride=_each(stride or window, rank), padding=_each(padding, rank))
     y = op(x.reshape((-1, *x.lens[-rank - 1 :])))
     return y.reshape(y.lens[-out.rank :])
@@ -138,11 +138,11 @@ def attention(
     scale: float | None = None,
     shares_heads: bool = False,
 ) -> Value:
-    """A query that may see no key gives zeros."""
+    """Scaled dot-product attention, in which a fully masked query gives zeros."""
     batch = out.lens[:-3]
 
     def in_heads(x: Value) -> Value:
-        """As `[batch, heads, rows, columns]`."""
+        """`x` as `[batch, heads, rows, columns]`."""
         lens = (1, 1, *x.lens)[-3:]
         return x.broadcast_to(batch + lens).reshape((prod(batch), *lens))
 

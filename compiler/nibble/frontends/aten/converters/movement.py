@@ -39,13 +39,15 @@ def select(out: Shape, x: Value, axis: int, index: int) -> Value:
 
 
 @converts(aten.slice.Tensor)
-def cut(out: Shape, x: Value, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Value:
+def slice_axis(
+    out: Shape, x: Value, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Value:
     first, last, _ = slice(start, end).indices(x.lens[axis])
     return layout.strided_slice(x, (first,), (last,), (axis,), (step,))
 
 
 @converts(aten.slice_scatter)
-def paste(
+def slice_scatter(
     out: Shape, x: Value, piece: Value, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Value:
     require(step == 1, "only a step of 1 is supported")
@@ -54,9 +56,9 @@ def paste(
 
 
 @converts(aten.select_scatter)
-def paste_one(out: Shape, x: Value, piece: Value, axis: int, index: int) -> Value:
+def select_scatter(out: Shape, x: Value, piece: Value, axis: int, index: int) -> Value:
     index %= x.lens[axis]
-    return paste(out, x, basic.unsqueeze(piece, axis), axis, index, index + 1)
+    return slice_scatter(out, x, basic.unsqueeze(piece, axis), axis, index, index + 1)
 
 
 @converts(aten.split_with_sizes)
@@ -81,7 +83,7 @@ def repeat(out: Shape, x: Value, repeats: Axes) -> Value:
 
 @converts(aten.constant_pad_nd)
 def pad(out: Shape, x: Value, counts: Axes, value: float = 0) -> Value:
-    """The counts come in pairs, from the last axis back. A negative one removes elements."""
+    """Pads by `counts`, which come in pairs from the last axis back. A negative one removes elements."""
     low, high = x.type.limits
     require(x.type.is_float or (low <= value <= high and float(value) == value), f"cannot pad {x.type} with {value}")
     pads = [0] * 2 * x.rank
@@ -112,12 +114,12 @@ def arange(out: Shape, start: float, end: float, step: float = 1) -> Value:
     return iota(out.elements, wide) * step + start
 
 
-def _places(indices: Value, length: int, may_be_negative: bool = False) -> Checked:
-    """Counted from the front, and held within the axis."""
+def _clamped_indices(indices: Value, length: int, may_be_negative: bool = False) -> Checked:
+    """`indices`, counted from the front and clamped to the axis, with whether each was in range."""
     require(indices.type in (ElementType.I32, ElementType.I64), "indexing by a mask is not supported")
-    places = indexing.wrap_negative(indices, length) if may_be_negative else indices.convert(ElementType.I64)
-    inside = clamp(places, 0, length - 1)
-    return Checked(inside, equal(inside, places))
+    wrapped = indexing.wrap_negative(indices, length) if may_be_negative else indices.convert(ElementType.I64)
+    inside = clamp(wrapped, 0, length - 1)
+    return Checked(inside, equal(inside, wrapped))
 
 
 @converts(aten.embedding)
@@ -127,24 +129,26 @@ def embedding(out: Shape, table: Value, indices: Value, *for_gradients: object) 
 
 @converts(aten.index_select)
 def index_select(out: Shape, x: Value, axis: int, indices: Value) -> Checked:
-    places, valid = _places(indices, x.lens[x.shape.axis(axis)])
-    return Checked(ops.Gather(axis)(x, places).reshape(out.lens), valid)
+    clamped, valid = _clamped_indices(indices, x.lens[x.shape.axis(axis)])
+    return Checked(ops.Gather(axis)(x, clamped).reshape(out.lens), valid)
 
 
 @converts(aten.gather.default)
 def gather(out: Shape, x: Value, axis: int, indices: Value, sparse_grad: bool = False) -> Checked:
-    places, valid = _places(indices, x.lens[x.shape.axis(axis)])
-    return Checked(indexing.gather_elements(x, places, axis=axis), valid)
+    clamped, valid = _clamped_indices(indices, x.lens[x.shape.axis(axis)])
+    return Checked(indexing.gather_elements(x, clamped, axis=axis), valid)
 
 
 @converts(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(out: Shape, x: Value, indices: Sequence[Value | None]) -> Checked:
-    """The indexed axes become one. As in NumPy, it stays in their place if they are neighbours, or else comes first."""
-    chosen = {axis: _places(given, x.lens[axis], may_be_negative=True) for axis, given in enumerate(indices) if given}
+    """Advanced indexing. As in NumPy, the indexed axes become one: where they were if adjacent, and else first."""
+    chosen = {
+        axis: _clamped_indices(given, x.lens[axis], may_be_negative=True) for axis, given in enumerate(indices) if given
+    }
     axes, others = list(chosen), [axis for axis in range(x.rank) if axis not in chosen]
     at = axes[0] if axes[-1] - axes[0] < len(axes) else 0
     x = x.transpose([*others[:at], *axes, *others[at:]])
     before, lengths, after = x.lens[:at], x.lens[at : at + len(axes)], x.lens[at + len(axes) :]
-    places = indexing.offsets([place.value for place in chosen.values()], row_major(lengths))
-    valid = reduce(both, (place.valid for place in chosen.values()))
-    return Checked(ops.Gather(at)(x.reshape((*before, prod(lengths), *after)), places), valid)
+    flat = indexing.offsets([checked.value for checked in chosen.values()], row_major(lengths))
+    valid = reduce(both, (checked.valid for checked in chosen.values()))
+    return Checked(ops.Gather(at)(x.reshape((*before, prod(lengths), *after)), flat), valid)

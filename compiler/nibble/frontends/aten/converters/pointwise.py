@@ -10,7 +10,7 @@ from nibble.builders import activations
 from nibble.builders.arguments import require
 from nibble.builders.arithmetic import bitwise_not, expm1, greater, greater_or_equal, less_or_equal, log1p
 from nibble.builders.basic import at_least_f32, clamp, equal, less, maximum, minimum, where
-from nibble.frontends.aten.converters.registry import Checked, Operand, aten, cast, converts
+from nibble.frontends.aten.converters.registry import Checked, TensorOrScalar, aten, cast, converts
 from nibble.frontends.aten.tensors import TYPES
 from nibble.graph import ElementType, Op, Shape, Value, ops
 from nibble.graph.value import broadcast
@@ -18,8 +18,8 @@ from nibble.graph.value import broadcast
 BOOL = ElementType.BOOL
 
 
-def operands(out: Shape, *given: Operand) -> list[Value]:
-    """At the result's lengths and in its type; but a number, or a wider tensor, is not first rounded to 16 bits."""
+def operands(out: Shape, *given: TensorOrScalar) -> list[Value]:
+    """The operands, promoted and broadcast to `out`. A number or a wider tensor is not first rounded to 16 bits."""
     is_mixed = any(not isinstance(x, Value) or x.type is not out.type for x in given)
     type = out.type.accumulator if is_mixed and out.type.is_float else out.type
     return [cast(x, type).broadcast_to(out.lens) for x in given]
@@ -34,12 +34,12 @@ def rounding(op: Op) -> Callable[..., Value]:
 
 
 def comparison(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-    def stand_in(x: Operand) -> Any:
+    def stand_in(x: TensorOrScalar) -> Any:
         if not isinstance(x, Value):
             return x
         return torch.empty(x.lens, dtype=getattr(torch, x.type.dtype_name), device="meta")
 
-    def compare(out: Shape, a: Operand, b: Operand) -> Value:
+    def compare(out: Shape, a: TensorOrScalar, b: TensorOrScalar) -> Value:
         common = torch.result_type(stand_in(a), stand_in(b))
         require(common in TYPES, f"{common} is not supported")
         return function(cast(a, TYPES[common]), cast(b, TYPES[common]))
@@ -48,7 +48,7 @@ def comparison(function: Callable[[Value, Value], Value]) -> Callable[..., Value
 
 
 def _sign(x: Value) -> Value:
-    """0 for NaN."""
+    """The sign of `x`, which is 0 for NaN."""
     return where(less(0, x), 1, where(less(x, 0), -1, x.filled(0)))
 
 
@@ -99,7 +99,7 @@ def to(out: Shape, x: Value, *details: object) -> Value:
     return cast(x, out.type)
 
 
-def _terms(out: Shape, a: Operand, b: Operand, alpha: float) -> list[Value]:
+def _terms(out: Shape, a: TensorOrScalar, b: TensorOrScalar, alpha: float) -> list[Value]:
     if alpha == 1:
         return operands(out, a, b)
     x, y, scale = operands(out, a, b, alpha)
@@ -107,12 +107,12 @@ def _terms(out: Shape, a: Operand, b: Operand, alpha: float) -> list[Value]:
 
 
 @converts(aten.add)
-def add(out: Shape, a: Operand, b: Operand, alpha: float = 1) -> Value:
+def add(out: Shape, a: TensorOrScalar, b: TensorOrScalar, alpha: float = 1) -> Value:
     return ops.Add()(*_terms(out, a, b, alpha))
 
 
 @converts(aten.sub)
-def sub(out: Shape, a: Operand, b: Operand, alpha: float = 1) -> Value:
+def sub(out: Shape, a: TensorOrScalar, b: TensorOrScalar, alpha: float = 1) -> Value:
     return ops.Sub()(*_terms(out, a, b, alpha))
 
 
@@ -121,7 +121,7 @@ def _dividing(result: Value, divisor: Value) -> Value | Checked:
 
 
 @converts(aten.div)
-def div(out: Shape, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value | Checked:
+def div(out: Shape, a: TensorOrScalar, b: TensorOrScalar, rounding_mode: str | None = None) -> Value | Checked:
     require(not (rounding_mode and out.type.is_float), "only integers are divided with rounding")
     x, y = operands(out, a, b)
     quotient = x / y
@@ -133,7 +133,7 @@ def div(out: Shape, a: Operand, b: Operand, rounding_mode: str | None = None) ->
 converts(aten.floor_divide)(partial(div, rounding_mode="floor"))
 
 
-def remainder(op: Op, out: Shape, a: Operand, b: Operand) -> Value | Checked:
+def remainder(op: Op, out: Shape, a: TensorOrScalar, b: TensorOrScalar) -> Value | Checked:
     x, y = (cast(operand, out.type) for operand in (a, b))
     return _dividing(op(*broadcast(x, y)), y)
 
@@ -143,7 +143,7 @@ converts(aten.fmod)(partial(remainder, ops.Fmod()))
 
 
 @converts(aten.pow)
-def power(out: Shape, base: Operand, exponent: Operand) -> Value:
+def power(out: Shape, base: TensorOrScalar, exponent: TensorOrScalar) -> Value:
     x, y = operands(out, base, exponent)
     match exponent:
         case 3:
@@ -176,7 +176,7 @@ def select(out: Shape, condition: Value, a: Value, b: Value) -> Value:
 
 
 @converts(aten.clamp)
-def limit(out: Shape, x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
+def clamp_between(out: Shape, x: Value, low: TensorOrScalar | None = None, high: TensorOrScalar | None = None) -> Value:
     x = cast(x, out.type)
     x = x if low is None else maximum(x, cast(low, out.type))
     return x if high is None else minimum(x, cast(high, out.type))

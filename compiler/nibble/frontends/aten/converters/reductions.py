@@ -13,7 +13,7 @@ from nibble.graph import ElementType, Shape, Value, ops
 
 
 def _axes(x: Value, axes: Axes | int | None) -> Ints:
-    """None, or an empty list, means all."""
+    """The axes to reduce. None, or an empty list, means all."""
     return x.shape.axes([axes] if isinstance(axes, int) else axes or range(x.rank))
 
 
@@ -33,7 +33,7 @@ converts(aten.amin, aten.min.default)(reduction(reductions.reduce_min))
 
 @converts(aten.any)
 def any_of(out: Shape, x: Value, axes: Axes | int | None = None, keepdim: bool = False) -> Value:
-    """Here an empty list means no axes."""
+    """Whether any element is true. Here an empty list means no axes."""
     return reductions.reduce_max(x.convert(ElementType.BOOL), () if axes == [] else _axes(x, axes)).reshape(out.lens)
 
 
@@ -46,8 +46,8 @@ def position(op: type[ops.ArgExtreme]) -> Callable[..., Value]:
 
 def extreme(op: type[ops.ArgExtreme]) -> Callable[..., list[Value]]:
     def convert(out: Shape, x: Value, axis: int, keepdim: bool = False) -> list[Value]:
-        places = op(axis)(x)
-        return [gather_elements(x, places, axis=axis).reshape(out.lens), places.reshape(out.lens)]
+        indices = op(axis)(x)
+        return [gather_elements(x, indices, axis=axis).reshape(out.lens), indices.reshape(out.lens)]
 
     return convert
 

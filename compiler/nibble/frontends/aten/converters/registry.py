@@ -1,4 +1,4 @@
-"""A converter takes the shape of the result, as PyTorch has worked it out, and then the operator's own arguments:
+"""The registry of ATen converters. One takes the result's shape, as PyTorch infers it, and the operator's arguments:
 
     @converts(aten.permute)
     def permute(out: Shape, x: Value, axes: Axes) -> Value: ...
@@ -20,7 +20,7 @@ from nibble.graph import ElementType, Value
 aten = torch.ops.aten
 
 Axes = Sequence[int]
-Operand = Value | float
+TensorOrScalar = Value | float
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,7 +35,7 @@ class Checked(NamedTuple):
 
 
 def converts(*operators: OpOverload | OpOverloadPacket) -> Callable[[Function], Function]:
-    """A packet stands for all of its overloads."""
+    """Registers a converter. A packet stands for all of its overloads."""
 
     def register(function: Function) -> Function:
         for op in operators:
@@ -46,8 +46,8 @@ def converts(*operators: OpOverload | OpOverloadPacket) -> Callable[[Function], 
     return register
 
 
-def cast(x: Operand, type: ElementType) -> Value:
-    """A float becomes a narrow integer by way of i64, so that it wraps."""
+def cast(x: TensorOrScalar, type: ElementType) -> Value:
+    """Converts `x` as PyTorch does. A float becomes a narrow integer by way of i64, so that it wraps."""
     if isinstance(x, Value):
         return (x.convert(ElementType.I64) if x.type.is_float and type.is_integer else x).convert(type)
     require(not isinstance(x, complex), "complex numbers are not supported")

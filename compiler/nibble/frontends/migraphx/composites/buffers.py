@@ -1,4 +1,4 @@
-"""Operators that make, fill or look anew at a tensor. Memory that MIGraphX leaves unset holds zeros."""
+"""Operators that allocate, fill or reinterpret a tensor. Memory that MIGraphX leaves unset holds zeros."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import flattened, full, positions
 from nibble.builders.indexing import arange, offsets
 from nibble.builders.limits import check_computed
-from nibble.frontends.migraphx.operators import Context, composite
+from nibble.frontends.migraphx.operators import BuildContext, composite
 from nibble.frontends.migraphx.rules import whole_numbers
 from nibble.frontends.migraphx.tensors import read_shape
 from nibble.graph import ElementType, Shape, Value, ops
@@ -37,7 +37,7 @@ def capture(x: Value, *, ins_index: int = 0) -> Value:
 
 @composite("fixed_pad")
 def fixed_pad(x: Value) -> Value:
-    """It pads a dynamic shape to its largest, which a fixed one already is."""
+    """Pads a dynamic shape to its largest, which a fixed one already is."""
     return x
 
 
@@ -54,7 +54,7 @@ def outline(*, shape: dict | None = None) -> Value:
 
 @composite("allocate")
 def allocate(
-    lens: Value | None = None, *, context: Context, shape: dict | None = None, buf_type: ElementType | None = None
+    lens: Value | None = None, *, context: BuildContext, shape: dict | None = None, buf_type: ElementType | None = None
 ) -> Value:
     if lens is None or buf_type is None:
         return outline(shape=shape)
@@ -99,7 +99,7 @@ def broadcast_for_dot(x: Value, other: Value) -> Value:
 
 
 @composite("broadcast_with_dims")
-def broadcast_with_dims(x: Value, lens: Value, *, context: Context) -> Value:
+def broadcast_with_dims(x: Value, lens: Value, *, context: BuildContext) -> Value:
     return x.broadcast_to(common_lens(x.lens, whole_numbers(lens, context.folder)))
 
 
@@ -111,21 +111,21 @@ def dimensions_of(x: Value, *, start: int = 0, end: int = 0) -> Value:
 
 @composite("dynamic_range")
 def dynamic_range(
-    start: Value, limit: Value, delta: Value, *, context: Context, max_output: int = (1 << 31) - 1
+    start: Value, limit: Value, delta: Value, *, context: BuildContext, max_output: int = (1 << 31) - 1
 ) -> Value:
     numbers = arange(start, limit, delta, context.folder)
     return numbers.slice(0, 0, min(numbers.lens[0], max_output))
 
 
 @composite("random_seed")
-def random_seed(*, context: Context, dtype: ElementType = ElementType.U64) -> Value:
-    """Each is another number, but the same in every run."""
+def random_seed(*, context: BuildContext, dtype: ElementType = ElementType.U64) -> Value:
+    """A seed that differs from one instruction to the next, but is the same in every run."""
     return literal(np.array(context.budget.spent).astype(dtype.dtype), dtype)
 
 
 @composite("random_uniform", has_fixed_shape=True)
-def random_uniform(seed: Value, buffer: Value, *, context: Context) -> Value:
-    """Floats from 0 to 1, and integers from 0 to their largest."""
+def random_uniform(seed: Value, buffer: Value, *, context: BuildContext) -> Value:
+    """Uniform floats from 0 to 1, or integers from 0 to their largest."""
     check_computed(buffer.shape.elements, "a random tensor")
     generator, type = np.random.default_rng(abs(int(context.folder.contents(seed).flat[0]))), buffer.type
     if type.is_float:

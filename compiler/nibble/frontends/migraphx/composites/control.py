@@ -8,7 +8,7 @@ from nibble.builders import control_flow
 from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import concat
 from nibble.frontends.migraphx.blocks import Body
-from nibble.frontends.migraphx.operators import Context, as_result, composite
+from nibble.frontends.migraphx.operators import BuildContext, as_result, composite
 from nibble.frontends.migraphx.tensors import as_scalar, is_scalar
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import common_lens
@@ -36,7 +36,7 @@ def _bound(names: Sequence[str], inputs: Sequence[Value]) -> dict[str, Value]:
 
 
 def _called(body: Body, inputs: Sequence[Value], lens: Ints | None = None) -> tuple[Value, ...]:
-    """The inputs go to the parameters in the order of their names."""
+    """Calls `body`. The inputs go to its parameters in the order of their names."""
     return body(_bound(sorted(body.block.parameters), inputs), lens)
 
 
@@ -63,13 +63,13 @@ def split_fused_reduce(*inputs: Value, bodies: Bodies, axes: Ints = (), assign: 
 
 @composite("run_on_target")
 def run_on_target(*inputs: Value, bodies: Bodies, target_id: int = 0) -> Result:
-    """A program has one target, which runs every module."""
+    """Calls the module. A program has one target, which runs every module."""
     return _called(_counted(bodies, 1)[0], inputs)
 
 
 @composite("select_module")
 def select_module(*inputs: Value, bodies: Bodies, output_dyn_shapes: dict | None = None) -> Result:
-    """Lengths are fixed, so the choice is made once."""
+    """Calls the module that takes these shapes. Lengths are fixed, so the choice is made once."""
     for body in bodies:
         declared = [(x.type, x.lens) for _, x in sorted(body.block.inputs.items())]
         if declared == [(x.type, x.lens) for x in inputs]:
@@ -79,7 +79,7 @@ def select_module(*inputs: Value, bodies: Bodies, output_dyn_shapes: dict | None
 
 @composite("fused_concat")
 def fused_concat(*inputs: Value, bodies: Bodies, axis: int = 0) -> Result:
-    """A pointwise module for each part, and one for the whole, which takes it as its first input."""
+    """Concatenates the results of all the pointwise modules but the last, which takes that as its first input."""
     require(len(bodies) > 1, f"takes at least 2 modules, not {len(bodies)}")
     left, parts = iter(inputs), []
     for body in bodies[:-1]:
@@ -89,8 +89,8 @@ def fused_concat(*inputs: Value, bodies: Bodies, axis: int = 0) -> Result:
 
 
 @composite("if")
-def branch(condition: Value, *inputs: Value, context: Context, bodies: Bodies) -> Result:
-    """The two modules share the inputs, which go to their parameters in the order of the names."""
+def branch(condition: Value, *inputs: Value, context: BuildContext, bodies: Bodies) -> Result:
+    """Runs one of two modules, which share the inputs. These go to their parameters in the order of the names."""
     first, second = _counted(bodies, 2)
     arguments = _bound(sorted({*first.block.parameters, *second.block.parameters}), inputs)
     return tuple(control_flow.branch(condition, partial(first, arguments), partial(second, arguments), context.folder))
@@ -101,12 +101,12 @@ def loop(
     trip_count: Value,
     condition: Value,
     *carried: Value,
-    context: Context,
+    context: BuildContext,
     bodies: Bodies,
     max_iterations: int = 10,
     scan_output_directions: Ints = (),
 ) -> Result:
-    """A scan output has room for `max_iterations` steps, and zeros for those that were not taken."""
+    """An unrolled loop. A scan output has room for `max_iterations` steps, and zeros for those not taken."""
     [body] = _counted(bodies, 1)
     names, count = _loop_parameters(body), body.block.output_count - 1
 
@@ -118,16 +118,16 @@ def loop(
     outputs = control_flow.loop(
         steps, condition, carried, step, context.folder, context.budget, has_scan_outputs=count > len(carried)
     )
-    for place, scanned in enumerate(outputs[len(carried) :]):
+    for position, scanned in enumerate(outputs[len(carried) :]):
         require(scanned.lens[0] <= max_iterations, f"{scanned.lens[0]} steps are past max_iterations={max_iterations}")
-        if scan_output_directions and scan_output_directions[place]:
+        if scan_output_directions and scan_output_directions[position]:
             scanned = ops.Reverse((0,))(scanned)
-        outputs[len(carried) + place] = scanned.pad_end(0, max_iterations - scanned.lens[0])
+        outputs[len(carried) + position] = scanned.pad_end(0, max_iterations - scanned.lens[0])
     return tuple(outputs)
 
 
 def _loop_parameters(body: Body) -> list[str]:
-    """The step's number, the condition, and the carried values. MIGraphX saves them in the opposite order."""
+    """The names of the step's number, the condition and the carried values, which MIGraphX saves in reverse."""
     names, types = list(body.block.inputs), [x.type for x in body.block.inputs.values()]
     leading = [ElementType.I64, ElementType.BOOL]
     return names[::-1] if types[:2] != leading and types[::-1][:2] == leading else names

@@ -1,9 +1,9 @@
-"""Operators that read or write at places given by data, and those that choose places."""
+"""Operators that read or write at indices given by data, and those that select indices."""
 
 from nibble.builders import indexing, scatter, selection, suppression
 from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import both, flattened, full, iota, less, minimum, squeeze, take, unsqueeze, where
-from nibble.frontends.migraphx.operators import Context, composite
+from nibble.frontends.migraphx.operators import BuildContext, composite
 from nibble.graph import ElementType, Value, ops
 from nibble.text.parser import Result
 
@@ -18,7 +18,7 @@ def _register_scatters(reduction: scatter.ScatterMode) -> None:
     def scatter_elements(
         data: Value, indices: Value, updates: Value, *, axis: int = 0, skip_out_of_bounds: bool = False
     ) -> Value:
-        """An update that is skipped goes to a spare slice at the end."""
+        """Scatters along `axis`. An update that is skipped goes to a spare slice at the end."""
         length = data.lens[data.shape.axis(axis)]
         for i, n in enumerate(indices.lens):
             updates = updates.slice(i, 0, n)
@@ -47,11 +47,11 @@ def one_hot(
     second: Value,
     third: Value | None = None,
     *,
-    context: Context,
+    context: BuildContext,
     axis: int = -1,
     depth: int | None = None,
 ) -> Value:
-    """The inputs are the indices, the depth unless the attribute gives it, and `[off, on]`."""
+    """One-hot encoding. The inputs are the indices, the depth unless the attribute gives it, and `[off, on]`."""
     require((depth is None) != (third is None), "takes the depth either as an attribute or as its second input")
     classes = context.folder.contents(second).item() if depth is None else depth
     return indexing.one_hot(indices, classes, third or second, axis=axis)
@@ -59,31 +59,31 @@ def one_hot(
 
 @composite("scan_slice")
 def scan_slice(x: Value, step: Value, *, axis: int = 0, direction: int = 0) -> Value:
-    place = step.reshape((1,))
-    return take(x, x.lens[x.shape.axis(axis)] - 1 - place if direction else place, axis)
+    index = step.reshape((1,))
+    return take(x, x.lens[x.shape.axis(axis)] - 1 - index if direction else index, axis)
 
 
 @composite("topk")
 def top_k(x: Value, labels: Value | None = None, *, k: int = 1, axis: int = 0, largest: bool = True) -> Result:
-    """The values and their positions, or the `labels` at those."""
-    values, places = selection.top_k(x, min(k, x.lens[x.shape.axis(axis)]), axis=axis, largest=largest)
-    return values, indexing.gather_elements(labels, places, axis=axis).convert(places.type) if labels else places
+    """The top values and their indices, or the `labels` at those."""
+    values, indices = selection.top_k(x, min(k, x.lens[x.shape.axis(axis)]), axis=axis, largest=largest)
+    return values, indexing.gather_elements(labels, indices, axis=axis).convert(indices.type) if labels else indices
 
 
 @composite("nonzero")
 def non_zero(x: Value) -> Value:
-    """There is room for every element, and zeros after those that are found."""
+    """The coordinates of the nonzero elements, with room for every element, and zeros after those found."""
     return selection.unravel_indices(x, selection.padded_nonzero_indices(flattened(x), x.shape.elements))
 
 
 @composite("unique")
-def unique(x: Value, *, context: Context, axis: int | None = None, sorted: bool = True) -> Result:
+def unique(x: Value, *, context: BuildContext, axis: int | None = None, sorted: bool = True) -> Result:
     return selection.unique(x, folder=context.folder, axis=axis, sorted=sorted)
 
 
 @composite("multinomial")
 def multinomial(cumulative: Value, draws: Value, *, dtype: ElementType = ElementType.I32) -> Value:
-    """`cumulative` holds the running sums of each row's weights, and `draws` numbers from 0 to 1."""
+    """Samples classes from the running sums of each row's weights, with `draws` from 0 to 1."""
     require_lens("the running sums", cumulative, ("batch", "classes"))
     require_lens("the draws", draws, (cumulative.lens[0], "samples"))
     classes = cumulative.lens[1]
@@ -99,17 +99,19 @@ def _suppressed(
     overlap: Value | None,
     floor: Value | None,
     centred: bool,
-    context: Context,
+    context: BuildContext,
 ) -> Value | None:
-    """What each round keeps. A score that equals the threshold passes, and one of 0 or less passes them all."""
+    """The box that each round keeps. A score equal to the threshold passes, and a threshold of 0 or less passes all."""
     if not (
         rounds := suppression.count_rounds(boxes, scores, int(context.folder.contents(most).item()) if most else 0)
     ):
         return None
     threshold = floor.reshape(()).convert(scores.type) if floor else full((), 0, scores.type)
-    left = ops.Not()(both(less(0, threshold), less(scores, threshold)))
+    remaining = ops.Not()(both(less(0, threshold), less(scores, threshold)))
     corners = suppression.Boxes.read(boxes, scores.lens[1], centred)
-    return suppression.greedy_nms(corners, scores, left, overlap.reshape(()) if overlap else 0, rounds, context.folder)
+    return suppression.greedy_nms(
+        corners, scores, remaining, overlap.reshape(()) if overlap else 0, rounds, context.folder
+    )
 
 
 @composite("nonmaxsuppression", has_fixed_shape=True)
@@ -120,11 +122,11 @@ def non_max_suppression(
     overlap: Value | None = None,
     floor: Value | None = None,
     *,
-    context: Context,
+    context: BuildContext,
     center_point_box: bool = False,
     use_dyn_output: bool = False,
 ) -> Value:
-    """Without `use_dyn_output` there is a row for every score, and zeros after those that are chosen."""
+    """The selected boxes. Without `use_dyn_output` there is a row for every score, with zeros after those selected."""
     kept = _suppressed(boxes, scores, most, overlap, floor, center_point_box, context)
     if kept is None:
         return full((0 if use_dyn_output else scores.shape.elements, 3), 0, ElementType.I64)

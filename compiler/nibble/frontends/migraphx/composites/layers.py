@@ -10,17 +10,17 @@ from nibble.builders.rotary import apply_rotary, cos_sin_at
 from nibble.builders.sampling import RoiPooling, roi_align
 from nibble.builders.scatter import tensor_scatter
 from nibble.builders.transposed_convolution import conv_transpose
-from nibble.frontends.migraphx.operators import Context, composite
+from nibble.frontends.migraphx.operators import BuildContext, composite
 from nibble.graph import ElementType, Value, int4, ops
 
 
-def chosen(name: str, given: str, choices: tuple[str, ...]) -> Any:
+def one_of(name: str, given: str, choices: tuple[str, ...]) -> Any:
     require(given in choices, f"{name}={given!r} is not supported; it must be {' or '.join(map(repr, choices))}")
     return given
 
 
 def both_ends(padding: Ints, rank: int) -> Ints:
-    """MIGraphX's padding may have one count for both ends of each axis."""
+    """`padding` with a count for each end of each axis. MIGraphX may give one count for both."""
     return padding * 2 if len(padding) == rank else padding
 
 
@@ -35,7 +35,7 @@ def convolution_backwards(
     padding_mode: ops.PaddingMode = ops.PaddingMode.explicit,
     group: int = 1,
 ) -> Value:
-    """As in MIGraphX, `padding_mode` has no effect."""
+    """A transposed convolution. As in MIGraphX, `padding_mode` has no effect."""
     pads = both_ends(padding, x.rank - 2)
     return conv_transpose(x, filters, dilations=dilation, group=group, pads=pads, strides=stride)
 
@@ -50,7 +50,7 @@ def image_to_columns(
     dilation: Ints = (1, 1),
     padding_mode: ops.PaddingMode = ops.PaddingMode.explicit,
 ) -> Value:
-    """A row for each window."""
+    """The image as a matrix with a row for each window."""
     require_lens("the image", x, (1, "C", "H", "W"))
     windows = ops.Windows(filters.lens[2:], stride, dilation)
     padded = ops.spatial_pad(ops.window_padding(x.shape, windows, padding, padding_mode))(x)
@@ -67,7 +67,7 @@ def resize_operator(
     x: Value,
     amounts: Value | None = None,
     *,
-    context: Context,
+    context: BuildContext,
     scales: Floats = (),
     sizes: Ints = (),
     nearest_mode: str = "floor",
@@ -75,14 +75,14 @@ def resize_operator(
     coordinate_transformation_mode: str = "",
     cubic_coeff_a: float = -0.75,
 ) -> Value:
-    """`amounts` holds sizes if it holds integers, and otherwise scales."""
+    """Resizes `x`. `amounts` holds sizes if it holds integers, and otherwise scales."""
     if amounts:
         given = tuple(context.folder.contents(amounts).ravel().tolist())
         scales, sizes = ((), given) if amounts.type.is_integer else (given, ())
-    transformation = chosen("coordinate_transformation_mode", coordinate_transformation_mode, get_args(Transformation))
+    transformation = one_of("coordinate_transformation_mode", coordinate_transformation_mode, get_args(Transformation))
     filters = {"nearest": None, "linear": Filter(), "cubic": Filter(cubic_coeff_a)}
-    filter = filters[chosen("mode", mode, tuple(filters))]
-    rounding = chosen("nearest_mode", nearest_mode, get_args(Rounding))
+    filter = filters[one_of("mode", mode, tuple(filters))]
+    rounding = one_of("nearest_mode", nearest_mode, get_args(Rounding))
     return resize(x, scales, sizes, transformation=transformation, filter=filter, rounding=rounding)
 
 
@@ -92,7 +92,7 @@ def roialign(
     rois: Value,
     batch_indices: Value,
     *,
-    context: Context,
+    context: BuildContext,
     coordinate_transformation_mode: str = "half_pixel",
     mode: ops.PoolingMode = ops.PoolingMode.average,
     output_height: int = 1,
@@ -100,8 +100,8 @@ def roialign(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    chosen("coordinate_transformation_mode", coordinate_transformation_mode, ("half_pixel", "output_half_pixel"))
-    chosen("mode", mode.name, ("average", "max"))
+    one_of("coordinate_transformation_mode", coordinate_transformation_mode, ("half_pixel", "output_half_pixel"))
+    one_of("mode", mode.name, ("average", "max"))
     centred = coordinate_transformation_mode == "half_pixel"
     pooling = RoiPooling(output_height, output_width, sampling_ratio, spatial_scale, centred, mode.name == "max")
     return roi_align(x, rois, batch_indices, pooling, context.folder)
@@ -125,7 +125,7 @@ def unpack_int4(x: Value, *, axis: int = -1) -> Value:
 
 
 def _past_lengths(x: Value, lengths: Value) -> Value | None:
-    """Where each sequence of `[batch, heads, sequence, size]` goes on from. Only a single token has a past."""
+    """The past length of each sequence of `[batch, heads, sequence, size]`. Only a single token has a past."""
     require_lens("the input", x, ("batch", "heads", "sequence", "head size"))
     return flattened(lengths).convert(ElementType.I64) if x.lens[2] == 1 else None
 
@@ -141,15 +141,17 @@ def gqa_rotary_embedding(
     kv_num_heads: int = 1,
     interleaved: bool = False,
 ) -> Value:
-    """Turns the heads of the queries and the keys, and leaves those of the values."""
-    past, turned = _past_lengths(qkv, lengths), num_heads + kv_num_heads
-    require(qkv.lens[1] == turned + kv_num_heads, f"{list(qkv.lens)} must have {turned + kv_num_heads} heads")
-    places = unsqueeze(past, 1) if past else unsqueeze(iota(qkv.lens[2]), 0)
-    heads = apply_rotary(qkv.slice(1, 0, turned), *cos_sin_at(cos_cache, sin_cache, places), interleaved=interleaved)
-    return concat([heads, qkv.slice(1, turned, qkv.lens[1])], 1)
+    """Rotates the heads of the queries and the keys, and leaves those of the values."""
+    past, rotated = _past_lengths(qkv, lengths), num_heads + kv_num_heads
+    require(qkv.lens[1] == rotated + kv_num_heads, f"{list(qkv.lens)} must have {rotated + kv_num_heads} heads")
+    position_ids = unsqueeze(past, 1) if past else unsqueeze(iota(qkv.lens[2]), 0)
+    heads = apply_rotary(
+        qkv.slice(1, 0, rotated), *cos_sin_at(cos_cache, sin_cache, position_ids), interleaved=interleaved
+    )
+    return concat([heads, qkv.slice(1, rotated, qkv.lens[1])], 1)
 
 
 @composite("concat_past_present")
 def concat_past_present(present: Value, lengths: Value, past: Value, *, kv_num_heads: int = 0) -> Value:
-    """The cache with the new tokens in it. Unlike MIGraphX's, it leaves `past` as it was."""
+    """The KV cache with the new tokens in it. Unlike MIGraphX's, it leaves `past` as it was."""
     return tensor_scatter(past, present, _past_lengths(present, lengths))

@@ -1,4 +1,4 @@
-"""MIGraphX's macros. Most are the ONNX operator of that meaning, under other names."""
+"""MIGraphX's macros. Most are a builder under other names."""
 
 from collections.abc import Callable
 from typing import get_args
@@ -10,7 +10,7 @@ from nibble.builders.convolution import AutoPad, conv
 from nibble.builders.einsum import einsum
 from nibble.builders.integer import conv_integer
 from nibble.builders.rotary import apply_rotary, cos_sin_at
-from nibble.frontends.migraphx.composites.layers import both_ends, chosen
+from nibble.frontends.migraphx.composites.layers import both_ends, one_of
 from nibble.frontends.migraphx.operators import macro
 from nibble.graph import OPERATORS, ElementType, Value, ops
 from nibble.graph.value import broadcast
@@ -21,7 +21,7 @@ _BROADCASTING = "add sub mul div pow prelu sqdiff logical_and logical_or logical
 def _register_broadcasting(name: str) -> None:
     @macro(name)
     def binary(a: Value, b: Value, *, broadcasted_axis: int | None = None) -> Value:
-        """The operand of lower rank starts at `broadcasted_axis`, or else ends where the other does."""
+        """Broadcasts and applies. The operand of lower rank starts at `broadcasted_axis`, or ends with the other."""
         if broadcasted_axis is not None:
             lens = max(a.lens, b.lens, key=len)
             a, b = (x if x.lens == lens else ops.Broadcast(broadcasted_axis, lens)(x) for x in (a, b))
@@ -78,7 +78,7 @@ def _register_convolution(name: str, build: Callable[..., Value], most: int) -> 
     ) -> Value:
         require(len(optional) <= most, f"takes at most {2 + most} inputs, not {2 + len(optional)}")
         auto_pad = padding_mode.name if padding_mode else auto_pad
-        auto_pad = chosen("auto_pad", auto_pad.upper(), get_args(AutoPad))
+        auto_pad = one_of("auto_pad", auto_pad.upper(), get_args(AutoPad))
         pads = () if auto_pad.startswith("SAME") else both_ends(paddings, x.rank - 2)
         return build(
             x, filters, *optional, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides
@@ -101,7 +101,7 @@ def gelu_erf(x: Value) -> Value:
 
 @macro("gelu_tanh")
 def gelu_tanh(x: Value, *, fast: bool = False) -> Value:
-    """`fast` only rounds the constants, and is not needed."""
+    """GELU by its tanh approximation. `fast` only rounds the constants, and is not needed."""
     return activations.gelu(x, approximate="tanh")
 
 
@@ -147,7 +147,7 @@ def tile(x: Value, *, repeats: Ints = ()) -> Value:
 def rotary_embedding(
     x: Value, position_ids: Value, cos_cache: Value, sin_cache: Value, *, interleaved: bool = False
 ) -> Value:
-    """`position_ids` holds the position of every token, or of each sequence's first."""
+    """Applies RoPE. `position_ids` holds the position of every token, or of each sequence's first."""
     require_lens("the input", x, ("batch", "heads", "sequence", "head size"))
     batch, _, length, _ = x.lens
     if position_ids.shape.elements == batch * length:

@@ -30,7 +30,7 @@ def _last_states(layer: Value) -> list[Value]:
 
 
 def _completed(given: Functions, default: Functions, direction: RnnDirection) -> Functions:
-    """A list that is too short for one direction repeats its last function, and both directions then use it."""
+    """The activations of all directions. A list too short for one direction repeats its last, and both use it."""
     count, directions = len(default), 2 if direction is RnnDirection.bidirectional else 1
     if len(given) <= count:
         return ((given + given[-1:] * count)[:count] or default) * directions
@@ -130,7 +130,7 @@ def _lengths(x: Value, lengths: Value, batch_axis: int) -> Value:
 
 
 def _runs_backwards(states: Value, direction: RnnDirection) -> Value:
-    """For each direction of `[step, direction, batch, size]`."""
+    """Whether each direction of `[step, direction, batch, size]` runs backwards."""
     require_lens("the states", states, ("steps", "directions", "batch", "size"))
     return less(-1 if direction is RnnDirection.reverse else 0, positions(states.lens, 1))
 

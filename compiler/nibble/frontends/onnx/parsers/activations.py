@@ -1,4 +1,4 @@
-"""Activation functions and the softmax family. One of several steps computes in f32 and rounds once."""
+"""Activation functions and the softmax family."""
 
 from collections.abc import Callable
 
@@ -55,7 +55,7 @@ def hardmax(x: Value, *, axis: int = -1) -> Value:
 
 
 def over_trailing_axes(function: Callable[[Value], Value]) -> Callable[..., Value]:
-    """Before opset 13, these treat every axis from `axis` onward as one."""
+    """The parser of `function` before opset 13, which treats every axis from `axis` onward as one."""
 
     def parse(x: Value, *, axis: int = 1) -> Value:
         axis = x.shape.axis(axis)

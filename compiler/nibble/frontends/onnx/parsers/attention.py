@@ -41,7 +41,7 @@ def attention(
     softcap: float = 0.0,
     softmax_precision: int = TensorProto.FLOAT,
 ) -> tuple[Value, ...]:
-    """A query that may see no key gives zeros. The softmax is in f32, or in f64 for f64 data, whatever is asked."""
+    """Attention in which a fully masked query gives zeros. The softmax is in f32, or f64 for f64, whatever is asked."""
     q, k, v = _in_heads("Q", query, q_num_heads), _in_heads("K", key, kv_num_heads), _in_heads("V", value, kv_num_heads)
     check_past(past_key, past_value, k, v)
     require(not (past_key and nonpad_kv_seqlen), "nonpad_kv_seqlen cannot go with past_key")
@@ -82,6 +82,6 @@ def _in_heads(name: str, x: Value, heads: int) -> Value:
 
 
 def _additive(mask: Value, keys: int) -> Value:
-    """A mask that is too short hides the keys past its end."""
+    """`attn_mask` as a bias. A mask that is too short masks out the keys past its end."""
     require(mask.rank and mask.lens[-1] <= keys, f"attn_mask {list(mask.lens)} does not fit {keys} keys")
     return additive_mask(mask).pad_end(-1, keys - mask.lens[-1], -inf)

@@ -49,14 +49,14 @@ def bit_cast(x: Value, *, to: int) -> Value:
 
 
 def _to_narrow_integer(x: Value, code: int) -> Value:
-    """Integers wrap. The standard leaves a float out of range undefined; here it wraps too."""
+    """Casts to a 2-bit or 4-bit integer, wrapping. The standard leaves a float out of range undefined; it wraps too."""
     low, high = limits(code)
     whole = x.convert(ElementType.I64)
     return ops.BitwiseAnd()(whole - low, whole.filled(high - low)) + low
 
 
 def _to_power_of_two(x: Value, saturate: bool, round_mode: RoundMode) -> Value:
-    """Rounds by adding to the fraction bits, so that they carry into the exponent, which is the E8M0 code."""
+    """Casts to E8M0. It rounds by adding to the fraction bits, which carry into the exponent, the E8M0 code."""
     one = 1 << F32_FRACTION_BITS
     bits = ops.BitCast(ElementType.U32)(ops.Abs()(x))
     nudge = bits.filled({"down": 0, "nearest": one // 2, "up": one - 1}[round_mode])

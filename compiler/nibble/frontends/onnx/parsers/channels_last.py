@@ -19,11 +19,11 @@ NHWC_DOMAIN = "com.ms.internal.nhwc"
 
 
 def channels_last(function: Callable[..., Any], *images: int) -> Callable[..., Value]:
-    """`function` for NHWC data: its first input, the inputs at the places `images`, and its first output."""
+    """`function` for NHWC data: its first input, the inputs at the positions `images`, and its first output."""
 
     @wraps(function)
     def parse(*inputs: Any, **attributes: Any) -> Value:
-        moved = (move_axis(x, -1, 1) if x and place in (0, *images) else x for place, x in enumerate(inputs))
+        moved = (move_axis(x, -1, 1) if x and position in (0, *images) else x for position, x in enumerate(inputs))
         y = function(*moved, **attributes)
         return move_axis(y[0] if isinstance(y, tuple) else y, 1, -1)
 

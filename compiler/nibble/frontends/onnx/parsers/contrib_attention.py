@@ -45,7 +45,10 @@ class Masking:
 
 
 def _hidden_keys(mask: Value, batch: int, queries: int, keys: int) -> Value | None:
-    """A mask of rank 1 holds each sequence's end, and then its start if it is twice as long. The others hold flags."""
+    """The keys that `mask` hides.
+
+    A mask of rank 1 holds each sequence's end, and then its start if it is twice as long. The others hold flags.
+    """
     require(mask.type.is_integer, f"the mask must hold integers, not {mask.type}")
     if keys > 1 and mask.lens in ((1, 1), (batch, 1)):
         return None  # ONNX Runtime's placeholder for no mask.
@@ -83,7 +86,7 @@ def _written(cache: Value, new: Value, start: int) -> Value:
 def _self_attention(
     projected: Value, sizes: Ints, heads: int, past: Value | None, length: int | None, masking: Masking, scale: float
 ) -> tuple[Value, ...]:
-    """`projected` has the queries, keys and values side by side. Past and present stack the keys on the values."""
+    """Attention on a packed QKV projection. The past and the present stack the keys on the values."""
     width = projected.lens[2]
     sizes = sizes or (width // 3,) * 3
     fit = len(sizes) == 3 and sizes[0] == sizes[1] and min(sizes) > 0 and sum(sizes) == width

@@ -49,7 +49,7 @@ def scan(
 def batched_scan(
     sequence_lens: Ints = (), *inputs: Value, node: Node, body: Graph, num_scan_inputs: int, directions: Ints = ()
 ) -> list[Value]:
-    """In opset 8 every tensor has a batch axis in front. The outputs of a shorter sequence are padded with zeros."""
+    """Scan at opset 8, where every tensor has a leading batch axis. A shorter sequence's outputs are zero-padded."""
     carried = len(inputs) - num_scan_inputs
     batch, longest = inputs[-1].lens[:2]
     samples: list[list[Item]] = []

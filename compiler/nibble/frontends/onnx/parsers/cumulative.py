@@ -32,7 +32,7 @@ def _log_add_exp(a: Value, b: Value) -> Value:
 
 
 def _running(combine: Callable[[Value, Value], Value], neutral: float, x: Value, axis: int, backwards: bool) -> Value:
-    """Each step doubles the run of elements that a result covers."""
+    """An inclusive scan in logarithmic steps, each of which doubles the run of elements that a result covers."""
     for step in range(max(x.lens[axis] - 1, 0).bit_length()):
         x = combine(x, _shifted(x, axis, 1 << step, backwards, neutral))
     return x

@@ -36,14 +36,16 @@ def deformable_convolution(
     rank, ones = len(window), (1,) * len(window)
     plain = ops.Convolution(pads or (0,) * 2 * rank, strides or ones, dilations or ones, group)
     result = plain(x, filters).lens
-    places = result[2:]
-    wanted = (batch, offset_group * prod(window) * rank, *places)
+    output_lens = result[2:]
+    wanted = (batch, offset_group * prod(window) * rank, *output_lens)
     require(offset.lens == wanted, f"the offsets must have lengths {list(wanted)}, not {list(offset.lens)}")
 
-    taps = (batch, offset_group, 1, prod(window) * prod(places))
-    shifts = at_least_f32(offset).reshape((batch, offset_group, *window, rank, *places))
+    taps = (batch, offset_group, 1, prod(window) * prod(output_lens))
+    shifts = at_least_f32(offset).reshape((batch, offset_group, *window, rank, *output_lens))
     coordinates = [
-        (pick(shifts, 2 + rank, axis) + _tap_positions(plain, window + places, axis).convert(shifts.type)).reshape(taps)
+        (pick(shifts, 2 + rank, axis) + _tap_positions(plain, window + output_lens, axis).convert(shifts.type)).reshape(
+            taps
+        )
         for axis in range(rank)
     ]
     samples = _interpolate(
@@ -52,14 +54,14 @@ def deformable_convolution(
     if mask:
         samples *= at_least_f32(mask).reshape(taps)
     depth = prod(filters.lens[1:])
-    patches = samples.convert(x.type).reshape((batch, group, depth, prod(places)))
+    patches = samples.convert(x.type).reshape((batch, group, depth, prod(output_lens)))
     return add_bias(matmul(filters.reshape((group, result[1] // group, depth)), patches).reshape(result), bias)
 
 
 def _tap_positions(plain: ops.Convolution, lens: Ints, axis: int) -> Value:
-    """Where on `axis` an ordinary convolution reads, for `lens` of `[window..., places...]`."""
-    tap, place = positions(lens, axis), positions(lens, len(lens) // 2 + axis)
-    return tap * plain.dilation[axis] + place * plain.stride[axis] - plain.padding[axis]
+    """Where on `axis` an ordinary convolution reads, for `lens` of `[window..., outputs...]`."""
+    tap, output = positions(lens, axis), positions(lens, len(lens) // 2 + axis)
+    return tap * plain.dilation[axis] + output * plain.stride[axis] - plain.padding[axis]
 
 
 def _interpolate(x: Value, coordinates: list[Value]) -> Value:
@@ -77,6 +79,6 @@ def _interpolate(x: Value, coordinates: list[Value]) -> Value:
 def _neighbours(coordinate: Value, length: int) -> Iterator[tuple[Value, Value, Value]]:
     """The index on each side of `coordinate`, its weight, and whether it is inside the image."""
     below = ops.Floor()(coordinate)
-    for place, weight in ((below, 1 - (coordinate - below)), (below + 1, coordinate - below)):
-        inside = both(less(-1, place), less(place, length))
-        yield clamp(place.convert(ElementType.I64), 0, length - 1), where(inside, weight, 0), inside
+    for pixel, weight in ((below, 1 - (coordinate - below)), (below + 1, coordinate - below)):
+        inside = both(less(-1, pixel), less(pixel, length))
+        yield clamp(pixel.convert(ElementType.I64), 0, length - 1), where(inside, weight, 0), inside

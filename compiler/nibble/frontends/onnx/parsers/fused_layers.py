@@ -75,7 +75,7 @@ def clamped_swiglu(
     limit: float = 0.0,
     round_activation: bool = False,
 ) -> Value:
-    """Without `up`, the last axis of `gate` holds the gate and then the linear half. Only a positive limit clamps."""
+    """SwiGLU, clamped if `limit` is positive. Without `up`, the last axis of `gate` holds the gate, then `up`."""
     type = gate.type
     if up is None:
         require(gate.rank and gate.lens[-1] % 2 == 0, f"the last axis of {list(gate.lens)} must have an even length")
@@ -91,7 +91,7 @@ def clamped_swiglu(
 
 @parses_contrib("ScaledSiLU")
 def scaled_silu(x: Value, scale: Value | None = None, *, alpha: float = 1.0) -> Value:
-    """`scale` overrides `alpha`. The operator is defined to round each step to the type of `x`."""
+    """SiLU of `x` times `scale`, or else `alpha`. The operator is defined to round each step to the type of `x`."""
     require_lens("the scale", scale, (), (1,))
     wide = _wide_sum(x)
     scaled = (wide * (scale.reshape(()).convert(wide.type) if scale else alpha)).convert(x.type)
@@ -163,7 +163,7 @@ def skip_layer_normalization(
 def skip_simplified_layer_normalization(
     x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Value, ...]:
-    """The mean that this norm takes off, its second output, is zero."""
+    """A residual add and an RMS norm. The mean that this norm takes off, its second output, is zero."""
     total = _skip_sum(x, skip, gamma, bias)
     y, inverse = simplified_layer_normalization(total, at_least_f32(gamma), epsilon=epsilon)
     return y.convert(x.type), inverse.filled(0), inverse, total.convert(x.type)
@@ -174,7 +174,7 @@ def embed_layer_normalization(
     input_ids: Value,
     segment_ids: Value | None,
     words: Value,
-    places: Value,
+    position_embedding: Value,
     segments: Value | None,
     gamma: Value,
     beta: Value,
@@ -184,20 +184,23 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: Literal[0, 1] = 1,
 ) -> tuple[Value, ...]:
-    """The second output counts the words that `mask` keeps in each sequence."""
+    """BERT's embeddings and their layer norm. The second output counts the tokens that `mask` keeps in a sequence."""
     require_lens("input_ids", input_ids, ("batch", "sequence"))
     batch, length = input_ids.lens
     require_lens("segment_ids", segment_ids, input_ids.lens)
     require_lens("the mask", mask, input_ids.lens)
     require_lens("position_ids", position_ids, input_ids.lens, (1, length))
     require_lens("gamma", gamma, ("hidden",))
-    for table in (words, places, segments):
+    for table in (words, position_embedding, segments):
         require_lens("an embedding", table, ("rows", *gamma.lens))
     require((segment_ids is None) == (segments is None), "segment_ids and segment_embedding must come together")
-    require(position_ids or length <= places.lens[0], f"{length} words are past the {places.lens[0]} positions")
+    require(
+        position_ids or length <= position_embedding.lens[0],
+        f"{length} words are past the {position_embedding.lens[0]} positions",
+    )
 
     segment = take(segments, segment_ids) if segments and segment_ids else None
-    total = _wide_sum(take(words, input_ids), take(places, position_ids or iota(length)), segment)
+    total = _wide_sum(take(words, input_ids), take(position_embedding, position_ids or iota(length)), segment)
     y, _, _ = layer_normalization(total, gamma, beta, epsilon=epsilon)
     kept = equal(mask, 1).convert(ElementType.I32) if mask else full((batch, 1), 0, ElementType.I32)
     return y.convert(words.type), squeeze(reduce_sum(kept, (1,)), 1), total.convert(words.type)
@@ -214,7 +217,7 @@ def group_norm(
     channels_last: bool = True,
     epsilon: float = 1e-5,
 ) -> Value:
-    """Activation 1 is SiLU."""
+    """Group normalisation, followed by SiLU if `activation` is 1."""
     axis = -1 if channels_last else 1
     y = group_normalization(move_axis(_wide_sum(x), axis, 1), gamma, beta, num_groups=groups, epsilon=epsilon)
     return move_axis(swish(y) if activation else y, 1, axis).convert(x.type)

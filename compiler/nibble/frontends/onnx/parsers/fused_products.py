@@ -64,7 +64,7 @@ def activate(x: Value, activation: ActivationName, **given: float | None) -> Val
 
 
 def _named(activation: ActivationName, numbers: Floats) -> dict[str, float]:
-    """A convolution lists its activation's parameters in order. Only Gelu's, which asks for tanh, may be left out."""
+    """Names a convolution's `activation_params`, which come in order. Only Gelu's, which asks for tanh, is optional."""
     names = _ACTIVATIONS[activation.lower()][1] if activation else ()
     fits = not names or len(numbers) == len(names) or (activation == "Gelu" and not numbers)
     require(fits, f"the activation {activation} needs {len(names)} activation_params, not {len(numbers)}")

@@ -48,9 +48,9 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: Literal["NONE"] = "NONE",
 ) -> tuple[Value, ...]:
-    """`seqlens_k` is each sequence's last place. The present is as long as the past or the longest sequence.
+    """Attention over a KV cache as long as the past or the longest sequence. `seqlens_k` holds each last position.
 
-    With an empty key and value, the past is another layer's present, and already holds the places of the queries.
+    With an empty key and value, the past is another layer's present, and already holds the positions of the queries.
     """
     require(not (k_scale or v_scale), "a quantised cache is not supported")
     require(not query_seqlens, "the input query_seqlens is not supported")
@@ -70,14 +70,14 @@ def group_query_attention(
 
     q, k = _normalized(q, q_norm_weight, qk_norm_epsilon), _normalized(k, k_norm_weight, qk_norm_epsilon)
     if do_rotary:
-        places = _positions(position_ids, queries.reshape((batch, length)), length == total_sequence_length)
-        cos, sin = _angles(cos_cache, sin_cache, places)
+        token_positions = _positions(position_ids, queries.reshape((batch, length)), length == total_sequence_length)
+        cos, sin = _angles(cos_cache, sin_cache, token_positions)
         q = apply_rotary(q, cos, sin, interleaved=rotary_interleaved)
         k = k if is_borrowed else apply_rotary(k, cos, sin, interleaved=rotary_interleaved)
     start = last + 1 if is_borrowed else first
     k, v = _present(past_key, k, start, capacity), _present(past_value, v, start, capacity)
 
-    before = max(local_window_size - 1, -1)  # The window counts the query's own place.
+    before = max(local_window_size - 1, -1)  # The window counts the query's own position.
     mask = window_mask(
         minimum(queries, last), keys, mask_out(less(last, keys)), before=before, after=0 if causal else -1
     )
@@ -88,7 +88,7 @@ def group_query_attention(
 
 
 def _unpacked(query: Value, key: Value | None, value: Value | None, heads: int, kv_heads: int) -> list[Value]:
-    """Without a key and a value, the query has all three side by side."""
+    """The queries, keys and values in heads. Without a key and a value, the query has all three side by side."""
     require_lens("the query", query, ("batch", "sequence", "hidden"))
     require(min(heads, kv_heads) > 0, f"num_heads={heads} and kv_num_heads={kv_heads} must be positive")
     if key is None or value is None:
@@ -106,21 +106,21 @@ def _normalized(x: Value, weight: Value | None, epsilon: float) -> Value:
 
 
 def _positions(given: Value | None, default: Value, is_first_prompt: bool) -> Value:
-    """A first prompt counts on from the very first of the given positions, and reads none of the others."""
+    """The rotary positions. A first prompt counts on from the first of those given, and reads none of the others."""
     if given and is_first_prompt:
         return default + flattened(given).slice(0, 0, 1).convert(default.type)
     require_lens("position_ids", given, default.lens)
     return given or default
 
 
-def _angles(cos_cache: Value | None, sin_cache: Value | None, places: Value) -> tuple[Value, Value]:
+def _angles(cos_cache: Value | None, sin_cache: Value | None, token_positions: Value) -> tuple[Value, Value]:
     require(cos_cache and sin_cache, "do_rotary needs cos_cache and sin_cache")
     assert cos_cache and sin_cache
-    return cos_sin_at(cos_cache, sin_cache, places)
+    return cos_sin_at(cos_cache, sin_cache, token_positions)
 
 
 def _present(past: Value | None, new: Value, first: Value, capacity: int) -> Value:
-    """Each sequence's past up to its place `first`, then `new`, then zeros."""
+    """The updated KV cache: each sequence's past up to its position `first`, then `new`, then zeros."""
     count = new.lens[2]
     source = query_positions(capacity, -first)
     lens = new.shape.with_length(2, capacity).lens

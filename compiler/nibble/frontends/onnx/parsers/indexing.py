@@ -1,4 +1,4 @@
-"""Operators that read at places given by data. Each becomes one gather."""
+"""Operators that read at indices given by data. Each becomes one gather."""
 
 from typing import Literal
 

@@ -29,13 +29,13 @@ def _per_column(parameter: Value, b: Value) -> Value:
 
 
 def _scales(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
-    """What one unit of the integer product of `a` and `b` is worth."""
+    """The scale of the integer product of `a` and `b`."""
     rows = _per_row(a_scale, a) if b.rank > 1 else per_tensor(a_scale)
     return at_least_f32(rows) * at_least_f32(_per_column(b_scale, b))
 
 
 def _requantized(total: Value, unit: Value, scale: Value, zero_point: Value) -> Value:
-    """The scales are combined first, as integer hardware has them, which settles how ties round."""
+    """Requantises an i32 sum. The scales are combined first, as in integer hardware, which settles how ties round."""
     steps = total.convert(unit.type) * (unit / at_least_f32(per_tensor(scale)))
     return quantize(steps, full((), 1, steps.type), per_tensor(zero_point))
 
@@ -61,7 +61,7 @@ def matmul_integer_to_float(
     b_zero_point: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    """The scales broadcast over the product."""
+    """An integer matrix product times the two scales, which broadcast over it."""
     require_lens("the bias", bias, b.lens[-1:])
     unit, total = at_least_f32(a_scale) * at_least_f32(b_scale), matmul_integer(a, b, a_zero_point, b_zero_point)
     y = total.convert(unit.type) * (unit.reshape(()) if unit.shape.elements == 1 else unit).broadcast_to(total.lens)

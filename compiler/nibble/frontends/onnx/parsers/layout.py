@@ -1,4 +1,4 @@
-"""Operators that rearrange, cut, join and pad tensors, at places known at import."""
+"""Operators that rearrange, cut, join and pad tensors, at positions known at import."""
 
 from typing import Literal
 
@@ -77,7 +77,7 @@ def pad(
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
     value: float = 0.0,
 ) -> Value:
-    """A negative count removes elements, before any are added."""
+    """Pads `x`. A negative count removes elements, before any are added."""
     axes = x.shape.axes(range(x.rank) if axes is None else axes)
     require(len(pads) == 2 * len(axes), f"pads {list(pads)} must be two counts for each of {len(axes)} axes")
     added = [0] * 2 * x.rank
@@ -98,7 +98,7 @@ def pad(
 
 
 def _pad_with(x: Value, op: ops.Pad, fill: Value, node: Node) -> Value:
-    """The operator's own value is a float, so it serves only for a constant that a float holds exactly."""
+    """Pads with `fill`. The operator's own value is a float, so serves only for a constant that one holds exactly."""
     if node.is_constant(fill) and float(number := node.contents(fill).item()) == number:
         return op.replace(value=float(number))(x)
     return where(op.replace(value=0.0)(basic.full(x.lens, True, ElementType.BOOL)), op(x), fill)
@@ -107,8 +107,8 @@ def _pad_with(x: Value, op: ops.Pad, fill: Value, node: Node) -> Value:
 def _pad_by_wrapping(x: Value, widths: list[tuple[int, int]]) -> Value:
     for axis, (before, after) in enumerate(widths):
         if before or after:
-            places = iota(before + x.lens[axis] + after) - before
-            x = ops.Gather(axis)(x, ops.Mod()(places, places.filled(x.lens[axis])))
+            indices = iota(before + x.lens[axis] + after) - before
+            x = ops.Gather(axis)(x, ops.Mod()(indices, indices.filled(x.lens[axis])))
     return x
 
 

@@ -10,7 +10,7 @@ from nibble.builders.reductions import reduce_sum
 from nibble.frontends.onnx.parser import parses
 from nibble.graph import ElementType, Value, ops
 
-Reduction = Literal["none", "sum", "mean"]
+LossReduction = Literal["none", "sum", "mean"]
 
 
 @parses("NegativeLogLikelihoodLoss")
@@ -20,9 +20,9 @@ def negative_log_likelihood(
     weights: Value | None = None,
     *,
     ignore_index: int | None = None,
-    reduction: Reduction = "mean",
+    reduction: LossReduction = "mean",
 ) -> Value:
-    """The mean is weighted, and leaves the ignored labels out."""
+    """The negative log-likelihood loss. Its mean is weighted, and leaves the ignored labels out."""
     require(x.rank >= 2 and x.type.is_float, f"takes floats of [N, C, ...], not {x.type} of {list(x.lens)}")
     require(labels.type.is_integer, f"labels must be integers, not {labels.type}")
     require_lens("the labels", labels, (x.lens[0], *x.lens[2:]))
@@ -50,7 +50,7 @@ def softmax_cross_entropy(
     weights: Value | None = None,
     *,
     ignore_index: int | None = None,
-    reduction: Reduction = "mean",
+    reduction: LossReduction = "mean",
 ) -> tuple[Value, Value]:
     logarithms = _log_probabilities(at_least_f32(scores))
     loss = negative_log_likelihood(logarithms, labels, weights, ignore_index=ignore_index, reduction=reduction)
@@ -58,7 +58,7 @@ def softmax_cross_entropy(
 
 
 def _log_probabilities(scores: Value) -> Value:
-    """The largest score's weight of 1 is kept out of the sum, in which the loss of a sure prediction would vanish."""
+    """Log-softmax along axis 1. The largest weight, 1, is kept out of the sum, in which a tiny loss would vanish."""
     shifted = scores - ops.ReduceMax((1,))(scores)
     is_largest = equal(shifted, 0)
     ties = ops.ReduceSum((1,))(is_largest.convert(scores.type)) - 1

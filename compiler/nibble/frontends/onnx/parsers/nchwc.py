@@ -26,20 +26,20 @@ def _block_count(channels: int, block: int) -> int:
 
 
 def to_blocked(x: Value, block: int) -> Value:
-    """NCHW as NCHWc."""
+    """Reorders NCHW to NCHWc."""
     batch, channels, height, width = x.lens
     return move_axis(x.reshape((batch, _block_count(channels, block), block, height, width)), 2, -1).reshape(x.lens)
 
 
 def from_blocked(x: Value, block: int) -> Value:
-    """NCHWc as NCHW."""
+    """Reorders NCHWc to NCHW."""
     require_lens("a blocked tensor", x, ("N", "C", "H", "W"))
     batch, channels, height, width = x.lens
     return move_axis(x.reshape((batch, _block_count(channels, block), height, width, block)), -1, 2).reshape(x.lens)
 
 
 def _standard_filters(filters: Value, block: int) -> Value:
-    """From the order `[O / block, I / block, H, W, i, o]`. Fewer input channels than a block are not blocked."""
+    """Reorders `[O / block, I / block, H, W, i, o]` to OIHW. Fewer input channels than a block are not blocked."""
     require_lens("the filters", filters, ("O", "I", "H", "W"))
     outputs, inputs, height, width = filters.lens
     inner = block if inputs >= block else 1
@@ -79,7 +79,7 @@ def blocked_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    """An input with fewer channels than a block, such as an RGB image, is not blocked."""
+    """An NCHWc convolution. An input with fewer channels than a block, such as an RGB image, is not blocked."""
     require_lens("the input", x, ("N", "C", "H", "W"))
     block = block_size(node.model)
     y = fused_conv(
@@ -112,7 +112,7 @@ def blocked_max_pool(
     storage_order: bool = False,
     strides: Ints = (),
 ) -> Value:
-    """`storage_order` is for the output of indices, which this operator lacks."""
+    """NCHWc max pooling. `storage_order` is for the output of indices, which this operator lacks."""
     op = pooling(ops.PoolingMode.max, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     block = block_size(node.model)
     return to_blocked(op(from_blocked(x, block)), block)
@@ -146,7 +146,7 @@ def blocked_average_pool(
 
 @parses_nchwc("GlobalAveragePool")
 def blocked_global_average_pool(x: Value, *, node: Node) -> Value:
-    """With one pixel, the blocked order is the plain one."""
+    """NCHWc global pooling. The result has one pixel, so its blocked order is the plain one."""
     return global_average_pool(from_blocked(x, block_size(node.model)))
 
 

@@ -57,7 +57,7 @@ def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: floa
 def group_normalization(
     x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = TensorProto.FLOAT
 ) -> Value:
-    """Opset 18 has a scale and a bias for each group, and opset 21 for each channel. Their length tells which."""
+    """Group normalisation. Opset 18 has a scale and bias per group, and 21 per channel; their length tells which."""
     wide = _stashed(x, stash_type)
     return normalization.group_norm(wide, scale, bias, groups=num_groups, epsilon=epsilon).convert(x.type)
 
@@ -76,7 +76,7 @@ def batch_normalization(
     spatial: bool = True,
     training_mode: bool = False,
 ) -> tuple[Value, ...]:
-    """Without `spatial`, which went in opset 9, the parameters have a value for each element of a sample."""
+    """Batch normalisation. Without `spatial`, gone in opset 9, the parameters are per element of a sample."""
     wide = for_statistics(x)
     gain, shift, centre, spread = (
         per_channel(parameter, wide) if spatial else parameter.convert(wide.type)

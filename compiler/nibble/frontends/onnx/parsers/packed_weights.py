@@ -69,7 +69,7 @@ def matmul_n_bits(
     bits: Literal[2, 4, 8] = 4,
     weight_prepacked: Literal[0] = 0,
 ) -> Value:
-    """`accuracy_level` allows less precision, and is not used. `g_idx` names the block of each place along K."""
+    """A product with block-quantised weights. `g_idx` gives the block of each k; `accuracy_level` is not used."""
     check_block_size(block_size)
     blocks = -(-K // block_size)
     require_lens("B", b, (N, blocks, block_size * bits // 8))
@@ -90,7 +90,7 @@ def matmul_n_bits(
 
 
 def _zero_points(given: Value, rows: int, blocks: int, bits: int) -> Value:
-    """They come as floats, or packed like the weights, with each row starting a new byte."""
+    """The zero points, which come as floats, or packed like the weights with each row starting a new byte."""
     width = blocks if given.type.is_float else -(-blocks * bits // 8)
     require_lens("zero_points", given, (rows, width), (rows * width,))
     return given if given.type.is_float else unpack_fields(given.reshape((rows, width)), bits).slice(1, 0, blocks)
@@ -109,7 +109,7 @@ def matmul_bitsandbytes(
     training_mode: bool = False,
     transB: bool = True,
 ) -> Value:
-    """The `[N, K]` weights are one long row of blocks, with the high half of each byte first."""
+    """A product with bitsandbytes' `[N, K]` weights: one long row of blocks, with the high half of each byte first."""
     check_block_size(block_size)
     count = N * K
     b, absmax = flattened(b), flattened(absmax)

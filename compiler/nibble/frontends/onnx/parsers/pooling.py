@@ -1,4 +1,4 @@
-"""Pooling, and its reverse."""
+"""Pooling over windows and over whole images."""
 
 from math import prod
 
@@ -68,11 +68,11 @@ def max_pool(
 ) -> tuple[Value, ...]:
     op = pooling(ops.PoolingMode.max, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode).normalized(x.shape)
     largest = op(x)
-    return (largest, _places_of(largest, x, op, storage_order)) if node.wants(1) else (largest,)
+    return (largest, _argmax_indices(largest, x, op, storage_order)) if node.wants(1) else (largest,)
 
 
-def _places_of(largest: Value, x: Value, op: ops.Pooling, column_major: bool) -> Value:
-    """For each window, where in the flattened `x` its first largest element is."""
+def _argmax_indices(largest: Value, x: Value, op: ops.Pooling, column_major: bool) -> Value:
+    """For each window, the index in the flattened `x` of its first largest element."""
 
     def windows(data: Value, outside: float) -> Value:
         padded = ops.spatial_pad(op.overhang(x.lens), outside)(ops.spatial_pad(op.padding, outside)(data))
@@ -80,13 +80,13 @@ def _places_of(largest: Value, x: Value, op: ops.Pooling, column_major: bool) ->
 
     spatial = x.lens[2:]
     strides = row_major(x.lens)[:2] + (row_major(spatial[::-1])[::-1] if column_major else row_major(spatial))
-    places = windows(offsets([positions(x.lens, axis) for axis in range(x.rank)], strides).broadcast_to(x.lens), -1)
+    indices = windows(offsets([positions(x.lens, axis) for axis in range(x.rank)], strides).broadcast_to(x.lens), -1)
     data = windows(x, 0)
     is_largest = equal(data, unsqueeze(largest, -1))
     if x.type.is_float:
         is_largest = either(is_largest, ops.IsNan()(data))
-    first = ops.Argmax(-1)(both(is_largest, less(-1, places)).convert(ElementType.U8))
-    return gather_elements(places, first, axis=-1).reshape(largest.lens)
+    first = ops.Argmax(-1)(both(is_largest, less(-1, indices)).convert(ElementType.U8))
+    return gather_elements(indices, first, axis=-1).reshape(largest.lens)
 
 
 def _spatial_axes(x: Value) -> Ints:

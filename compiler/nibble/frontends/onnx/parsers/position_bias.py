@@ -14,7 +14,7 @@ from nibble.graph.value import literal
 def relative_position_bias(
     table: Value, query_length: int, key_length: int, *, max_distance: int, is_bidirectional: bool = False
 ) -> Value:
-    """`[1, heads, queries, keys]`. The table has lengths `[buckets, heads]`, but is stored column by column."""
+    """The bias `[1, heads, queries, keys]`. The table is `[buckets, heads]`, but is stored column by column."""
     require_lens("the table", table, ("buckets", "heads"))
     require(query_length == key_length >= 0, f"{query_length} queries need as many keys, not {key_length}")
     check_computed(query_length * key_length, "a table of buckets")
@@ -28,7 +28,7 @@ def relative_position_bias(
 
 
 def _buckets(distances: Array, count: int, max_distance: int) -> Array:
-    """Half of the buckets hold one distance each, and the rest widen geometrically up to `max_distance`."""
+    """The bucket of each distance. Half hold one distance each, and the rest widen geometrically to `max_distance`."""
     exact = count // 2
     require(0 < exact < max_distance, f"{count} buckets in one direction do not fit max_distance={max_distance}")
     ratios = np.maximum(distances, exact).astype(np.float32) / exact  # In f32, which settles the buckets' edges.

@@ -37,7 +37,7 @@ def gemm(
 
 @parses("Det")
 def determinant(x: Value) -> Value:
-    """Gaussian elimination. Each step takes out the row with the largest first element, which flips the sign if odd."""
+    """Gaussian elimination with partial pivoting. Taking out a pivot row of odd index flips the sign."""
     require(x.rank >= 2 and x.lens[-1] == x.lens[-2], f"the last two axes of {list(x.lens)} must be equally long")
     check_steps(x.lens[-1])
     matrix = at_least_f32(x)

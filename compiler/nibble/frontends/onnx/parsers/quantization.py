@@ -27,7 +27,7 @@ def quantize(
     precision: int = 0,
     saturate: bool = True,
 ) -> Value:
-    """The division is in the type `precision`, which is the scale's unless it is given."""
+    """Quantises `x`, dividing in the type `precision`, which is the scale's unless it is given."""
     code = data_type(zero_point) if zero_point else output_dtype or TensorProto.UINT8
     require(output_dtype in (0, code), f"output_dtype {type_name(output_dtype)} is not the zero point's type")
     type = element_type(code)
@@ -55,7 +55,7 @@ def dequantize(
 
 @parses("DynamicQuantizeLinear")
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
-    """The range always holds 0. If that is all it holds, the scale is 1."""
+    """Quantises to uint8 over the range of `x` and 0. If that holds only 0, the scale is 1."""
     axes = tuple(range(x.rank))
     low, high = minimum(reduce_min(x, axes).reshape(()), 0), maximum(reduce_max(x, axes).reshape(()), 0)
     scale = where(equal(low, high), 1, (high - low) / 255)

@@ -62,8 +62,8 @@ def gather_block_quantized(
     require_lens("zero_points", zero_points, data.shape.with_length(quantize_axis, -(-blocks // fields)).lens)
 
     rows = data.lens[gather_axis]
-    places = wrap_negative(indices, rows)
-    is_inside, places = both(less(-1, places), less(places, rows)), clamp(places, 0, rows - 1)
+    clamped = wrap_negative(indices, rows)
+    is_inside, clamped = both(less(-1, clamped), less(clamped, rows)), clamp(clamped, 0, rows - 1)
 
     def gathered(table: Value, at: Value, packed: bool) -> Value:
         found = take(table, at, gather_axis)
@@ -71,11 +71,11 @@ def gather_block_quantized(
 
     def per_element(table: Value, packed: bool) -> Value:
         if gather_axis == quantize_axis:
-            return gathered(table, places / block_size, packed)
+            return gathered(table, clamped / block_size, packed)
         axis = quantize_axis if quantize_axis < gather_axis else quantize_axis + indices.rank - 1
-        return mx.repeat_blocks(gathered(table, places, packed), axis, length, block_size)
+        return mx.repeat_blocks(gathered(table, clamped, packed), axis, length, block_size)
 
-    codes = gathered(data, places, is_packed)
+    codes = gathered(data, clamped, is_packed)
     offsets = per_element(zero_points, is_packed) if zero_points else codes.filled(1 << bits - 1 if is_packed else 0)
     y = dequantized(codes, per_element(scales, False), offsets)
     return where(is_inside.reshape(indices.lens + (1,) * (data.rank - gather_axis - 1)), y, 0).convert(scales.type)
@@ -99,18 +99,18 @@ def quantized_embed_layer_normalization(
     input_ids: Value,
     segment_ids: Value | None,
     words: Value,
-    places: Value,
+    position_embedding: Value,
     segments: Value | None,
     gamma: Value,
     beta: Value,
     mask: Value | None,
     word_scale: Value,
-    place_scale: Value,
+    position_scale: Value,
     segment_scale: Value | None,
     gamma_scale: Value,
     beta_scale: Value,
     word_zero_point: Value,
-    place_zero_point: Value,
+    position_zero_point: Value,
     segment_zero_point: Value | None,
     gamma_zero_point: Value,
     beta_zero_point: Value,
@@ -126,7 +126,7 @@ def quantized_embed_layer_normalization(
         input_ids,
         segment_ids,
         real(words, word_scale, word_zero_point),
-        real(places, place_scale, place_zero_point),
+        real(position_embedding, position_scale, position_zero_point),
         real(segments, segment_scale, segment_zero_point) if segments and segment_scale else None,
         real(gamma, gamma_scale, gamma_zero_point),
         real(beta, beta_scale, beta_zero_point),

@@ -16,7 +16,7 @@ from nibble.graph.value import literal
 
 
 def _generator(seed: float | None, node: Node, lens: Ints) -> np.random.RandomState:
-    """Without a seed, the node's output name stands in for one, so that two nodes draw different numbers."""
+    """The node's random generator. Without a seed its output's name serves, so that two nodes draw differently."""
     check_computed(prod(lens), "a random tensor")
     return np.random.RandomState(crc32(repr(node.outputs[0]).encode()) if seed is None else int(seed) % (1 << 32))
 
@@ -76,7 +76,7 @@ def bernoulli(chance: Value, *, node: Node, dtype: int | None = None, seed: floa
 def multinomial(
     logits: Value, *, node: Node, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None
 ) -> Value:
-    """A draw picks the class that is as far along as the number of cumulative probabilities below it."""
+    """Samples classes. A draw picks the class whose index is the number of cumulative probabilities below it."""
     require(logits.rank == 2, f"the input must be [batch, classes], not of lengths {list(logits.lens)}")
     require(dtype in (TensorProto.INT32, TensorProto.INT64), f"dtype must be INT32 or INT64, not {type_name(dtype)}")
     batch, classes = logits.lens
@@ -90,7 +90,7 @@ def multinomial(
 def dropout(
     x: Value, ratio: float = 0.5, training_mode: bool = False, *, node: Node, seed: int | None = None
 ) -> tuple[Value, Value]:
-    """Before opset 10 the mask has the type of the data."""
+    """The result of dropout, and its mask, which before opset 10 has the type of the data."""
     if not training_mode or not ratio:
         return x, full(x.lens, 1, ElementType.BOOL if node.opset >= 10 else x.type)
     require(0 < ratio < 1, f"ratio must be at least 0 and below 1, not {ratio}")

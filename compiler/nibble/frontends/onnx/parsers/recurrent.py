@@ -15,7 +15,7 @@ parses("LSTM")(recurrent.lstm)
 
 
 def _quantized_product(name: str, stored: Value, scale: Value, zero_point: Value) -> GateProduct:
-    """Each direction has one scale and zero point, or one for each column."""
+    """The gate product for 8-bit weights. Each direction has one scale and zero point, or one for each column."""
     require_lens(name, stored, ("directions", "input", "gates"))
     directions, _, columns = stored.lens
     require_lens(f"{name}_scale", scale, (directions,), (directions, columns))
@@ -51,7 +51,7 @@ def dynamic_quantize_lstm(
     hidden_size: int | None = None,
     input_forget: bool = False,
 ) -> tuple[Value, ...]:
-    """The input is quantised once, and the hidden state at each step. The weights are the transposes of LSTM's."""
+    """An LSTM that quantises its input once, and its hidden state at each step. Its weights are LSTM's, transposed."""
     products = _quantized_product("W", w, w_scale, w_zero_point), _quantized_product("R", r, r_scale, r_zero_point)
     w, r = w.transpose((0, 2, 1)), r.transpose((0, 2, 1))
     layer = RecurrentLayer(x, w, r, bias, sequence_lens, direction, hidden_size, False, clip, *products)

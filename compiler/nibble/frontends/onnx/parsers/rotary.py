@@ -52,7 +52,7 @@ def contrib_rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Value:
-    """A single position is that of the first token. Without `rotary_embedding_dim`, the caches give the head size."""
+    """RoPE in which a lone position is the first token's. Without `rotary_embedding_dim`, the caches give the size."""
     require(scale == 1, f"scale={scale:g} is not supported; it must be 1")
     require(num_heads or not rotary_embedding_dim, "rotary_embedding_dim needs num_heads")
     require_lens("cos_cache", cos_cache, ("positions", "pairs"))

@@ -1,4 +1,4 @@
-"""Operators that interpolate an image at places given by data: GridSample and RoiAlign, with AffineGrid."""
+"""Operators that interpolate an image at coordinates given by data: GridSample and RoiAlign, with AffineGrid."""
 
 from functools import reduce
 from math import prod
@@ -30,19 +30,19 @@ from nibble.frontends.onnx.parser import Node, parses
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import literal
 
-Padding = Literal["zeros", "border", "reflection"]
+GridPadding = Literal["zeros", "border", "reflection"]
 
 CUBIC_COEFFICIENT = -0.75
 
 
-def _taps(place: Value, mode: str, axis: int) -> tuple[Value, Value]:
-    """The whole places around `place`, and their weights, along its `axis` of length 1."""
+def _taps(coordinate: Value, mode: str, axis: int) -> tuple[Value, Value]:
+    """The pixels around `coordinate`, and their weights, along its `axis` of length 1."""
     if mode == "nearest":
-        return ops.Nearbyint()(place), place.filled(1)
+        return ops.Nearbyint()(coordinate), coordinate.filled(1)
     reach = 2 if mode.endswith("cubic") else 1
-    steps = along(literal(np.arange(1 - reach, 1 + reach), place.type), axis, place.rank)
-    below = ops.Floor()(place)
-    distance, a = ops.Abs()(place - below - steps), CUBIC_COEFFICIENT
+    steps = along(literal(np.arange(1 - reach, 1 + reach), coordinate.type), axis, coordinate.rank)
+    below = ops.Floor()(coordinate)
+    distance, a = ops.Abs()(coordinate - below - steps), CUBIC_COEFFICIENT
     if reach == 1:
         return below + steps, 1 - distance
     near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
@@ -50,9 +50,9 @@ def _taps(place: Value, mode: str, axis: int) -> tuple[Value, Value]:
     return below + steps, where(less(distance, 1), near, far)
 
 
-def _within(places: Value, length: int, padding: Padding, align_corners: bool) -> Value:
-    """The pixel that each whole place reads. A mirror stands on the last pixel if `align_corners`, or else past it."""
-    indices = places.convert(ElementType.I64)
+def _padded_indices(pixels: Value, length: int, padding: GridPadding, align_corners: bool) -> Value:
+    """The index that each pixel reads. A reflection is about the last pixel if `align_corners`, or else past it."""
+    indices = pixels.convert(ElementType.I64)
     if padding != "reflection":
         return clamp(indices, 0, length - 1)
     period = max(2 * (length - align_corners), 1)
@@ -68,9 +68,9 @@ def grid_sample(
     *,
     align_corners: bool = False,
     mode: Literal["nearest", "linear", "cubic", "bilinear", "bicubic"] | None = None,
-    padding_mode: Padding = "zeros",
+    padding_mode: GridPadding = "zeros",
 ) -> Value:
-    """The grid's coordinates run from -1 to 1, and name the last axis first. The default mode is linear."""
+    """Samples `x`, by default linearly, on a grid whose coordinates run from -1 to 1 and name the last axis first."""
     rank = x.rank - 2
     require(rank > 0, f"the input must be [N, C, spatial...], not of lengths {list(x.lens)}")
     require_lens("the grid", grid, (x.lens[0], *("length",) * rank, rank))
@@ -80,11 +80,11 @@ def grid_sample(
     indices, weights, inside = [], [], []
     for axis, length in zip(tap_axes, x.lens[2:], strict=True):
         unit = unsqueeze(pick(at_least_f32(grid), -1, -1 - axis), *tap_axes) + 1
-        place = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
-        places, shares = _taps(place, mode or "linear", axis)
-        indices.append(_within(places, length, padding_mode, align_corners))
+        coordinate = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
+        pixels, shares = _taps(coordinate, mode or "linear", axis)
+        indices.append(_padded_indices(pixels, length, padding_mode, align_corners))
         weights.append(shares)
-        inside.append(both(less(-1, places), less(places, length)))
+        inside.append(both(less(-1, pixels), less(pixels, length)))
     y = gather_pixels(data, along(iota(x.lens[0]), 0, indices[0].rank), indices)
     if padding_mode == "zeros":
         y = where(reduce(both, inside), y, 0)

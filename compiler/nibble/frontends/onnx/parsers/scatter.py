@@ -1,4 +1,4 @@
-"""Operators that write at places given by data. Each becomes one scatter of rows."""
+"""Operators that write at indices given by data."""
 
 from math import prod
 
@@ -33,10 +33,10 @@ def columns_to_image(
     rank, ones = len(image_shape), (1,) * len(image_shape)
     pixels, block = prod(image_shape), prod(block_shape)
     numbered = ops.Pad(pads=pads or (0,) * 2 * rank, value=pixels)(iota(pixels).reshape(image_shape))
-    places = as_matrix(ops.Windows(block_shape, strides or ones, dilations or ones)(numbered), rank)
-    fits = x.rank == 3 and x.lens[1] % block == 0 and x.lens[2] == places.lens[0]
-    require(fits, f"{list(x.lens)} must be [N, C × {block}, {places.lens[0]}]")
+    indices = as_matrix(ops.Windows(block_shape, strides or ones, dilations or ones)(numbered), rank)
+    fits = x.rank == 3 and x.lens[1] % block == 0 and x.lens[2] == indices.lens[0]
+    require(fits, f"{list(x.lens)} must be [N, C × {block}, {indices.lens[0]}]")
     batch, channels = x.lens[0], x.lens[1] // block
     updates = x.reshape((batch * channels, block, x.lens[2])).transpose((2, 1, 0))
-    image = scatter_reduce(full((pixels + 1, batch * channels), 0, x.type), places, updates, "add")
+    image = scatter_reduce(full((pixels + 1, batch * channels), 0, x.type), indices, updates, "add")
     return image.slice(0, 0, pixels).transpose((1, 0)).reshape((batch, channels, *image_shape))

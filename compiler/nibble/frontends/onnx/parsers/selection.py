@@ -48,9 +48,9 @@ def non_max_suppression(
     if not rounds:
         return full((0, 3), 0, ElementType.I64)
     floor, overlap = _scalar(score_threshold), _scalar(iou_threshold)
-    left = less(floor, scores) if floor else full(scores.lens, True, ElementType.BOOL)
+    remaining = less(floor, scores) if floor else full(scores.lens, True, ElementType.BOOL)
     kept = greedy_nms(
-        Boxes.read(boxes, scores.lens[1], center_point_box), scores, left, overlap or 0, rounds, node.folder
+        Boxes.read(boxes, scores.lens[1], center_point_box), scores, remaining, overlap or 0, rounds, node.folder
     )
     return chosen_rows(kept, nonzero_indices(less(-1, flattened(kept)), node.folder))
 

@@ -44,15 +44,15 @@ def at(sequence: TensorSequence, position: int) -> Value:
 @parses("SequenceInsert")
 def insert(sequence: TensorSequence, x: Value, position: int | None = None) -> TensorSequence:
     count = len(sequence.tensors)
-    place = count if position is None else _position(position, count, count)
-    return TensorSequence((*sequence.tensors[:place], x, *sequence.tensors[place:]))
+    index = count if position is None else _position(position, count, count)
+    return TensorSequence((*sequence.tensors[:index], x, *sequence.tensors[index:]))
 
 
 @parses("SequenceErase")
 def erase(sequence: TensorSequence, position: int = -1) -> TensorSequence:
     count = len(sequence.tensors)
-    place = _position(position, count, count - 1)
-    return TensorSequence(sequence.tensors[:place] + sequence.tensors[place + 1 :])
+    index = _position(position, count, count - 1)
+    return TensorSequence(sequence.tensors[:index] + sequence.tensors[index + 1 :])
 
 
 @parses("SequenceMap")

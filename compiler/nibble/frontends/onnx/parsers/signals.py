@@ -37,7 +37,7 @@ def dft(
 def stft(
     signal: Value, step: int, window: Value | None = None, length: int | None = None, *, onesided: bool = True
 ) -> Value:
-    """A signal of rank 2 is real. The standard asks for rank 3, but ONNX Runtime accepts this too."""
+    """The short-time Fourier transform. ONNX Runtime also accepts a real signal of rank 2, and so does this."""
     require_lens("the signal", signal, ("batch", "time", 1), ("batch", "time", 2), ("batch", "time"))
     signal = unsqueeze(signal, 2) if signal.rank == 2 else signal
     length = length or (window.lens[0] if window else signal.lens[1])
@@ -48,7 +48,7 @@ def stft(
 
 
 def _transform(x: Value, length: int, inverse: bool, onesided: bool) -> Value:
-    """Along the axis before the last, cut or padded with zeros to `length`."""
+    """The DFT along the axis before the last, which is cut or padded with zeros to `length`."""
     require(length > 0, f"the length of a transform must be positive, not {length}")
     half = length // 2 + 1
     x = x.slice(-2, 0, min(x.lens[-2], half if inverse and onesided else length))
@@ -63,7 +63,7 @@ def _transform(x: Value, length: int, inverse: bool, onesided: bool) -> Value:
 
 
 def _twiddles(inputs: int, outputs: int, length: int, inverse: bool) -> Array:
-    """`[input, part, output, part]`."""
+    """The twiddle factors as `[input, part, output, part]`, a part being real or imaginary."""
     check_computed(4 * inputs * outputs, "a table of twiddle factors")
     turns = np.outer(np.arange(inputs), np.arange(outputs)) % length / length
     factors = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
