@@ -46,9 +46,8 @@ def attend(
     for bias in filter(None, biases):
         masked += bias.convert(scores.type).broadcast_to(scores.lens)
     weights = _softmax(masked, sinks)
-    return AttentionSteps(
-        scaled, capped, masked, weights, ops.Dot()(weights.convert(v.type), _repeat_kv_heads(v, heads))
-    )
+    output = ops.Dot()(weights.convert(v.type), _repeat_kv_heads(v, heads))
+    return AttentionSteps(scaled, capped, masked, weights, output)
 
 
 def _softmax(scores: Value, sinks: Value | None) -> Value:

@@ -29,9 +29,8 @@ def scatter_reduce(data: Value, rows: Value, updates: Value, reduction: ScatterM
     if reduction == "none":
         return scatter_rows(data, rows, updates)
     if reduction != "mean":
-        return scatter_rows(at_least_f32(data), rows, at_least_f32(updates), ops.ScatterReduction[reduction]).convert(
-            data.type
-        )
+        result = scatter_rows(at_least_f32(data), rows, at_least_f32(updates), ops.ScatterReduction[reduction])
+        return result.convert(data.type)
     wide = at_least_f32(data).type if data.type.is_float else ElementType.I64
     sums = scatter_reduce(data.convert(wide), rows, updates.convert(wide), "add")
     counts = scatter_reduce(full((data.lens[0], 1), 1, wide), rows, full(rows.lens, 1, wide), "add")

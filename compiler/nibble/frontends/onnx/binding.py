@@ -117,7 +117,7 @@ def _argument(parameter: Parameter, item: Item, node: Node) -> Any:
     kinds = _alternatives(parameter.annotation)
     if item is None and parameter.default is not Parameter.empty:
         return parameter.default
-    if any(kind in kinds for kind in type(item).__mro__):
+    if (Value if isinstance(item, Value) else type(item)) in kinds:
         return item
     if item is None:
         raise Error(f"the input {parameter.name!r} is required")
