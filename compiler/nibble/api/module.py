@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from nibble import text
 from nibble.api import operators, shapes
 from nibble.api.arguments import argument
-from nibble.frontends.migraphx.blocks import RETURN, Block, Instruction
+from nibble.frontends.migraphx.blocks import RETURN, InstructionBlock, MigraphxInstruction
 from nibble.frontends.migraphx.operators import SOURCES, tensors_of
 from nibble.graph import Value, ops
 from nibble.graph.shape import laid_out
@@ -23,7 +23,7 @@ Symbols = Iterable[str]
 class instruction_ref:
     """One instruction of a module, as the module's `add_` methods return it."""
 
-    def __init__(self, blocks: Sequence[Block], instruction: Instruction) -> None:
+    def __init__(self, blocks: Sequence[InstructionBlock], instruction: MigraphxInstruction) -> None:
         self._blocks, self._instruction = blocks, instruction
 
     def name(self) -> str:
@@ -73,11 +73,11 @@ class module:
     """A list of instructions. Without `add_return`, its result is the last one added."""
 
     def __init__(self) -> None:
-        self._block = Block()
+        self._block = InstructionBlock()
         self._blocks = [self._block]  # Those of the whole program.
 
     @classmethod
-    def _of(cls, block: Block, blocks: list[Block] | None = None) -> Self:
+    def _of(cls, block: InstructionBlock, blocks: list[InstructionBlock] | None = None) -> Self:
         made = object.__new__(cls)
         made._block, made._blocks = block, blocks or block.with_modules()
         return made
@@ -85,7 +85,7 @@ class module:
     def _sibling(self, name: str) -> module:
         if not isinstance(name, str) or any(block.name == name for block in self._blocks):
             raise Error(f"a module's name must be a string that no other module has, not {name!r}")
-        self._blocks.append(Block(name, self._block.context))
+        self._blocks.append(InstructionBlock(name, self._block.context))
         return module._of(self._blocks[-1], self._blocks)
 
     def name(self) -> str:
@@ -143,7 +143,7 @@ class module:
 
     def _expand(
         self,
-        before: Instruction | None,
+        before: MigraphxInstruction | None,
         macro: operators.macro,
         args: Sequence[instruction_ref],
         mod_args: Sequence[module],
@@ -174,13 +174,13 @@ class module:
     def __iter__(self) -> Iterator[instruction_ref]:
         return map(self._ref, self._block)
 
-    def _ref(self, instruction: Instruction) -> instruction_ref:
+    def _ref(self, instruction: MigraphxInstruction) -> instruction_ref:
         return instruction_ref(self._blocks, instruction)
 
     def _is_sibling(self, other: object) -> bool:
         return isinstance(other, module) and other._blocks is self._blocks
 
-    def _own(self, args: Sequence[instruction_ref]) -> list[Instruction]:
+    def _own(self, args: Sequence[instruction_ref]) -> list[MigraphxInstruction]:
         if not isinstance(args, list | tuple):
             raise Error(f"args must be a list of instructions, not {args!r}")
         for arg in args:

@@ -13,7 +13,7 @@ from nibble.api.arguments import argument
 from nibble.api.module import module
 from nibble.api.shapes import shape
 from nibble.frontends.migraphx import scripts
-from nibble.frontends.migraphx.blocks import Block
+from nibble.frontends.migraphx.blocks import InstructionBlock
 from nibble.frontends.migraphx.export import portable
 from nibble.graph import Module, Op, ops
 from nibble.programs.block_source import source_of
@@ -45,12 +45,14 @@ class program:
         self._offloads = True
 
     @classmethod
-    def _of(cls, source: Source | Block) -> Self:
+    def _of(cls, source: Source | InstructionBlock) -> Self:
         made = cls()
         if isinstance(source, Dependent | Dynamic | Precompiled):
             made._content = source
         else:
-            made._content = module._of(source if isinstance(source, Block) else Block.of(source.graph()))
+            made._content = module._of(
+                source if isinstance(source, InstructionBlock) else InstructionBlock.of(source.graph())
+            )
         if isinstance(source, Precompiled):
             chosen = selection.for_target(source.executables, None, source.device)
             made._runner = load_executables(chosen, source.device)
@@ -61,7 +63,11 @@ class program:
         return source_of(self._content._block) if isinstance(self._content, module) else self._content
 
     def get_main_module(self) -> module:
-        return self._content if isinstance(self._content, module) else module._of(Block.of(self._content.graph()))
+        return (
+            self._content
+            if isinstance(self._content, module)
+            else module._of(InstructionBlock.of(self._content.graph()))
+        )
 
     def create_module(self, name: str) -> module:
         """Creates a submodule for an instruction's `mod_args`. It may use the instructions of enclosing modules."""
@@ -201,7 +207,7 @@ def parameter_shapes(source: Source) -> dict[str, shape]:
     return {name: shape._of(inner) for name, inner in source.inputs.items()}
 
 
-def _fingerprint(main: Block) -> object:
+def _fingerprint(main: InstructionBlock) -> object:
     """What `==` compares of a program: in MIGraphX's operators if possible, so that it equals its own saved file."""
     with suppress(Error):
         main = portable(main)
@@ -218,4 +224,4 @@ def _fingerprint(main: Block) -> object:
 def _definition(op: Op) -> object:
     if isinstance(op, ops.Literal):
         return op.type, op.data.shape, op.data.tobytes()
-    return _fingerprint(Block.of(op.module)) if isinstance(op, ops.KernelCall) else op
+    return _fingerprint(InstructionBlock.of(op.module)) if isinstance(op, ops.KernelCall) else op

@@ -1,13 +1,13 @@
 """Checks whether an ONNX model can run, and reports why not."""
 
 from nibble.frontends.onnx.model import ImportOptions, Model
-from nibble.frontends.onnx.report import ImportReport, Problem, Refusal
+from nibble.frontends.onnx.report import ImportProblem, ImportReport, Refusal
 from nibble.frontends.onnx.source import Origin, read
 
-__all__ = ["ImportReport", "Problem", "Report", "check"]
+__all__ = ["ImportOptions", "ImportProblem", "ImportReport", "Problem", "Report", "check"]
 
-Report = ImportReport
-"""An earlier name, which programs may still use."""
+Problem, Report = ImportProblem, ImportReport
+"""The earlier names of these classes, which programs may still use."""
 
 
 def check(origin: Origin, options: ImportOptions | None = None) -> ImportReport:

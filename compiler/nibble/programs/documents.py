@@ -12,7 +12,7 @@ import numpy as np
 
 from nibble import text
 from nibble.frontends.migraphx import encodings
-from nibble.frontends.migraphx.blocks import Block
+from nibble.frontends.migraphx.blocks import InstructionBlock
 from nibble.frontends.migraphx.operators import text_composites
 from nibble.frontends.migraphx.reading import read_program
 from nibble.frontends.onnx.options import ImportOptions
@@ -175,7 +175,7 @@ def read_saved(content: Path | bytes, name: str) -> Document:
     return from_saved(saved.load(content) if isinstance(content, Path) else saved.loads(content, name), name)
 
 
-def read_migraphx(content: Path | bytes, name: str, format: str) -> Block:
+def read_migraphx(content: Path | bytes, name: str, format: str) -> InstructionBlock:
     decode = encodings.from_json if format == "json" else encodings.from_msgpack
     try:
         return read_program(decode(_whole(content)))

@@ -8,7 +8,7 @@ from onnx import ValueInfoProto
 
 from nibble.frontends.onnx.model import Model
 from nibble.frontends.onnx.options import ImportOptions, Range
-from nibble.frontends.onnx.report import ImportReport, Problem, Refusal, text_of
+from nibble.frontends.onnx.report import ImportProblem, ImportReport, Refusal, text_of
 from nibble.frontends.onnx.source import ModelFile, Origin, declared_lens, read
 from nibble.programs import context
 from nibble.programs.dimensions import Declared, open_dims, unfixed_inputs
@@ -23,7 +23,7 @@ def open_model(file: ModelFile, options: ImportOptions) -> Source:
             return Precompiled(context.load_model(file))
         dims = open_dims(_declared(file.inputs), options)
     except Error as error:
-        raise Refusal(ImportReport(file.name, (Problem("file", "", str(error)),))) from None
+        raise Refusal(ImportReport(file.name, (ImportProblem("file", "", str(error)),))) from None
     if any(lens is None or any(isinstance(n, Range) for n in lens) for lens in dims.values()):
         return Dynamic(file, options, dims)
     given = {name: cast(tuple[int, ...], dims[name]) for name in options.input_ranges}

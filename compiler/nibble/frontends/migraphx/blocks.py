@@ -38,10 +38,10 @@ RETURN = Composite("@return", _returned)
 
 
 @dataclass(eq=False)
-class Instruction:
+class MigraphxInstruction:
     op: Operator
-    inputs: tuple[Instruction, ...] = ()
-    modules: tuple[Block, ...] = ()
+    inputs: tuple[MigraphxInstruction, ...] = ()
+    modules: tuple[InstructionBlock, ...] = ()
     symbols: tuple[str, ...] = ()
     """MIGraphX's debug symbols."""
     is_native: bool = False
@@ -60,36 +60,36 @@ class Instruction:
         return self.result
 
 
-Overrides = Mapping[Instruction, Result]
+Overrides = Mapping[MigraphxInstruction, Result]
 """The results that differ from those which the instructions got when they were added."""
 
 
 @dataclass(eq=False)
-class Block:
+class InstructionBlock:
     name: str = MAIN
     context: BuildContext = field(default_factory=BuildContext)
 
     def __post_init__(self) -> None:
-        self.instructions: dict[Instruction, None] = {}  # A set that keeps its order.
-        self.parameters: dict[str, Instruction] = {}
-        self.returned: Instruction | None = None
-        self.captured: set[Instruction] = set()
+        self.instructions: dict[MigraphxInstruction, None] = {}  # A set that keeps its order.
+        self.parameters: dict[str, MigraphxInstruction] = {}
+        self.returned: MigraphxInstruction | None = None
+        self.captured: set[MigraphxInstruction] = set()
         """The instructions of enclosing modules that it uses."""
         self.depth = 0
         self.sealed_because = ""
 
     @classmethod
-    def of(cls, graph: Module) -> Block:
+    def of(cls, graph: Module) -> InstructionBlock:
         block = cls()
         adopted = block.adopt(graph.values, {})
         block.parameters = {name: adopted[value] for name, value in graph.named_parameters.items()}
         block.set_return([adopted[value] for value in graph.outputs], output_symbols(graph.output_names))
         return block
 
-    def __iter__(self) -> Iterator[Instruction]:
+    def __iter__(self) -> Iterator[MigraphxInstruction]:
         return iter([*self.instructions, *filter(None, [self.returned])])
 
-    def with_modules(self) -> list[Block]:
+    def with_modules(self) -> list[InstructionBlock]:
         """This block, and then every module that it uses."""
         found = [self]
         for block in found:
@@ -99,25 +99,29 @@ class Block:
     def add(
         self,
         op: Operator,
-        inputs: Iterable[Instruction] = (),
-        modules: Iterable[Block] = (),
+        inputs: Iterable[MigraphxInstruction] = (),
+        modules: Iterable[InstructionBlock] = (),
         symbols: Iterable[str] = (),
-    ) -> Instruction:
+    ) -> MigraphxInstruction:
         if isinstance(op, ops.Parameter) and op.parameter in self.parameters:
             raise Error(f"the module already has a parameter {op.parameter!r}")
-        instruction = self._built(Instruction(op, tuple(inputs), tuple(modules), tuple(symbols)))
+        instruction = self._built(MigraphxInstruction(op, tuple(inputs), tuple(modules), tuple(symbols)))
         self.instructions[instruction] = None
         if isinstance(op, ops.Parameter):
             self.parameters[op.parameter] = instruction
         return instruction
 
-    def set_return(self, outputs: Iterable[Instruction], symbols: Iterable[str] = ()) -> Instruction:
-        self.returned = self._built(Instruction(RETURN, tuple(outputs), symbols=tuple(symbols)))
+    def set_return(self, outputs: Iterable[MigraphxInstruction], symbols: Iterable[str] = ()) -> MigraphxInstruction:
+        self.returned = self._built(MigraphxInstruction(RETURN, tuple(outputs), symbols=tuple(symbols)))
         return self.returned
 
     def expand(
-        self, macro: Composite, inputs: Sequence[Instruction], before: Instruction | None, symbols: Sequence[str]
-    ) -> list[Instruction]:
+        self,
+        macro: Composite,
+        inputs: Sequence[MigraphxInstruction],
+        before: MigraphxInstruction | None,
+        symbols: Sequence[str],
+    ) -> list[MigraphxInstruction]:
         """Adds the instructions that `macro` stands for, and gives those of its results."""
         self._admit(inputs, ())
         later = list(dropwhile(lambda x: x is not before, self.instructions)) if before else []
@@ -131,16 +135,18 @@ class Block:
             self.instructions[instruction] = self.instructions.pop(instruction)
         return [adopted[value] for value in results]
 
-    def adopt(self, values: Iterable[Value], known: Mapping[Value, Instruction]) -> dict[Value, Instruction]:
+    def adopt(
+        self, values: Iterable[Value], known: Mapping[Value, MigraphxInstruction]
+    ) -> dict[Value, MigraphxInstruction]:
         adopted = dict(known)
         for value in values:
             if value not in adopted:
                 inputs, symbols = tuple(map(adopted.__getitem__, value.inputs)), (value.origin,) * bool(value.origin)
-                adopted[value] = Instruction(value.op, inputs, symbols=symbols, is_native=True, result=value)
+                adopted[value] = MigraphxInstruction(value.op, inputs, symbols=symbols, is_native=True, result=value)
                 self.instructions[adopted[value]] = None
         return adopted
 
-    def _admit(self, inputs: Sequence[Instruction], modules: Sequence[Block]) -> None:
+    def _admit(self, inputs: Sequence[MigraphxInstruction], modules: Sequence[InstructionBlock]) -> None:
         if self.sealed_because:
             raise Error(f"{self.sealed_because} cannot change")
         if any(x.op is RETURN for x in inputs):
@@ -155,7 +161,7 @@ class Block:
         if self.depth > MAX_NESTING:
             raise Error(f"modules nest deeper than the limit of {MAX_NESTING}")
 
-    def _built(self, instruction: Instruction) -> Instruction:
+    def _built(self, instruction: MigraphxInstruction) -> MigraphxInstruction:
         op = instruction.op
         if instruction.modules and (isinstance(op, Op) or not op.takes_modules):
             raise Error(f"{op.name} takes no modules, but was given {len(instruction.modules)}")
@@ -170,7 +176,7 @@ class Block:
         return instruction
 
     @property
-    def _returning(self) -> tuple[Instruction, ...]:
+    def _returning(self) -> tuple[MigraphxInstruction, ...]:
         return self.returned.inputs if self.returned else tuple(self.instructions)[-1:]
 
     @property
@@ -195,7 +201,7 @@ class Block:
 
     def graph(self, folder: Folder | None = None) -> Module:
         """The block as a graph. `folder` knows the values of the parameters that it waits for."""
-        scope: dict[Instruction, Result] = {}
+        scope: dict[MigraphxInstruction, Result] = {}
         if self.waits_for:
             context = BuildContext(folder) if folder else BuildContext()
             for x in self.instructions:
@@ -214,13 +220,13 @@ def output_symbols(names: Sequence[str]) -> list[str]:
 class Body:
     """A module as an operator gets it. Each call adds a copy of its instructions to the graph."""
 
-    block: Block
+    block: InstructionBlock
     scope: Overrides
     context: BuildContext
 
     def __call__(self, arguments: Mapping[str, Value], lens: tuple[int, ...] | None = None) -> tuple[Value, ...]:
         """Builds the module on `arguments`. With `lens`, it computes one element, and is mapped over such tensors."""
-        scope: ChainMap[Instruction, Result] = ChainMap({}, self.scope)  # type: ignore[arg-type]
+        scope: ChainMap[MigraphxInstruction, Result] = ChainMap({}, self.scope)  # type: ignore[arg-type]
         for x in self.block.instructions:
             self.context.budget.spend()
             match x.op:
@@ -244,11 +250,13 @@ class Body:
         return x
 
 
-def _result(instruction: Instruction, scope: Overrides) -> Result:
+def _result(instruction: MigraphxInstruction, scope: Overrides) -> Result:
     return scope[instruction] if instruction in scope else instruction.known_result()
 
 
-def _build(instruction: Instruction, scope: Overrides, context: BuildContext, folder: Folder | None = None) -> Result:
+def _build(
+    instruction: MigraphxInstruction, scope: Overrides, context: BuildContext, folder: Folder | None = None
+) -> Result:
     """Builds the instruction's result. `folder`, if given, serves the operator itself, but not its modules."""
     op, inputs = instruction.op, [_result(x, scope) for x in instruction.inputs]
     with originating(", ".join(instruction.symbols)):
@@ -268,7 +276,7 @@ class _ZeroFolder(Folder):
         return super().contents(x) if self.is_constant(x) else np.zeros(x.lens, x.type.dtype)
 
 
-def _outline(instruction: Instruction, context: BuildContext) -> Result:
+def _outline(instruction: MigraphxInstruction, context: BuildContext) -> Result:
     """Stand-ins with the shapes of the result, if those are known. They depend on what the instruction waits for."""
     op = instruction.op
     if isinstance(op, Op) or not op.has_fixed_shape or op.given.get("use_dyn_output"):

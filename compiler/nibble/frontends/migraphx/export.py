@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nibble.frontends.migraphx.blocks import Block, Instruction, output_symbols
+from nibble.frontends.migraphx.blocks import InstructionBlock, MigraphxInstruction, output_symbols
 from nibble.frontends.migraphx.export_rules import respelt
 from nibble.frontends.migraphx.operators import Operator, create_operator, tensors_of
 from nibble.frontends.migraphx.tensors import check_type, scalar_shape
@@ -23,12 +23,12 @@ SHARED_OPERATORS = frozenset(_SHARED.split())
 """The graph's operators that MIGraphX has too."""
 
 
-def portable(main: Block) -> Block:
+def portable(main: InstructionBlock) -> InstructionBlock:
     """The instructions as they were added, if MIGraphX would take them all, and otherwise those of their graph."""
     return main if all(_is_portable(x) for block in main.with_modules() for x in block) else exported(main.graph())
 
 
-def _is_portable(instruction: Instruction) -> bool:
+def _is_portable(instruction: MigraphxInstruction) -> bool:
     op, results = instruction.op, tensors_of(instruction.result)
     if instruction.is_native or (isinstance(op, Op) and op.name not in SHARED_OPERATORS):
         return False
@@ -40,14 +40,14 @@ def _is_portable(instruction: Instruction) -> bool:
     return not (isinstance(op, Op) and results and respelt(Value(op, tuple(inputs), results[0].shape), inputs))
 
 
-def exported(graph: Module) -> Block:
+def exported(graph: Module) -> InstructionBlock:
     """`graph` as MIGraphX's instructions. Raises `Error` if it cannot be put in those."""
     for name, value in graph.named_parameters.items():
         check_type(value.type, f"input {name!r}")
     for position, value in enumerate(graph.outputs):
         check_type(value.type, f"output {position}")
-    graph, block = _respelt(_unfused(graph)), Block()
-    added: dict[Value, Instruction] = {}
+    graph, block = _respelt(_unfused(graph)), InstructionBlock()
+    added: dict[Value, MigraphxInstruction] = {}
     for value in graph.values:
         added[value] = _ValueExporter(block, value).add([added[x] for x in value.inputs])
     block.set_return([added[value] for value in graph.outputs], output_symbols(graph.output_names))
@@ -83,17 +83,17 @@ def _respelt(graph: Module) -> Module:
 class _ValueExporter:
     """Adds the instructions for one value. Rank 0 becomes one element."""
 
-    def __init__(self, block: Block, value: Value) -> None:
+    def __init__(self, block: InstructionBlock, value: Value) -> None:
         self.block, self.value = block, value
 
-    def emit(self, op: Operator, *inputs: Instruction) -> Instruction:
+    def emit(self, op: Operator, *inputs: MigraphxInstruction) -> MigraphxInstruction:
         return self.block.add(op, inputs, symbols=filter(None, [self.value.origin]))
 
-    def add(self, inputs: list[Instruction]) -> Instruction:
+    def add(self, inputs: list[MigraphxInstruction]) -> MigraphxInstruction:
         added, lens = self.translated(inputs), self.value.lens or (1,)
         return added if tensors_of(added.result)[0].lens == lens else self.emit(ops.Reshape(lens), added)
 
-    def translated(self, inputs: list[Instruction]) -> Instruction:
+    def translated(self, inputs: list[MigraphxInstruction]) -> MigraphxInstruction:
         value = self.value
         match value.op, inputs:
             case ops.Parameter(name, shape), [] if not shape.rank:

@@ -4,7 +4,7 @@ from collections import ChainMap
 from typing import Any
 
 from nibble.builders.limits import MAX_NESTING
-from nibble.frontends.migraphx.blocks import MAIN, Block, Instruction
+from nibble.frontends.migraphx.blocks import MAIN, InstructionBlock, MigraphxInstruction
 from nibble.frontends.migraphx.encodings import Tree, field, is_blank, items
 from nibble.frontends.migraphx.operators import BuildContext, Operator, create_operator
 from nibble.frontends.migraphx.tensors import read_shape, read_tensor
@@ -14,10 +14,10 @@ from nibble_runtime.errors import Error
 
 VERSION = 8
 
-Names = ChainMap[str, Instruction]
+Names = ChainMap[str, MigraphxInstruction]
 
 
-def read_program(tree: Tree) -> Block:
+def read_program(tree: Tree) -> InstructionBlock:
     if "modules" not in tree:
         raise Error("not a program of MIGraphX's: it has no 'modules'")
     if not is_blank(tree.get("targets")) or not is_blank(tree.get("contexts")):
@@ -37,10 +37,10 @@ class _NodeError(Error):
 class _ProgramReader:
     def __init__(self, modules: Tree) -> None:
         self.modules, self.context = modules, BuildContext()
-        self.finished: dict[str, Block] = {}
+        self.finished: dict[str, InstructionBlock] = {}
         self.open: list[str] = []
 
-    def module(self, name: str, outer: Names) -> Block:
+    def module(self, name: str, outer: Names) -> InstructionBlock:
         """Reads a module where it is first used, so that it sees the names that are defined there."""
         if name in self.open:
             raise Error(f"module {abridged(name)} uses itself")
@@ -52,10 +52,10 @@ class _ProgramReader:
             self.open.pop()
         return self.finished[name]
 
-    def block(self, name: str, names: Names) -> Block:
+    def block(self, name: str, names: Names) -> InstructionBlock:
         if not (nodes := items(field(self.modules, name, dict), "nodes", dict)):
             raise Error(f"module {abridged(name)} is missing, or has no nodes")
-        block = Block(name, self.context)
+        block = InstructionBlock(name, self.context)
         for position, node in enumerate(nodes):
             try:
                 names[field(node, "output", str)] = self.instruction(node, block, names)
@@ -65,7 +65,7 @@ class _ProgramReader:
                 raise _NodeError(f"module {abridged(name)}, node {position}: {error}") from None
         return block
 
-    def instruction(self, node: Tree, block: Block, names: Names) -> Instruction:
+    def instruction(self, node: Tree, block: InstructionBlock, names: Names) -> MigraphxInstruction:
         if block.returned:
             raise Error("no instruction may follow @return")
         if missing := [name for name in items(node, "inputs", str) if name not in names]:

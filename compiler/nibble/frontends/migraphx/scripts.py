@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from nibble.frontends.migraphx.blocks import MAIN, RETURN, Block, Instruction
+from nibble.frontends.migraphx.blocks import MAIN, RETURN, InstructionBlock, MigraphxInstruction
 from nibble.frontends.migraphx.operators import Operator, create_operator, plain_attributes
 from nibble.frontends.migraphx.tensors import scalar_shape
 from nibble.frontends.migraphx.writing import instruction_names
@@ -18,18 +18,18 @@ _TABLE_TYPES = (ElementType.BOOL, ElementType.I32, ElementType.I64)
 """The types of indices and masks, which are kept at any size, as random ones would not even run."""
 
 
-def script(main: Block) -> str:
+def script(main: InstructionBlock) -> str:
     """The script for modules that hold only MIGraphX's operators. It lacks the line that imports `migraphx`."""
     return "\n".join(["p = migraphx.program()", *_ScriptPrinter(main).module(main)]) + "\n"
 
 
 class _ScriptPrinter:
-    def __init__(self, main: Block) -> None:
+    def __init__(self, main: InstructionBlock) -> None:
         self.names = instruction_names(main)
-        self.variables: dict[Instruction | Block, str] = {}
+        self.variables: dict[MigraphxInstruction | InstructionBlock, str] = {}
         self.taken: set[str] = set()
 
-    def declare(self, owner: Instruction | Block, wanted: str) -> str:
+    def declare(self, owner: MigraphxInstruction | InstructionBlock, wanted: str) -> str:
         name = re.sub(r"[^A-Za-z0-9]+", "_", wanted)
         while name in self.taken:
             name += "_"
@@ -37,7 +37,7 @@ class _ScriptPrinter:
         self.variables[owner] = name
         return name
 
-    def module(self, block: Block) -> Iterator[str]:
+    def module(self, block: InstructionBlock) -> Iterator[str]:
         """The lines that build `block`. A module that an instruction uses comes just before that instruction."""
         m = self.declare(block, "m" if block.name == MAIN else f"m_{block.name}")
         yield f"{m} = p.get_main_module()" if block.name == MAIN else f"{m} = p.create_module({_python(block.name)})"
@@ -51,7 +51,7 @@ class _ScriptPrinter:
                 prefix = "p_" if isinstance(x.op, ops.Parameter) else "x_"
                 yield f"{self.declare(x, prefix + self.names[x])} = {m}.{self.call(x)}"
 
-    def call(self, x: Instruction) -> str:
+    def call(self, x: MigraphxInstruction) -> str:
         match x.op:
             case ops.Parameter(name, shape):
                 return f"add_parameter({_python(name)}, {_shape(shape)})"
@@ -61,7 +61,7 @@ class _ScriptPrinter:
         comment = f" # {_shape(x.result.shape)}" if isinstance(x.result, Value) else ""
         return f"add_instruction({_operator(x.op)}, {self.listed(x.inputs)}{modules}){comment}"
 
-    def listed(self, owners: tuple[Instruction | Block, ...]) -> str:
+    def listed(self, owners: tuple[MigraphxInstruction | InstructionBlock, ...]) -> str:
         return f"[{', '.join(self.variables[owner] for owner in owners)}]"
 
 

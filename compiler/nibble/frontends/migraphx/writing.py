@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nibble.frontends.migraphx.blocks import MAIN, Block, Instruction
+from nibble.frontends.migraphx.blocks import MAIN, InstructionBlock, MigraphxInstruction
 from nibble.frontends.migraphx.encodings import Tree
 from nibble.frontends.migraphx.operators import plain_attributes
 from nibble.frontends.migraphx.reading import VERSION
@@ -13,7 +13,7 @@ MIGRAPHX_VERSION = "2.16.0"
 """The release whose source this follows."""
 
 
-def program_tree(main: Block) -> Tree:
+def program_tree(main: InstructionBlock) -> Tree:
     names = instruction_names(main)
     modules = {
         block.name: {"name": block.name, "nodes": [_node(x, names) for x in block]} for block in main.with_modules()
@@ -21,9 +21,9 @@ def program_tree(main: Block) -> Tree:
     return {"version": VERSION, "migraphx_version": MIGRAPHX_VERSION, "targets": [], "contexts": [], "modules": modules}
 
 
-def instruction_names(main: Block) -> dict[Instruction, str]:
+def instruction_names(main: InstructionBlock) -> dict[MigraphxInstruction, str]:
     """Each instruction's name, as in the text form. A name that a parameter has taken gets a prime."""
-    names: dict[Instruction, str] = {}
+    names: dict[MigraphxInstruction, str] = {}
     taken: set[str] = set()
     for instruction, name in (pair for block in main.with_modules() for pair in _wanted_names(block)):
         while name in taken:
@@ -33,18 +33,18 @@ def instruction_names(main: Block) -> dict[Instruction, str]:
     return names
 
 
-def _wanted_names(block: Block) -> Iterator[tuple[Instruction, str]]:
+def _wanted_names(block: InstructionBlock) -> Iterator[tuple[MigraphxInstruction, str]]:
     prefix = "" if block.name == MAIN else f"{block.name}:"
     for position, x in enumerate(block):
         yield x, prefix + (x.op.parameter if isinstance(x.op, ops.Parameter) else f"@{position}")
 
 
-def _result_shape(instruction: Instruction) -> Shape | tuple[Shape, ...] | None:
+def _result_shape(instruction: MigraphxInstruction) -> Shape | tuple[Shape, ...] | None:
     result = instruction.result
     return result.shape if isinstance(result, Value) else None if result is None else tuple(x.shape for x in result)
 
 
-def _node(instruction: Instruction, names: dict[Instruction, str]) -> Tree:
+def _node(instruction: MigraphxInstruction, names: dict[MigraphxInstruction, str]) -> Tree:
     node = {
         "output": names[instruction],
         "name": instruction.op.name,

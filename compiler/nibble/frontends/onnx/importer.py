@@ -14,7 +14,7 @@ from nibble.frontends.onnx import binding, functions
 from nibble.frontends.onnx.functions import FunctionKey, callee_key, function_key
 from nibble.frontends.onnx.options import ImportOptions
 from nibble.frontends.onnx.parser import Node, Parser, find_parser
-from nibble.frontends.onnx.report import NotPortable, Problem, ProblemKind, quoted, text_of, unknown_operator
+from nibble.frontends.onnx.report import ImportProblem, NotPortable, ProblemKind, quoted, text_of, unknown_operator
 from nibble.frontends.onnx.schedule import schedule, subgraphs
 from nibble.frontends.onnx.scope import Scope
 from nibble.frontends.onnx.tensors import TensorReader
@@ -24,7 +24,7 @@ from nibble_runtime.errors import Error
 
 
 class NodeError(Error):
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: ImportProblem) -> None:
         super().__init__(str(problem))
         self.problem = problem
 
@@ -65,7 +65,7 @@ class Importer:
         schema = functions.find_schema(domain, node.op_type, opset)
         return schema if schema and functions.has_body(schema) else None
 
-    def survey(self, node: NodeProto, scope: Scope, visited: set[FunctionKey]) -> Iterator[Problem]:
+    def survey(self, node: NodeProto, scope: Scope, visited: set[FunctionKey]) -> Iterator[ImportProblem]:
         """The problems of `node` that do not depend on its inputs, in its subgraphs and its function too."""
         match self.definition(node, scope):
             case None:

@@ -11,7 +11,7 @@ from nibble.builders.limits import check_size
 from nibble.frontends.onnx.functions import FunctionKey, opset_versions
 from nibble.frontends.onnx.importer import Importer, NodeError
 from nibble.frontends.onnx.options import ImportOptions
-from nibble.frontends.onnx.report import ImportReport, Problem, ProblemKind, Refusal, quoted, text_of
+from nibble.frontends.onnx.report import ImportProblem, ImportReport, ProblemKind, Refusal, quoted, text_of
 from nibble.frontends.onnx.schedule import names_read
 from nibble.frontends.onnx.scope import Scope
 from nibble.frontends.onnx.source import ModelFile, input_shape, is_assumed
@@ -27,7 +27,7 @@ class MainGraph:
         self.importer = Importer(file.functions, file.tensors, options, folder, file.proto)
         self.scope = Scope(opset_versions(file.proto.opset_import))
         self.parameters: dict[str, Value] = {}
-        self.problems: list[Problem] = []
+        self.problems: list[ImportProblem] = []
         self.blocked: set[str] = set()
         """Names without a value, because a node failed or waits for an input's value."""
         self.waiting: list[NodeProto] = []
@@ -61,7 +61,7 @@ class MainGraph:
             yield
         except Error as error:
             kind: ProblemKind = "type" if isinstance(error, UnsupportedType) else "tensor"
-            self.problems.append(Problem(kind, f"{role} {quoted(name)}", str(error)))
+            self.problems.append(ImportProblem(kind, f"{role} {quoted(name)}", str(error)))
             self.blocked.add(name)
 
     def add_inputs(self) -> None:
@@ -69,7 +69,7 @@ class MainGraph:
         for name in self.options.map_input_dims:
             if name not in names:
                 reason = f"the model has no such input; it has {', '.join(map(quoted, names)) or 'none'}"
-                self.problems.append(Problem("tensor", f"input {quoted(name)}", reason))
+                self.problems.append(ImportProblem("tensor", f"input {quoted(name)}", reason))
         for value in self.file.inputs:
             with self.reporting("input", value.name):
                 x = self.add_parameter(value.name, input_shape(value, self.options))
@@ -106,7 +106,7 @@ class MainGraph:
         except Undecided:
             self.block(node)
 
-    def block(self, node: NodeProto, *failure: Problem) -> None:
+    def block(self, node: NodeProto, *failure: ImportProblem) -> None:
         """Sets `node` aside with all its faults that need no shapes, of which parsing met only the first."""
         self.problems += list(self.importer.survey(node, self.scope, self.surveyed)) or failure
         self.blocked.update(filter(None, node.output))

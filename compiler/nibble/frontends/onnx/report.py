@@ -34,7 +34,7 @@ class NotPortable(Error):
 
 
 @dataclass(frozen=True)
-class Problem:
+class ImportProblem:
     kind: ProblemKind
     subject: str
     """The operator (with its domain, if it has one), the input or the tensor."""
@@ -55,7 +55,7 @@ class Problem:
 @dataclass(frozen=True)
 class ImportReport:
     file: str
-    problems: tuple[Problem, ...] = ()
+    problems: tuple[ImportProblem, ...] = ()
     deciding: tuple[str, ...] = ()
     """Inputs whose values decide a shape. Past that shape, only operators and attributes could be checked."""
 
@@ -63,9 +63,9 @@ class ImportReport:
     """Inputs with a length that neither the model nor the options fix, so that it was taken to be 1."""
 
     @classmethod
-    def of(cls, file: str, problems: Iterable[Problem], assumed: Iterable[str]) -> Self:
+    def of(cls, file: str, problems: Iterable[ImportProblem], assumed: Iterable[str]) -> Self:
         """Makes a report in which problems that differ only in their node are counted as one."""
-        merged: dict[Problem, Problem] = {}
+        merged: dict[ImportProblem, ImportProblem] = {}
         for problem in problems:
             first = merged.get(key := replace(problem, node=""))
             merged[key] = replace(first, count=first.count + 1) if first else problem

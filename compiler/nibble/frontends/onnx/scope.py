@@ -8,7 +8,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto, defs
 
 from nibble.builders.limits import MAX_NESTING, check_size
 from nibble.frontends.onnx.functions import canonical_domain, opset_versions
-from nibble.frontends.onnx.report import Problem, ProblemKind, quoted, text_of
+from nibble.frontends.onnx.report import ImportProblem, ProblemKind, quoted, text_of
 from nibble.frontends.onnx.types import Item
 from nibble.graph import Value
 from nibble_runtime.errors import Error
@@ -60,10 +60,10 @@ class Scope:
         domain = canonical_domain(node.domain)
         return self.opsets.get(domain, 1 if domain else defs.onnx_opset_version())
 
-    def problem(self, node: NodeProto, kind: ProblemKind, reason: str) -> Problem:
+    def problem(self, node: NodeProto, kind: ProblemKind, reason: str) -> ImportProblem:
         domain = canonical_domain(node.domain)
         subject = f"{text_of(domain)}::{text_of(node.op_type)}" if domain else text_of(node.op_type)
-        return Problem(kind, subject, reason, self.name(node), self.opset(node))
+        return ImportProblem(kind, subject, reason, self.name(node), self.opset(node))
 
     def name(self, node: NodeProto) -> str:
         """The node's name for messages. Most nodes have none, and go by their first output."""

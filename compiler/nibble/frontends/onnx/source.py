@@ -11,7 +11,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProt
 from nibble.builders.limits import check_steps
 from nibble.frontends.onnx.functions import FunctionKey, function_key, inlined_size, opset_versions
 from nibble.frontends.onnx.options import ImportOptions
-from nibble.frontends.onnx.report import ImportReport, Problem, Refusal, quoted
+from nibble.frontends.onnx.report import ImportProblem, ImportReport, Refusal, quoted
 from nibble.frontends.onnx.schedule import schedule
 from nibble.frontends.onnx.tensors import TensorReader
 from nibble.frontends.onnx.types import UnsupportedType, element_type
@@ -59,7 +59,7 @@ def read(origin: Origin, options: ImportOptions, lean: bool = False) -> ModelFil
         functions = {function_key(function): function for function in proto.functions}
         check_steps(inlined_size(nodes, functions))
     except Error as error:
-        raise Refusal(ImportReport(name, (Problem("file", "", str(error)),))) from None
+        raise Refusal(ImportReport(name, (ImportProblem("file", "", str(error)),))) from None
     return ModelFile(name, proto, true_inputs(proto.graph), outputs, nodes, functions, tensors)
 
 
