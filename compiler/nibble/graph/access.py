@@ -71,15 +71,18 @@ def operand_points(value: Value, point: Point) -> list[tuple[Value, Point]]:
     return [(x, variables("any", x.lens)) for x in value.inputs]
 
 
-def reads(value: Value, point: Point) -> Iterator[tuple[Value, Point]]:
-    """`value` at `point`, then everything that computing it reads, each before its own inputs."""
+def reads(value: Value, point: Point, stop: Callable[[Value], bool] = lambda _: False) -> Iterator[tuple[Value, Point]]:
+    """`value` at `point`, then everything that computing it reads, each before its own inputs.
+
+    The inputs of a value that `stop` accepts are left out.
+    """
     seen = set()
     stack = [(value, point)]
     while stack:
         if (entry := stack.pop()) not in seen:
             seen.add(entry)
             yield entry
-            stack.extend(reversed(operand_points(*entry)))
+            stack.extend(() if stop(entry[0]) else reversed(operand_points(*entry)))
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,27 @@
 """A function from named parameters to outputs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
+from typing import Protocol, Self, TypeVar
 
 from nibble.graph import ops
 from nibble.graph.value import Value, originating
 
 
-def in_order(outputs: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> Iterator[Value]:
+class _HasInputs(Protocol):
+    @property
+    def inputs(self) -> Sequence[Self]: ...
+
+
+_Node = TypeVar("_Node", bound=_HasInputs)
+
+
+def in_order(outputs: Iterable[_Node], stop: Callable[[_Node], bool] = lambda _: False) -> Iterator[_Node]:
     """Everything that `outputs` need, each after its inputs. The inputs of a value that `stop` accepts are left out."""
-    seen: set[Value] = set()
+    seen: set[_Node] = set()
     stack = [(value, False) for value in reversed(list(outputs))]
     while stack:
         value, ready = stack.pop()
@@ -76,6 +85,14 @@ class Module:
 
     def returning(self, outputs: Iterable[Value]) -> "Module":
         return replace(self, outputs=tuple(outputs))
+
+    def mapped(self, change: Callable[[Value, Value], Value]) -> "Module":
+        """Rebuilds the graph with `change(old, new)` for each value, where `new` is `old` on the changed inputs."""
+        changed: dict[Value, Value] = {}
+        for old in self.values:
+            with originating(old.origin):
+                changed[old] = change(old, with_inputs(old, (changed[x] for x in old.inputs)))
+        return self.returning(changed[value] for value in self.outputs)
 
     def inline(self, *arguments: Value) -> list[Value]:
         """The outputs, computed from `arguments` in place of the parameters."""

@@ -77,6 +77,10 @@ class Op:
             return self.replace(axes=inputs[0].axes(attributes["axes"]))
         return self
 
+    def twin(self) -> Op | None:
+        """The operator whose result comes of the same work on the same inputs, so that one kernel stores both."""
+        return None
+
     def attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _attribute_types(self.name)}
 

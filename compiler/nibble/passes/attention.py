@@ -8,6 +8,7 @@ import numpy as np
 from nibble.graph import ElementType, Module, Value, ops
 from nibble.graph.access import beneath_views, splat, under_views
 from nibble.graph.value import broadcast, literal
+from nibble.passes.log_sum_exp import Element, join_log_sum_exp, scores_element
 from nibble.passes.rewriting import rewrite
 from nibble.passes.scores import LONGEST_CHAIN, in_f32
 
@@ -27,23 +28,34 @@ class Scores(NamedTuple):
 
 def fuse_attention(module: Module, types: tuple[ElementType, ...] = (ElementType.F16, ElementType.F32)) -> Module:
     """For operands of the `types` given. Scales are gathered and scores stay in f32, which needs `fast_math`."""
-    return rewrite(module, join_softmax, partial(join_attention, types), partial(split_attention, types))
+    attentions: dict[Element, Value] = {}
+    module = rewrite(module, join_softmax, partial(join_attention, types, attentions), partial(split_attention, types))
+    return rewrite(module, partial(join_log_sum_exp, attentions)) if attentions else module
 
 
 def split_attention(types: tuple[ElementType, ...], value: Value) -> Value | None:
     """A graph that was fused for another target may hold attention that this one has no kernel for."""
     match value:
-        case Value(ops.Attention(scale), [q, k, v, bias, keep]) if value.type not in types:
+        case Value(ops.Attention(scale), [q, k, v, bias, keep]) if v.type not in types:
             scores = ops.Where()(keep, ops.Dot()(in_f32(q), in_f32(k)).convert(bias.type) * scale + bias, bias)
+            if isinstance(value.op, ops.AttentionLse):
+                largest = ops.ReduceMax((-1,))(scores)
+                shift = ops.Where()(*broadcast(ops.IsInf()(largest), 0, largest))
+                return ops.Log()(ops.ReduceSum((-1,))(ops.Exp()(scores - shift))) + shift
             return ops.Dot()(ops.Softmax(-1)(scores).convert(v.type), v)
     return None
 
 
 def join_softmax(value: Value) -> Value | None:
-    """From its five steps, as MIGraphX hands it to rocMLIR."""
+    """Makes one softmax of its steps, as MIGraphX hands them to rocMLIR: a division, or a product with a reciprocal."""
     match value:
-        case Value(ops.Div(), [Value(ops.Exp(), [Value(ops.Sub(), [x, largest])]) as weights, total]):
-            match _unbroadcast(largest), _unbroadcast(total):
+        case Value(ops.Div() | ops.Mul(), [Value(ops.Exp(), [Value(ops.Sub(), [x, largest])]) as weights, total]):
+            total = _unbroadcast(total)
+            if isinstance(value.op, ops.Mul):
+                if not isinstance(total.op, ops.Recip):
+                    return None
+                total = _unbroadcast(total.inputs[0])
+            match _unbroadcast(largest), total:
                 case Value(ops.ReduceMax([axis]), [a]), Value(ops.ReduceSum(axes), [b]) if axes == (axis,):
                     return ops.Softmax(axis)(x) if (a, b) == (x, weights) else None
     return None
@@ -62,7 +74,8 @@ def _unconverted(value: Value) -> Value:
     return value
 
 
-def join_attention(types: tuple[ElementType, ...], value: Value) -> Value | None:
+def join_attention(types: tuple[ElementType, ...], attentions: dict[Element, Value], value: Value) -> Value | None:
+    """Makes a `masked_attention` of a product with a softmax, and notes it in `attentions` under its scores."""
     if not isinstance(value.op, ops.Dot) or value.type not in types:
         return None
     weights, v = value.inputs
@@ -70,7 +83,9 @@ def join_attention(types: tuple[ElementType, ...], value: Value) -> Value | None
         case Value(ops.Softmax(axis), [x]) if axis == x.rank - 1 and (scores := _scores(x, LONGEST_CHAIN)):
             q, k = _narrowed(scores.q, v.type), _narrowed(scores.k, v.type)
             if q and k and max(q.lens[-1], v.lens[-1]) <= WIDEST_HEAD and q.shape.elements:
-                return ops.Attention(scores.scale)(q, k, v, scores.bias, scores.keep)
+                attention = ops.Attention(scores.scale)(q, k, v, scores.bias, scores.keep)
+                attentions[scores_element(x)] = attention
+                return attention
     return None
 
 

@@ -1,4 +1,7 @@
-"""Makes one wide product of those that multiply the same matrix by different weights, as Q, K and V do."""
+"""Makes one wide product of those that multiply the same matrix by different weights, as Q, K and V do.
+
+The gate and up projections of a gated feed-forward layer are joined likewise.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -22,14 +25,17 @@ class Projection:
 
 
 def fuse_horizontal(module: Module) -> Module:
-    """A product that arithmetic follows is left alone, as that would then need a kernel of its own."""
+    """Joins products that no arithmetic follows, and those whose arithmetic meets and so needs only one more kernel.
+
+    Any other product keeps its epilogue.
+    """
+    ends = _ends_of_arithmetic(module)
     siblings: dict[tuple[object, ...], list[Projection]] = defaultdict(list)
     for value in module.values:
         match value:
             case Value(ops.Dot() | ops.QuantDot() as op, [x, weights, *_]) if x.rank == 2:
                 projection = _with_bias(value, module)
-                if not any(isinstance(user.op, ops.Elementwise) for user in _users(projection.result, module)):
-                    siblings[op, value.inputs[::2], type(weights.op)].append(projection)
+                siblings[op, value.inputs[::2], type(weights.op), ends.get(projection.result)].append(projection)
     groups = {projection.result: group for group in siblings.values() if len(group) > 1 for projection in group}
 
     new: dict[Value, Value] = {}
@@ -44,10 +50,14 @@ def fuse_horizontal(module: Module) -> Module:
     return module.returning(new[value] for value in module.outputs)
 
 
-def _users(value: Value, module: Module) -> list[Value]:
-    """What uses `value`, or a reshaping of it."""
-    users = module.users[value]
-    return [x for user in users for x in (_users(user, module) if isinstance(user.op, ops.Reshaping) else [user])]
+def _ends_of_arithmetic(module: Module) -> dict[Value, int]:
+    """For each value that elementwise arithmetic follows, the position in `module` of the last such operator."""
+    ends: dict[Value, int] = {}
+    for position, value in reversed(list(enumerate(module.values))):
+        if isinstance(value.op, ops.Elementwise) or (isinstance(value.op, ops.Reshaping) and value in ends):
+            end = ends.get(value, position)
+            ends |= {x: max(end, ends.get(x, end)) for x in value.inputs}
+    return ends
 
 
 def _with_bias(product: Value, module: Module) -> Projection:

@@ -7,8 +7,7 @@ after it is sunk through the operators that follow, until it meets the one befor
 from collections.abc import Callable
 from functools import cache
 
-from nibble.graph import Module, Value, ops, originating
-from nibble.graph.module import with_inputs
+from nibble.graph import Module, Value, ops
 from nibble.graph.ops.views import inverse
 from nibble.graph.value import literal
 from nibble.passes.simplify import simplify_reshapes
@@ -28,22 +27,21 @@ def to_first(x: Value) -> Value:
 
 def layout_convolution(module: Module, copy_padded: bool = False) -> Module:
     """With `copy_padded`, a convolution's input is first stored padded and channels-last, if it is not so already."""
-    new: dict[Value, Value] = {}
     moved: set[Value] = set()  # The new values that are computed channels-last.
     as_matrix = cache(_as_matrix)  # Layers may share their filters.
-    for old in module.values:
-        value = new[old] = with_inputs(old, (new[x] for x in old.inputs))
-        with originating(value.origin):
-            if isinstance(value.op, ops.Convolution):
-                is_last = value.inputs[0] in moved or value.inputs[0].shape.strides[1] == 1
-                copy = copy_padded and (any(value.op.padding) or not is_last)
-                last: Value | None = _convolution(value.op, value, copy, as_matrix)
-            else:
-                last = None if moved.isdisjoint(value.inputs) else _sunk(value)
-            if last:
-                new[old] = to_first(last)
-                moved.add(new[old])
-    return simplify_reshapes(module.returning(new[value] for value in module.outputs))
+
+    def change(_: Value, value: Value) -> Value:
+        if isinstance(value.op, ops.Convolution):
+            is_last = value.inputs[0] in moved or value.inputs[0].shape.strides[1] == 1
+            copy = copy_padded and (any(value.op.padding) or not is_last)
+            last: Value | None = _convolution(value.op, value, copy, as_matrix)
+        else:
+            last = None if moved.isdisjoint(value.inputs) else _sunk(value)
+        if last:
+            moved.add(value := to_first(last))
+        return value
+
+    return simplify_reshapes(module.mapped(change))
 
 
 def _convolution(op: ops.Convolution, value: Value, copy: bool, as_matrix: Callable[[Value], Value]) -> Value:

@@ -1,4 +1,4 @@
-"""Joins the two halves of MXFP4 quantisation, scales and elements, into the one operator that a kernel can end in."""
+"""Turns MXFP4 quantisation, spelt as a reduction and a division, into the two results that a kernel can end in."""
 
 from nibble.graph import ElementType, Module, Value, mx, ops, originating
 from nibble.graph.access import operand_points, through_views
@@ -8,20 +8,17 @@ from nibble.passes.rewriting import rewrite
 
 
 def fuse_mx_packing(module: Module) -> Module:
-    """For blocks that are whole and lie along the last axis. Both halves become views of one `pack_mxfp4`."""
+    """Makes `mxfp4_elements` and `mxfp4_scales` of blocks that are whole and lie along the last axis."""
     sources = {scale: value.inputs[0].inputs[0] for value in module.values if (scale := _own_scales(value))}
     new: dict[Value, Value] = {}
-    packed: dict[Value, Value] = {}
     for value in module.values:
         scale = value if value in sources else _own_scales(value)
         if scale is None or sources[scale] not in new:
             new[value] = with_inputs(value, (new[x] for x in value.inputs))
             continue
         with originating(value.origin):
-            both = packed.setdefault(scale, ops.PackMxfp4()(new[sources[scale]]))
-            pairs = sources[scale].shape.elements // 2
-            part = both.slice(0, pairs, both.lens[0]) if value is scale else both.slice(0, 0, pairs)
-            new[value] = ops.BitCast(value.type)(part).reshape(value.lens)
+            half = ops.Mxfp4Scales() if value is scale else ops.Mxfp4Elements()
+            new[value] = half(new[sources[scale]]).reshape(value.lens)
     return module.returning(new[value] for value in module.outputs)
 
 
@@ -48,16 +45,18 @@ def _own_scales(packed: Value) -> Value | None:
 
 
 def expand_mx_packing(module: Module) -> Module:
-    """The reverse, so that every other pass and every target sees only the two halves."""
+    """Spells each MXFP4 quantising operator out again, so that the other passes need know only that one form."""
     return rewrite(module, _expand)
 
 
 def _expand(value: Value) -> Value | None:
-    if not isinstance(value.op, ops.PackMxfp4):
-        return None
-    [x] = value.inputs
-    scales = mx.block_scales(x, -1)
-    pairs = ops.PackFp4(-1)(ops.QuantizeLinear(ElementType.F32)(x, mx.repeat_blocks(scales, -1, x.lens[-1])))
-    return ops.Concat(0)(
-        *(ops.BitCast(ElementType.U8)(half).reshape((half.shape.elements,)) for half in (pairs, scales))
-    )
+    match value:
+        case Value(ops.Mxfp4Scales(), [x]):
+            return mx.block_scales(x, -1)
+        case Value(ops.Mxfp4Elements(), [x]):
+            scales = mx.repeat_blocks(mx.block_scales(x, -1), -1, x.lens[-1])
+            return ops.PackFp4(-1)(ops.QuantizeLinear(ElementType.F32)(x, scales))
+        case Value(ops.PackMxfp4(), [x]):
+            halves = ops.Mxfp4Elements()(x), ops.Mxfp4Scales()(x)
+            return ops.Concat(0)(*(ops.BitCast(ElementType.U8)(y).reshape((y.shape.elements,)) for y in halves))
+    return None

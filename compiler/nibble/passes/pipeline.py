@@ -63,14 +63,10 @@ def graph_passes(target: Target, fast_math: bool) -> list[Pass]:
         fuse_horizontal,
         *([widen_weights] if target.has_tma else []),
         partial(layout_convolution, copy_padded=isinstance(target, Cpu)),
-        *(_amd_passes(target, fast_math) if isinstance(target, AmdGpu) else []),
+        fuse_mx_packing,
+        *([partial(split_k, compute_units=target.compute_units)] if isinstance(target, AmdGpu) and fast_math else []),
         fuse,
     ]
-
-
-def _amd_passes(target: AmdGpu, fast_math: bool) -> list[Pass]:
-    splitting: list[Pass] = [partial(split_k, compute_units=target.compute_units)] if fast_math else []
-    return [fuse_mx_packing, *splitting]
 
 
 def fuse_for(module: Module, target: Target, fast_math: bool = True) -> Module:

@@ -9,9 +9,8 @@ from functools import cache
 
 import numpy as np
 
-from nibble.graph import ElementType, Module, Value, ops, originating
+from nibble.graph import ElementType, Module, Value, ops
 from nibble.graph.access import beneath_views, under_views
-from nibble.graph.module import with_inputs
 from nibble.graph.operator import OPERATORS
 from nibble.graph.value import literal
 from nibble.passes.scores import attention_scores, in_f32
@@ -40,18 +39,17 @@ def narrow_floats(module: Module, type: ElementType, names: Collection[str] = (A
     narrowing = _Narrowing(type, names)
     operands = {_source(x) for value in module.values if narrowing.multiplies(value) for x in value.inputs}
     scores = attention_scores(module) if ALL in names else set()
-    new: dict[Value, Value] = {}
-    for old in module.values:
-        value = with_inputs(old, (new[x] for x in old.inputs))
-        with originating(value.origin):
-            if narrowing.multiplies(old) and old in scores:
-                value = value.op(*(in_f32(narrowing.narrowed(x)) for x in value.inputs))
-            elif narrowing.multiplies(old) or narrowing.suits(value, old in operands):
-                value = value.op(*map(narrowing.narrowed, value.inputs)).convert(F32)
-            elif old in operands and old.inputs and not isinstance(old.op, ops.View) and ALL in names:
-                value = narrowing.narrowed(value).convert(F32)  # Or else it would be stored in both types.
-        new[old] = value
-    return module.returning(new[value] for value in module.outputs)
+
+    def change(old: Value, value: Value) -> Value:
+        if narrowing.multiplies(old) and old in scores:
+            return value.op(*(in_f32(narrowing.narrowed(x)) for x in value.inputs))
+        if narrowing.multiplies(old) or narrowing.suits(value, old in operands):
+            return value.op(*map(narrowing.narrowed, value.inputs)).convert(F32)
+        if old in operands and old.inputs and not isinstance(old.op, ops.View) and ALL in names:
+            return narrowing.narrowed(value).convert(F32)  # Or else it would be stored in both types.
+        return value
+
+    return module.mapped(change)
 
 
 def _source(x: Value) -> Value:

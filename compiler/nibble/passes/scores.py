@@ -6,7 +6,7 @@ neither f16 nor bf16 may carry a score from the first product to the softmax.
 
 from functools import cache
 
-from nibble.graph import ElementType, Module, Value, ops, originating
+from nibble.graph import ElementType, Module, Value, ops
 from nibble.graph.access import under_views
 from nibble.graph.module import with_inputs
 
@@ -21,17 +21,16 @@ _SCORE_OPERATORS = (ops.View, ops.Concat, ops.Convert, ops.Where, ops.Add, ops.S
 def widen_scores(module: Module) -> Module:
     """Computes in f32 every step of a 16-bit attention from its first product to its softmax."""
     scores = attention_scores(module)
-    new: dict[Value, Value] = {}
     wide: dict[Value, Value] = {}
-    for old in module.values:
+
+    def change(old: Value, value: Value) -> Value:
         if old not in scores:
-            new[old] = with_inputs(old, (new[x] for x in old.inputs))
-            continue
-        with originating(old.origin):
-            inputs = [wide.get(x) or in_f32(new[x]) for x in old.inputs]
-            wide[old] = inputs[0] if isinstance(old.op, ops.Convert) else with_inputs(old, inputs)
-            new[old] = wide[old].convert(old.type)
-    return module.returning(new[value] for value in module.outputs)
+            return value
+        inputs = [wide.get(x) or in_f32(new) for x, new in zip(old.inputs, value.inputs, strict=True)]
+        wide[old] = inputs[0] if isinstance(old.op, ops.Convert) else with_inputs(old, inputs)
+        return wide[old].convert(old.type)
+
+    return module.mapped(change)
 
 
 def in_f32(x: Value) -> Value:

@@ -55,6 +55,8 @@ _CONVOLUTION: dict[str, Any] = {
     "attributes": {"padding": tuple, "stride": tuple, "dilation": tuple, "group": int},
 }
 
+_ATTENTION: dict[str, Any] = {"operands": ("q", "k", "v", "bias", "keep"), "attributes": {"scale": float}}
+
 _ROCMLIR = {
     **_each("literal", rules.literal, operands=(), attributes={"value": object}),
     **_each("add sub mul div pow greater equal max", same_element, operands=_PAIR),
@@ -89,6 +91,7 @@ _OURS = {
     **_each("bit_cast", same_lens, arrow="to"),
     **_each("pack_fp4", rules.pack_fp4, attributes=_AXIS),
     **_each("pack_mxfp4"),
+    **_each("mxfp4_elements mxfp4_scales"),
     **_view("step", axes=tuple, steps=tuple),
     **_view("reverse", same_lens, axes=tuple),
     **_view("windows", lengths=tuple, stride=tuple, dilations=tuple),
@@ -101,7 +104,8 @@ _OURS = {
     **_each("argsort", same_lens),
     **_each("prefix_scan_sum", same_lens, same_element, attributes=_AXIS),
     **_each("scatter_rows", keeps_element, operands=("data", "indices", "updates")),
-    **_each("masked_attention", keeps_element, operands=("q", "k", "v", "bias", "keep"), attributes={"scale": float}),
+    **_each("masked_attention", keeps_element, **_ATTENTION),
+    **_each("attention_lse", **_ATTENTION),
     **_each("logsoftmax", same_lens, floats, attributes=_AXIS),
     **_each("pooling", same_element, attributes={"mode": int, "padding": tuple, "stride": tuple, "lengths": tuple}),
 }

@@ -55,7 +55,7 @@ def exported(graph: Module) -> InstructionBlock:
 
 
 def _unfused(graph: Module) -> Module:
-    if not any(isinstance(value.op, ops.KernelCall | ops.PackMxfp4) for value in graph.values):
+    if not any(isinstance(value.op, ops.KernelCall | ops.PackMxfp4 | ops.Mxfp4Half) for value in graph.values):
         return graph
     from nibble.passes.decompose import inline_kernel
     from nibble.passes.mx_packing import expand_mx_packing

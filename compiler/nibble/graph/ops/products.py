@@ -89,8 +89,26 @@ class Attention(Product, name="masked_attention"):
         return Shape(q.type, _product_lens(bias, v))
 
     def evaluate(self, q: Array, k: Array, v: Array, bias: Array, keep: Array) -> Array:
-        scores = np.where(keep, _multiply(q, k) * self.scale + bias, bias).astype(np.float32)
-        return _multiply(Softmax(-1).evaluate(scores), v)
+        return _multiply(Softmax(-1).evaluate(self._scores(q, k, bias, keep)), v)
+
+    def _scores(self, q: Array, k: Array, bias: Array, keep: Array) -> Array:
+        return np.where(keep, _multiply(q, k) * self.scale + bias, bias).astype(np.float32)
+
+    def twin(self) -> Op:
+        return AttentionLse(self.scale)
+
+
+class AttentionLse(Attention, name="attention_lse"):
+    """The log-sum-exp of each query's scores in the `masked_attention` of the same inputs, in f32. Ours."""
+
+    def shape(self, q: Shape, k: Shape, v: Shape, bias: Shape, keep: Shape) -> Shape:
+        return Shape(ElementType.F32, (*super().shape(q, k, v, bias, keep).lens[:-1], 1))
+
+    def evaluate(self, q: Array, k: Array, v: Array, bias: Array, keep: Array) -> Array:
+        return np.logaddexp.reduce(self._scores(q, k, bias, keep).astype(np.float64), -1, keepdims=True)
+
+    def twin(self) -> Op:
+        return Attention(self.scale)
 
 
 class Convolution(Product, name="convolution"):

@@ -88,19 +88,48 @@ class PackFp4(Op, name="pack_fp4"):
         return np.moveaxis(codes[..., 0::2] | codes[..., 1::2] << 4, -1, self.axis)
 
 
-class PackMxfp4(Op, name="pack_mxfp4"):
-    """Quantises each 32 along the last axis. The bytes hold all the pairs, and then all the scales. Ours."""
+class Mxfp4Half(Op):
+    """One of the two results of quantising f32 to MXFP4, in blocks of 32 along the last axis. Ours."""
+
+    def twin(self) -> Op:
+        return Mxfp4Scales() if isinstance(self, Mxfp4Elements) else Mxfp4Elements()
+
+
+def _blocks(x: Shape) -> int:
+    """The number of MX blocks along the last axis."""
+    if x.type is not ElementType.F32 or not x.rank or x.lens[-1] % MX_BLOCK:
+        raise ShapeError(f"takes {ElementType.F32} whose last length is a multiple of {MX_BLOCK}, not {x}")
+    return x.lens[-1] // MX_BLOCK
+
+
+class Mxfp4Scales(Mxfp4Half, name="mxfp4_scales"):
+    """The E8M0 scale of each block."""
 
     def shape(self, x: Shape) -> Shape:
-        if x.type is not ElementType.F32 or not x.rank or x.lens[-1] % MX_BLOCK:
-            raise ShapeError(f"takes {ElementType.F32} whose last length is a multiple of {MX_BLOCK}, not {x}")
-        return Shape(ElementType.U8, (x.elements // 2 + x.elements // MX_BLOCK,))
+        return Shape(ElementType.E8M0, (*x.lens[:-1], _blocks(x)))
 
     def evaluate(self, x: Array) -> Array:
-        blocks = x.reshape(-1, MX_BLOCK)
-        scales = MxScale().evaluate(np.abs(blocks).max(1, keepdims=True))
-        pairs = PackFp4(1).evaluate(blocks / scales.astype(np.float32))
-        return np.concatenate([pairs.ravel(), scales.view(np.uint8).ravel()])
+        return MxScale().evaluate(np.abs(x).reshape(*x.shape[:-1], x.shape[-1] // MX_BLOCK, MX_BLOCK).max(-1))
+
+
+class Mxfp4Elements(Mxfp4Half, name="mxfp4_elements"):
+    """Each number divided by its block's scale and rounded to E2M1, two to a byte."""
+
+    def shape(self, x: Shape) -> Shape:
+        return Shape(ElementType.FP4X2, (*x.lens[:-1], _blocks(x) * MX_BLOCK // 2))
+
+    def evaluate(self, x: Array) -> Array:
+        return PackFp4(x.ndim - 1).evaluate(x / Mxfp4Scales().evaluate(x).astype(np.float32).repeat(MX_BLOCK, -1))
+
+
+class PackMxfp4(Op, name="pack_mxfp4"):
+    """The bytes of `mxfp4_elements`, then those of `mxfp4_scales`. No pass makes it, but stored programs hold it."""
+
+    def shape(self, x: Shape) -> Shape:
+        return Shape(ElementType.U8, (Mxfp4Elements().shape(x).elements + Mxfp4Scales().shape(x).elements,))
+
+    def evaluate(self, x: Array) -> Array:
+        return np.concatenate([half.evaluate(x).view(np.uint8).ravel() for half in (Mxfp4Elements(), Mxfp4Scales())])
 
 
 class UnpackFp4(Op, name="unpack_fp4"):

@@ -151,8 +151,8 @@ class Inliner:
             case "memref.store", [Val() as value, buffer, Index() as offset]:
                 self.frame.store(value, buffer, offset)
                 return None
-            case "kernel.store_mxfp4", [Val() as number, buffer, Index() as position]:
-                store_mxfp4(self.frame, number, buffer, position)
+            case "kernel.store_mxfp4", [Val() as number, elements, Index() as position, scales, Index() as block]:
+                store_mxfp4(self.frame, number, elements, position, scales, block)
                 return None
             case name, _ if len(op.results) == 1 and name.startswith(("arith.", "math.", "affine.apply")):
                 element = str(op.result.type)

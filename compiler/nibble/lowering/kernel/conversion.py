@@ -4,7 +4,7 @@ from mlir import ir
 from mlir.dialects.func import FuncOp
 
 from nibble.graph import Module, ops
-from nibble.lowering.kernel import forms
+from nibble.lowering.kernel import epilogue, forms
 from nibble.lowering.kernel.attention import attention
 from nibble.lowering.kernel.contractions import contraction, problem_of, tiles
 from nibble.lowering.kernel.loops import map_form, row_form, serial_form
@@ -52,14 +52,15 @@ def writer_for(function: FuncOp, target: Machine) -> KernelWriter:
 
 
 def _form(writer: KernelWriter, graph: Module) -> forms.Form:
-    if len(graph.outputs) != 1 or not writer.result.shape.elements:
-        raise Error("a kernel has one result, which is not empty")
-    if writer.packs_mx and any(isinstance(value.op, ops.Serial | ops.Product) for value in graph.values):
-        raise Error("only a map or a row can end in pack_mxfp4")
+    if not all(result.shape.elements for result in graph.outputs):
+        raise Error("a kernel's results must not be empty")
     if any(isinstance(value.op, ops.Serial) for value in graph.values):
         return serial_form(writer)
     if products := [value for value in graph.values if isinstance(value.op, ops.Product)]:
-        return (attention if isinstance(products[-1].op, ops.Attention) else contraction)(writer, products[-1])
+        epilogue.check(graph.outputs, products)
+        return (
+            attention(writer, products) if isinstance(products[0].op, ops.Attention) else contraction(writer, *products)
+        )
     if reductions := [value for value in graph.values if isinstance(value.op, ops.Reduce)]:
         return row_form(writer, reductions)
     return map_form(writer)

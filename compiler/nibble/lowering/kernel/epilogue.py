@@ -1,8 +1,11 @@
-"""What a kernel computes from each finished element of its product, and stores."""
+"""The epilogue of a product: what a kernel computes from each finished sum, and stores."""
+
+from collections.abc import Sequence
 
 from nibble.graph import ElementType, Value, ops
-from nibble.graph.access import reads
-from nibble.graph.index import Index, unravel, variables
+from nibble.graph.index import Index, unravel
+from nibble.graph.module import in_order
+from nibble.graph.results import route
 from nibble.lowering.emit.ssa import Val
 from nibble.lowering.kernel import arithmetic
 from nibble.lowering.kernel.scalars import Scalars
@@ -10,23 +13,13 @@ from nibble.lowering.kernel.writer import KernelWriter
 from nibble_runtime.errors import Error
 
 
-def route(product: Value, result: Value) -> list[Value]:
-    """Values from `product` up to `result`, each of which takes every element of the one before exactly once."""
-
-    def search(value: Value, seen: set[Value]) -> list[Value] | None:
-        if value is product:
-            return [value]
-        if value not in seen and isinstance(value.op, ops.Elementwise | ops.Bijection):
-            seen.add(value)
-            for x in value.inputs:
-                if below := search(x, seen):
-                    return [*below, value]
-        return None
-
-    places = [point for value, point in reads(result, variables("i", result.lens)) if value is product]
-    if len(places) > 1 or not (found := search(result, set())):
-        raise Error(f"one kernel cannot hold this {product.op.name}: its elements do not map one to one to the result")
-    return found
+def check(results: Sequence[Value], products: Sequence[Value]) -> None:
+    """Raises `Error` unless there is one product, or the two results of one attention, and every result follows it."""
+    first, *others = products
+    if others and (len(others) > 1 or (others[0].op, others[0].inputs) != (first.op.twin(), first.inputs)):
+        raise Error(f"one kernel cannot hold this {first.op.name} beside the rest of the function")
+    if not all(any(route(product, result) for product in products) for result in results):
+        raise Error(f"one kernel cannot hold this {first.op.name}: its elements do not map one to one to the result")
 
 
 def store(
@@ -39,10 +32,12 @@ def store(
     n: Index,
     total: Val,
 ) -> None:
-    result = writer.result
-    point = (*unravel(batch, product.lens[:-2]), m, n)
-    for value in route(product, result):
-        if isinstance(value.op, ops.Bijection):
-            point = value.op.destination(point, value.inputs[0].shape)
+    """Writes the body that stores one element of each result that follows `product`, from its sum `total`."""
     scalars.give(product, arithmetic.convert(total, sums, product.type))
-    scalars.store(scalars.element(result, point), point)
+    for place, result in enumerate(writer.results):
+        if product in in_order([result]):
+            point = (*unravel(batch, product.lens[:-2]), m, n)
+            for value in route(product, result) or ():
+                if isinstance(value.op, ops.Bijection):
+                    point = value.op.destination(point, value.inputs[0].shape)
+            scalars.store(place, scalars.element(result, point), point)

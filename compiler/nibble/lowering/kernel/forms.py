@@ -4,15 +4,18 @@ A form is a loop nest with holes, and each hole names a scalar function. Such a 
 then the indices and values listed here.
 """
 
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from typing import Any, get_args, get_origin, get_type_hints
 
 from mlir import ir
 
+from nibble.targets import Gpu, Machine
 from nibble_runtime.errors import Error
 
-MX_LANES = 8
-"""The `lanes` of a map or a row whose body ends in `kernel.store_mxfp4`. A row has four `threads` or more."""
+
+def mx_lanes(target: Machine) -> int:
+    """The `lanes` of a map or a row whose body holds `kernel.store_mxfp4`. A GPU's row has four `threads` or more."""
+    return 8 if isinstance(target, Gpu) else 32
 
 
 class ScalarFunction(str):
@@ -53,6 +56,8 @@ class Row:
     across: bool
     reductions: tuple[Reduction, ...]
     body: ScalarFunction
+    per_row: tuple[ScalarFunction, ...] = ()
+    """Each is called once for a row, with `(outer, inner, *results)`, to store results that have one element a row."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,8 @@ class Attention:
     v: Operand
     score: ScalarFunction
     body: ScalarFunction
+    per_row: tuple[ScalarFunction, ...] = ()
+    """Each is called once for a query, with `(batch, query, log-sum-exp of its scores)`, to store what follows it."""
 
 
 @dataclass(frozen=True)
@@ -169,9 +176,11 @@ def from_attribute(attribute: ir.Attribute, wanted: Any, name: str, least: int =
     """The inverse of `to_attribute`. Whole numbers must be `least` or more."""
     if is_dataclass(wanted) and isinstance(wanted, type) and isinstance(attribute, ir.DictAttr):
         types = get_type_hints(wanted)
-        if missing := [key for key in types if key not in attribute]:
+        if missing := [x.name for x in fields(wanted) if x.name not in attribute and x.default is MISSING]:
             raise Error(f"{name} has no {missing[0]}")
-        return wanted(*(from_attribute(attribute[key], type, key, least) for key, type in types.items()))
+        return wanted(
+            **{key: from_attribute(attribute[key], types[key], key, least) for key in types if key in attribute}
+        )
     if get_origin(wanted) is tuple and isinstance(attribute, ir.ArrayAttr):
         return tuple(from_attribute(item, get_args(wanted)[0], name, least) for item in attribute)
     if isinstance(attribute, _KINDS.get(wanted, ())) and (wanted is not int or attribute.value >= least):

@@ -1,16 +1,19 @@
 """The map, row and serial forms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from nibble.graph import Value, ops
-from nibble.graph.access import Rows, reads, spread
-from nibble.graph.index import Index, Point, offset, ravel, unravel, variables
+from nibble.graph.access import spread
+from nibble.graph.index import Index, Point, offset, ravel, unravel
+from nibble.graph.results import computed, find_rows, mxfp4_half, own_point
 from nibble.lowering.emit.ssa import Val
 from nibble.lowering.integers import power_of_two_within
 from nibble.lowering.kernel import arithmetic, forms, thread_mapping
 from nibble.lowering.kernel.scalars import Scalars
 from nibble.lowering.kernel.writer import KernelWriter
+from nibble.targets import Gpu
 from nibble_runtime.errors import Error
 
 # For floats, signed integers and unsigned integers.
@@ -22,6 +25,7 @@ _COMBINERS = {
 }
 
 _LEAST_WAVE = 32
+_FIRST = Index()
 
 _UPDATES = {"add": ops.Add(), "mul": ops.Mul(), "min": ops.Min(), "max": ops.Max()}
 
@@ -30,33 +34,39 @@ def _accesses(result: Value, point: Point) -> list[Index]:
     return [*thread_mapping.offsets(result, point), offset(point, result.shape.strides)]
 
 
-def _store(writer: KernelWriter, scalars: Scalars, point: Point) -> None:
-    element = scalars.element(writer.result, point)
-    if writer.packs_mx:
-        scalars.store_mxfp4(element, ravel(point, writer.result.lens))
-    else:
-        scalars.store(element, point)
+def _store(scalars: Scalars, results: Mapping[int, Value], point_of: Callable[[Value], Point]) -> None:
+    """Stores one element of each of `results`. The two halves of an MXFP4 quantisation are stored together."""
+    halves = {(half.op, half.inputs): place for place, result in results.items() if (half := mxfp4_half(result))}
+    for place, result in results.items():
+        point = point_of(value := computed(result))
+        if not (half := mxfp4_half(result)):
+            scalars.store(place, scalars.element(value, point), point)
+        elif halves[half.op, half.inputs] != place or (half.op.twin(), half.inputs) not in halves:
+            raise Error("mxfp4_elements and mxfp4_scales of the same value must each be one result of the kernel")
+        elif isinstance(half.op, ops.Mxfp4Elements):
+            scales = halves[half.op.twin(), half.inputs]
+            scalars.store_mxfp4(place, scales, scalars.element(value, point), ravel(point, value.lens))
+
+
+def _stores_mxfp4(writer: KernelWriter) -> bool:
+    return any(map(mxfp4_half, writer.results))
 
 
 def map_form(writer: KernelWriter) -> forms.Map:
-    result = writer.result
+    values = list(map(computed, writer.results))
+    main = computed(max(writer.results, key=lambda result: bool(mxfp4_half(result))))  # Its last axis holds blocks.
+    if any(value.shape.elements != main.shape.elements for value in values):
+        raise Error("the results of a kernel without a reduction or a product must have equally many elements")
     outer, inner = thread_mapping.split_domain(
-        result.lens, lambda position: _accesses(result, unravel(position, result.lens))
+        main.lens, lambda position: [x for value in values for x in _accesses(value, unravel(position, value.lens))]
     )
 
     def body(scalars: Scalars, i: Index, j: Index) -> None:
-        _store(writer, scalars, unravel(i * inner + j, result.lens))
+        _store(scalars, dict(enumerate(writer.results)), lambda value: unravel(i * inner + j, value.lens))
 
-    lanes = forms.MX_LANES if writer.packs_mx else thread_mapping.lanes_for(writer.target, inner, result.type)
+    target = writer.target
+    lanes = forms.mx_lanes(target) if _stores_mxfp4(writer) else thread_mapping.lanes_for(target, inner, main.type)
     return forms.Map(outer, inner, lanes, writer.function("body", (outer, inner), body))
-
-
-def _find_rows(result: Value, reductions: list[Value]) -> Rows:
-    for value, point in reads(result, variables("i", result.lens)):
-        rows = Rows.find(result, value, ravel(point, value.lens)) if value in reductions else None
-        if rows and all(reduction.shape.elements == rows.count for reduction in reductions):
-            return rows
-    raise Error("one kernel cannot hold these reductions: the result has no rows that each need one element of them")
 
 
 def _column_point(reduction: Value, row: Index, column: Index) -> Point:
@@ -78,53 +88,63 @@ def _combiner(reduction: Value) -> str:
 
 
 def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
-    result = writer.result
-    rows = _find_rows(result, reductions)
+    if not (rows := find_rows(writer.results)):
+        raise Error(
+            "one kernel cannot hold these reductions: the result has no rows that each need one element of them"
+        )
+    results = dict(enumerate(writer.results))
+    per_row = {i: x for i, x in results.items() if computed(x).shape.elements < rows.count * rows.columns}
+    per_column = {i: x for i, x in results.items() if i not in per_row}
+    values = list(map(computed, per_column.values()))
     lengths = [reduction.inputs[0].shape.elements // rows.count for reduction in reductions]
-    anywhere = Index.below("place", rows.columns)
+    any_column = Index.below("place", rows.columns)
     outer, inner = thread_mapping.split_domain(
-        rows.row_lens, lambda row: _accesses(result, rows.result_point(row, anywhere))
+        rows.row_lens, lambda row: [x for y in values for x in _accesses(y, own_point(y, rows, row, any_column))]
     )
 
-    def function(role: str, columns: int, known: list[Value], write: Callable[..., Val | None]) -> forms.ScalarFunction:
-        def body(scalars: Scalars, i: Index, j: Index, column: Index, *results: Val) -> Val | None:
-            row = i * inner + j
-            for reduction, element in zip(known, results, strict=True):
-                scalars.give(reduction, element, row)
-            return write(scalars, row, column)
+    def function(
+        role: str, columns: tuple[int, ...], known: list[Value], write: Callable[..., Val | None]
+    ) -> forms.ScalarFunction:
+        """A hole that takes a row, then a column if `columns` has its extent, then the `known` reductions."""
 
-        return writer.function(role, (outer, inner, columns), body, [arithmetic.element_name(x.type) for x in known])
+        def body(scalars: Scalars, i: Index, j: Index, *rest: Any) -> Val | None:
+            row = i * inner + j
+            for reduction, element in zip(known, rest[len(columns) :], strict=True):
+                scalars.give(reduction, element, row)
+            return write(scalars, row, *rest[: len(columns)])
+
+        return writer.function(role, (outer, inner, *columns), body, [arithmetic.element_name(x.type) for x in known])
 
     def element(reduction: Value, scalars: Scalars, row: Index, column: Index) -> Val:
         return scalars.element(reduction.inputs[0], _column_point(reduction, row, column))
 
-    def store(scalars: Scalars, row: Index, column: Index) -> None:
-        _store(writer, scalars, rows.result_point(row, column))
+    def store(stored: Mapping[int, Value], scalars: Scalars, row: Index, column: Index = _FIRST) -> None:
+        _store(scalars, stored, lambda value: own_point(value, rows, row, column))
 
     steps = tuple(
-        forms.Reduction(length, _combiner(x), function(f"reduce{i}", length, reductions[:i], partial(element, x)))
+        forms.Reduction(length, _combiner(x), function(f"reduce{i}", (length,), reductions[:i], partial(element, x)))
         for i, (x, length) in enumerate(zip(reductions, lengths, strict=True))
     )
-    contiguous = _is_contiguous(reductions[0], rows.count, lengths[0])
-    mapping = thread_mapping.row_mapping(
-        writer.target, inner, [*lengths, *[rows.columns] * (rows.columns > 1)], contiguous, result.type
-    )
-    if writer.packs_mx:
-        if not rows.are_blocks(ops.MX_BLOCK):
-            raise Error("one kernel cannot hold these reductions: their rows are not made of whole MX blocks")
-        threads = power_of_two_within(min(rows.columns // forms.MX_LANES, _LEAST_WAVE))
-        mapping = threads, forms.MX_LANES, False
-    return forms.Row(outer, inner, rows.columns, *mapping, steps, function("body", rows.columns, reductions, store))
+    if _stores_mxfp4(writer):
+        lanes, most_threads = forms.mx_lanes(writer.target), _LEAST_WAVE if isinstance(writer.target, Gpu) else 1
+        mapping = power_of_two_within(min(rows.columns // lanes, most_threads)), lanes, False
+    else:
+        contiguous = _is_contiguous(reductions[0], rows.count, lengths[0])
+        walked = [*lengths, *[rows.columns] * (rows.columns > 1)]
+        mapping = thread_mapping.row_mapping(writer.target, inner, walked, contiguous, values[-1].type)
+    body = function("body", (rows.columns,), reductions, partial(store, per_column))
+    once = (function("per_row", (), reductions, partial(store, per_row)),) if per_row else ()
+    return forms.Row(outer, inner, rows.columns, *mapping, steps, body, once)
 
 
 def serial_form(writer: KernelWriter) -> forms.Serial:
-    match writer.result:
-        case Value(ops.Scatter(reduction), [data, indices, updates]):
+    match writer.results:
+        case [Value(ops.Scatter(reduction), [data, indices, updates])]:
             items, phases = data.lens[1], _scatter(reduction, data, indices, updates)
-        case Value(ops.PrefixScanSum(axis, exclusive=False, reverse=False), [x]):
+        case [Value(ops.PrefixScanSum(axis, exclusive=False, reverse=False), [x])]:
             items, phases = x.shape.elements // x.lens[axis], _scan(x, axis)
         case _:
-            raise Error("a scatter or a scan must be the last operator of its kernel")
+            raise Error("a scatter or a scan must be the last operator of its kernel, and its only result")
     written = [forms.Phase(n, writer.function(body.__name__, (items, n), body)) for n, body in phases if n]
     return forms.Serial(items, tuple(written))
 
@@ -134,14 +154,14 @@ Phases = list[tuple[int, Callable[[Scalars, Index, Index], None]]]
 
 def _scatter(reduction: ops.ScatterReduction, data: Value, indices: Value, updates: Value) -> Phases:
     def copy(scalars: Scalars, column: Index, row: Index) -> None:
-        scalars.store(scalars.element(data, (row, column)), (row, column))
+        scalars.store(0, scalars.element(data, (row, column)), (row, column))
 
     def update(scalars: Scalars, column: Index, step: Index) -> None:
         point = scalars.chosen(indices, (step,), data.lens[0]), column
         new = scalars.element(updates, (step, column))
         if op := _UPDATES.get(reduction.name):
-            new = arithmetic.compute(op, data.type, scalars.load(None, point), new)
-        scalars.store(new, point)
+            new = arithmetic.compute(op, data.type, scalars.load(0, point), new)
+        scalars.store(0, new, point)
 
     return [(data.lens[0], copy), (indices.lens[0], update)]
 
@@ -151,10 +171,10 @@ def _scan(x: Value, axis: int) -> Phases:
         return spread(unravel(item, x.shape.with_length(axis, 1).lens), step, [axis], x.lens)
 
     def first(scalars: Scalars, item: Index, step: Index) -> None:
-        scalars.store(scalars.element(x, place(item, step)), place(item, step))
+        scalars.store(0, scalars.element(x, place(item, step)), place(item, step))
 
     def accumulate(scalars: Scalars, item: Index, step: Index) -> None:
         before, here = place(item, step), place(item, step + 1)
-        scalars.store(scalars.load(None, before) + scalars.element(x, here), here)
+        scalars.store(0, scalars.load(0, before) + scalars.element(x, here), here)
 
     return [(1, first), (x.lens[axis] - 1, accumulate)]

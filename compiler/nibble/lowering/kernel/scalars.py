@@ -46,11 +46,11 @@ class Scalars:
 
     def __init__(
         self,
-        buffers: Mapping[Value | None, tuple[BufferLayout, ir.Value]],
+        buffers: Mapping[Value | int, tuple[BufferLayout, ir.Value]],
         indices: Mapping[Index, Val],
         table: Callable[[ops.Literal], ir.Value],
     ) -> None:
-        """`buffers` has each parameter's, and under `None` the result's. `table` gives a literal's."""
+        """`buffers` is keyed by parameter, and by the number of a result. `table` gives the buffer of a literal."""
         self.buffers, self.table = buffers, table
         self.indices = dict(indices)
         self.elements: dict[tuple[Value, Point], Val] = {}
@@ -85,16 +85,19 @@ class Scalars:
         self.indices.setdefault(index, cast)
         return index
 
-    def load(self, value: Value | None, point: Point) -> Val:
-        storage, buffer = self.buffers[value]
+    def load(self, source: Value | int, point: Point) -> Val:
+        storage, buffer = self.buffers[source]
         return Val(memref.load(buffer, [self.index(storage.offset(point)).ir]))
 
-    def store(self, element: Val, point: Point) -> None:
-        storage, buffer = self.buffers[None]
+    def store(self, result: int, element: Val, point: Point) -> None:
+        storage, buffer = self.buffers[result]
         memref.store(element.ir, buffer, [self.index(storage.offset(point)).ir])
 
-    def store_mxfp4(self, number: Val, position: Index) -> None:
-        ir.Operation.create("kernel.store_mxfp4", [], [number.ir, self.buffers[None][1], self.index(position).ir])
+    def store_mxfp4(self, elements: int, scales: int, number: Val, position: Index) -> None:
+        """Quantises the number at a flat `position` into the two results named."""
+        into = self.buffers[elements][1], self.index(position).ir
+        scale_into = self.buffers[scales][1], self.index(position // ops.MX_BLOCK).ir
+        ir.Operation.create("kernel.store_mxfp4", [], [number.ir, *into, *scale_into])
 
     def element(self, value: Value, point: Point) -> Val:
         """In the value's own type."""

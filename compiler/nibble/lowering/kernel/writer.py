@@ -30,21 +30,16 @@ class KernelWriter:
     tables: dict[ops.Literal, memref.GlobalOp] = field(default_factory=dict)
 
     @property
-    def result(self) -> Value:
-        """What the kernel computes, before it is quantised if `packs_mx`."""
-        return self.graph.outputs[0].inputs[0] if self.packs_mx else self.graph.outputs[0]
+    def results(self) -> tuple[Value, ...]:
+        return self.graph.outputs
 
-    @property
-    def packs_mx(self) -> bool:
-        return isinstance(self.graph.outputs[0].op, ops.PackMxfp4)
+    def storage(self, parameter: Value) -> BufferLayout:
+        return BufferLayout(parameter.shape, self.packings.get(parameter))
 
-    def storage(self, value: Value | None) -> BufferLayout:
-        """A parameter's, or for `None` the result's."""
-        return (
-            BufferLayout(self.graph.outputs[0].shape)
-            if value is None
-            else BufferLayout(value.shape, self.packings.get(value))
-        )
+    def _layouts(self) -> dict[Value | int, BufferLayout]:
+        """The layout of each of the kernel's buffers: under its parameter, or under the number of its result."""
+        layouts: dict[Value | int, BufferLayout] = {x: self.storage(x) for x in self.graph.parameters}
+        return layouts | {place: BufferLayout(result.shape) for place, result in enumerate(self.results)}
 
     def function(
         self, role: str, extents: Sequence[int], write: Callable[..., Val | None], values: Sequence[str] = ()
@@ -53,18 +48,15 @@ class KernelWriter:
 
         `write(scalars, *indices, *values)` writes the body, and returns the result if there is one.
         """
-        buffers = [*self.graph.parameters, None]
-        storages = [self.storage(value) for value in buffers]
-        inputs = [storage.type for storage in storages] + [
-            type_of(name) for name in ["index"] * len(extents) + [*values]
-        ]
+        buffers = self._layouts()
+        inputs = [*(layout.type for layout in buffers.values()), *map(type_of, ["index"] * len(extents) + [*values])]
         function = func.FuncOp(f"{self.graph.name}.{role}", (inputs, []), visibility="private")
         block = function.add_entry_block()
         arguments = list(map(Val, list(block.arguments)[len(buffers) :]))
         indices = [Index.below(f"d{place}", extent) for place, extent in enumerate(extents)]
         with ir.InsertionPoint(block):
             scalars = Scalars(
-                dict(zip(buffers, zip(storages, block.arguments, strict=False), strict=True)),
+                dict(zip(buffers, zip(buffers.values(), block.arguments, strict=False), strict=True)),
                 {index: argument for index, argument in zip(indices, arguments, strict=False) if index.terms},
                 partial(self._table, function),
             )
@@ -83,7 +75,7 @@ class KernelWriter:
         return memref.get_global(table.attributes["type"].value, table.sym_name.value)
 
     def finish(self, form: forms.Form) -> None:
-        storages = [self.storage(value) for value in (*self.graph.parameters, None)]
+        storages = self._layouts().values()
         function = func.FuncOp(self.graph.name, ([storage.type for storage in storages], []))
         if self.packings:
             packed = [{PACKING: forms.to_attribute(s.packing)} if s.packing else {} for s in storages]

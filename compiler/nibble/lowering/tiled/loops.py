@@ -44,6 +44,9 @@ def write_row(frame: Frame, form: forms.Row, functions: Functions) -> None:
             for step in frame.loop(ceil_div(form.columns, lanes * form.threads)):
                 for column in frame.vectors(step * form.threads + thread, lanes, form.columns):
                     functions(form.body).store(*row, column, *results)
+            for name in form.per_row:
+                for _ in frame.when_below((thread, 1)):
+                    functions(name).store(*row, *results)
 
 
 def _identity(combine: str, element: str) -> float:

@@ -19,6 +19,7 @@ from nibble.lowering.backends.gpu.plan import STAGES
 from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, DoubleBuffer, OperandSource, StagedTile
 from nibble.lowering.emit import numerics
 from nibble.lowering.emit.frame import lane, lanes_of, window
+from nibble.lowering.emit.inlining import apply, maximum
 from nibble.lowering.emit.ssa import Val, concatenate, constant, intrinsic, select
 from nibble.lowering.integers import ceil_div
 from nibble.lowering.kernel import forms
@@ -51,6 +52,9 @@ class GpuAttention:
                 "a tile must hold 128 bytes of keys, parts of 16 queries or more, and a head in multiples of 32"
             )
 
+        # f16 weights are scaled by 2^15, which the total cancels. That keeps the small ones clear of the subnormals,
+        # which are coarse, and which gfx90a's MFMA flushes.
+        self.boost = 15 if self.element == "f16" else 0
         blocks = ceil_div(form.queries, tile.m)
         workgroup, thread = frame.start(form.batch * blocks, tile.m // tile.part_m * target.wave)
         workgroup = frame.grouped_by_die(workgroup)  # The blocks of a head share its keys.
@@ -107,10 +111,13 @@ class GpuAttention:
         return value
 
     def _weights(self, query: Query, scores: list[Val]) -> list[Val]:
-        """Brings `query` up to these scores. A NaN among them reaches the total, so the maximum may ignore it."""
+        """Brings `query` up to these scores. A NaN among them reaches the total, so the maximum may ignore it.
+
+        Only a log-sum-exp needs it there, to tell a NaN from an infinite score, which also makes the total NaN.
+        """
 
         def larger(a: Val, b: Val) -> Val:
-            return intrinsic("llvm.maxnum", a, b)
+            return maximum(a, b) if self.form.per_row else intrinsic("llvm.maxnum", a, b)
 
         def lanes(vectors: list[Val]) -> list[Val]:
             return [x[i] for x in vectors for i in range(self.cores.chunk)]
@@ -118,10 +125,8 @@ class GpuAttention:
         largest = self._over_groups(reduce(larger, lanes(scores), query.largest), larger)
         shift = select(largest.equals(-inf), 0, largest)  # Every key so far is masked.
         decay = self.frame.exp2((query.largest - shift) * log2(e))
-        # f16 weights are scaled by 2^15, which the total cancels. That keeps the small ones clear of the subnormals,
-        # which are coarse, and which gfx90a's MFMA flushes.
         exponents = [(x - shift) * log2(e) for x in scores]
-        weights = [self.frame.exp2(x + 15 if self.element == "f16" else x) for x in exponents]
+        weights = [self.frame.exp2(x + self.boost if self.boost else x) for x in exponents]
         query.largest, query.total = largest, reduce(Val.__add__, lanes(weights), query.total * decay)
         query.outputs = [x * decay for x in query.outputs]
         return (
@@ -165,7 +170,8 @@ class GpuAttention:
 
     def _store(self, row: Index, query: Query) -> None:
         frame, form, cores = self.frame, self.form, self.cores
-        reciprocal, runs = 1 / self._over_groups(query.total, Val.__add__), cores.chunk // cores.run
+        total = self._over_groups(query.total, Val.__add__)
+        reciprocal, runs = 1 / total, cores.chunk // cores.run
         outputs = matrix.pinned(cores.instruction.family, query.outputs)
         for _ in frame.when_below((row, form.queries)):
             for number, first in enumerate(range(0, len(outputs), runs)):
@@ -175,3 +181,8 @@ class GpuAttention:
                     self.functions(form.body).store(
                         self.batch, row, columns, result.shuffle(range(lanes)) if lanes > 1 else result[0]
                     )
+        for name in form.per_row:
+            for _ in frame.when_below((row, form.queries), (cores.group, 1)):
+                finite = apply("math.log", total * 2.0**-self.boost) + query.largest
+                lse = select(abs(query.largest).equals(inf), query.largest, finite)
+                self.functions(name).store(self.batch, row, lse)

@@ -1,0 +1,77 @@
+"""How the results of one kernel lie in its iteration space. Fusion and lowering both decide by these functions."""
+
+from collections.abc import Sequence
+
+from nibble.graph import ops
+from nibble.graph.access import Rows, reads
+from nibble.graph.index import Index, Point, ravel, unravel, variables
+from nibble.graph.module import in_order
+from nibble.graph.value import Value
+
+
+def mxfp4_half(result: Value) -> Value | None:
+    """The `mxfp4_elements` or `mxfp4_scales` that `result` is, or that it only reshapes."""
+    while isinstance(result.op, ops.Reshaping) and result.shape.is_standard:
+        [result] = result.inputs
+    return result if isinstance(result.op, ops.Mxfp4Half) else None
+
+
+def computed(result: Value) -> Value:
+    """The value that a kernel computes element by element to store `result`: itself, or what it quantises."""
+    half = mxfp4_half(result)
+    return half.inputs[0] if half else result
+
+
+def route(product: Value, result: Value) -> list[Value] | None:
+    """The values from `product` up to `result`, if each takes every element of the one before exactly once."""
+
+    def search(value: Value, seen: set[Value]) -> list[Value] | None:
+        if value is product:
+            return [value]
+        if value not in seen and isinstance(value.op, ops.Elementwise | ops.Bijection):
+            seen.add(value)
+            for x in value.inputs:
+                if below := search(x, seen):
+                    return [*below, value]
+        return None
+
+    places = [value for value, _ in reads(result, variables("i", result.lens)) if isinstance(value.op, ops.Product)]
+    return search(result, set()) if places == [product] else None
+
+
+def find_rows(results: Sequence[Value]) -> Rows | None:
+    """Rows such that every reduction under `results` has one element for each, and only its own row needs that.
+
+    Each result must have an element for every column of a row, or just one for the row.
+    """
+    values = list(map(computed, results))
+    most = max(value.shape.elements for value in values)
+    candidates = (
+        Rows.find(value, read, ravel(point, read.lens))
+        for value in values
+        if value.shape.elements == most
+        for read, point in reads(value, variables("i", value.lens))
+        if isinstance(read.op, ops.Reduce)
+    )
+    if not (rows := next(filter(None, candidates), None)):
+        return None
+    reductions = (value for value in in_order(values) if isinstance(value.op, ops.Reduce))
+    if any(x.shape.elements != rows.count for x in reductions):
+        return None
+    if any(value.shape.elements not in (most, rows.count) for value in values):
+        return None
+    if any(mxfp4_half(x) and (computed(x).shape.elements < most or not rows.are_blocks(ops.MX_BLOCK)) for x in results):
+        return None
+    return rows
+
+
+def own_point(value: Value, rows: Rows, row: Index, column: Index) -> Point:
+    """The element of `value` that belongs to a column of a row, or to the whole row if it has only one for each."""
+    if value.shape.elements < rows.count * rows.columns:
+        return unravel(row, value.lens)
+    return reshaped(rows.result_point(row, column), rows.result_lens, value.lens)
+
+
+def reshaped(point: Point, lens: tuple[int, ...], new_lens: tuple[int, ...]) -> Point:
+    """The point with the same row-major position under other lengths."""
+    return point if lens == new_lens else unravel(ravel(point, lens), new_lens)

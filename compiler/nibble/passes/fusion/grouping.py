@@ -1,0 +1,275 @@
+"""Gives each value that must be stored a group: the operators that its kernel computes.
+
+Going from the outputs back, each value joins the group of its users if it can, and otherwise becomes the result of a
+new one. Views and decoding cost next to nothing, so they are copied into every group that uses them. A group holds
+one product, one serial operator, or any reductions over the same rows.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from math import inf
+
+from nibble.graph import Module, Op, Value, ops
+from nibble.graph.access import Rows, beneath_views, operand_points
+from nibble.graph.index import Point, ravel, variables
+from nibble.graph.module import in_order, with_inputs
+from nibble.graph.results import computed, mxfp4_half
+from nibble.graph.value import parameter
+from nibble.passes.fusion.obstacles import Obstacle
+
+MOST_OPERATORS = 48
+MOST_DEPTH = 64
+MOST_DIVISIONS = 32
+MOST_PLACES = 3
+"""In how many places a kernel may compute the same value. A norm needs three: mean, variance and result."""
+
+MOST_REPEATS = 1.5
+"""How often, on average, one place may compute each element. Above 1, so that a little padding is no obstacle."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """One place where a kernel needs a value."""
+
+    point: Point
+    visits: float
+    """How many elements are asked for, repeats included."""
+    one_to_one: bool
+    """Whether each element of the value goes into exactly one element of the result."""
+
+
+@dataclass(eq=False)
+class Group:
+    """The operators of one kernel, of which it stores the `results`."""
+
+    results: list[Value]
+    members: set[Value] = field(default_factory=set)
+    rows: Rows | None = None
+    obstacles: dict[Value, Obstacle] = field(default_factory=dict)
+    """For each argument that another group computes, why this one does not."""
+    inputs: list["Group"] = field(default_factory=list)
+
+    @property
+    def operators(self) -> int:
+        return sum(not is_free(value) for value in self.members)
+
+    def holds(self, *kinds: type[Op]) -> bool:
+        return any(isinstance(value.op, kinds) for value in self.members)
+
+    def _values(self, roots: Iterable[Value]) -> Iterator[Value]:
+        return in_order(roots, stop=lambda value: value not in self.members)
+
+    @property
+    def arguments(self) -> list[Value]:
+        return [value for value in self._values(self.results) if value not in self.members]
+
+    def product_operands(self) -> set[Value]:
+        """All that the group's product reads."""
+        return set(self._values(value for value in self.members if isinstance(value.op, ops.Product)))
+
+    def depth(self) -> int:
+        """The length of its longest chain of operators."""
+        depths: Counter[Value] = Counter()
+        for value in filter(self.members.__contains__, self._values(self.results)):
+            depths[value] = 1 + max((depths[x] for x in value.inputs), default=0)
+        return max(depths.values())
+
+    def outline(self) -> tuple[Module, dict[Value, Value]]:
+        """The group as a module that takes its `arguments`, and the copy in that of each member and argument."""
+        copies: dict[Value, Value] = {}
+        parameters: list[Value] = []
+        for value in self._values(self.results):
+            if value in self.members:
+                copies[value] = with_inputs(value, (copies[x] for x in value.inputs))
+            else:
+                parameters.append(copies.setdefault(value, parameter(f"x{len(parameters)}", _stored(value).shape)))
+        return Module(tuple(parameters), tuple(_stored(copies[result]) for result in self.results)), copies
+
+
+def is_product(value: Value) -> bool:
+    """The transpose that makes a convolution channels-last counts as part of it, so that it decides what is stored."""
+    match value:
+        case Value(ops.Transpose(), [Value(ops.Convolution())]):
+            return True
+    return isinstance(value.op, ops.Product)
+
+
+def is_free(value: Value) -> bool:
+    """Whether computing `value` costs so little that every kernel that uses it may do so."""
+    match value:
+        case _ if is_product(value) or isinstance(value.op, ops.Layout):
+            return False
+        case Value(ops.View() | ops.Pad() | ops.UnpackFp4() | ops.DequantizeLinear() | ops.BitCast()):
+            return True
+        case Value(ops.Convert(), [x]):
+            return x.type.size <= value.type.size or isinstance(beneath_views(x).op, ops.DequantizeLinear)
+        case Value(ops.Literal()):
+            return value.shape.elements == 1
+    return False
+
+
+def is_costly(point: Point) -> bool:
+    return sum(index.cost for index in point) > MOST_DIVISIONS
+
+
+class Grouping:
+    def __init__(self, module: Module) -> None:
+        self.groups: list[Group] = []  # Each comes after the groups whose results it reads.
+        self.obstacles: dict[Value, Obstacle] = {}  # For results that are stored only because they cannot join.
+        self.accesses: dict[Value, dict[Group, set[Access]]] = defaultdict(lambda: defaultdict(set))
+        self.depth: Counter[Value] = Counter()
+        self.reduction_of: dict[Value, Value] = {}  # For values with one element for each row of a reduction.
+        self.epilogues: set[Value] = set()  # Values that could be computed as a product is stored.
+        self.twins: dict[Value, list[Value]] = {}  # Under the first of two results that come of the same work, both.
+        self.paired: set[Value] = set()
+        for value in module.values:
+            self._classify(value, module)
+        outputs = set(module.outputs)
+        for value in reversed(module.values):
+            if value in self.twins:
+                self._place_twins(self.twins[value])
+            elif value not in self.paired:
+                self._place(value, value in outputs)
+        self.groups.reverse()
+
+    def _classify(self, value: Value, module: Module) -> None:
+        if isinstance(value.op, ops.Reduce):
+            self.reduction_of[value] = value
+        elif is_product(value):
+            self.epilogues.add(value)
+        elif isinstance(value.op, ops.Elementwise | ops.Reshaping):
+            for x in value.inputs:
+                if x in self.reduction_of:
+                    self.reduction_of[value] = self.reduction_of[x]
+                if x in self.epilogues and len(module.users[x]) == 1:
+                    self.epilogues.add(value)
+        if (op := value.op.twin()) and value not in self.paired:
+            siblings = (x for x in module.users[value.inputs[0]] if x not in self.paired)
+            twin = next((x for x in siblings if (x.op, x.inputs) == (op, value.inputs)), None)
+            if twin or isinstance(op, ops.Mxfp4Half):  # A kernel cannot store one half alone.
+                self.twins[value] = [value, twin or op(*value.inputs)]
+                self.paired.update(self.twins[value])
+
+    def _place_twins(self, twins: list[Value]) -> None:
+        """Starts a group that stores both. Merging may add their users to it."""
+        self.groups.append(group := Group(twins, set(twins)))
+        first = twins[0]
+        if isinstance(first.op, ops.Mxfp4Half):
+            [x] = first.inputs
+            self.accesses[x][group].add(_everywhere(x))
+        else:
+            self._add(first, group, {_everywhere(first)})
+
+    def _place(self, value: Value, is_output: bool) -> None:
+        users = self.accesses.pop(value, {})
+        if not value.inputs:
+            for group in users if is_free(value) else ():
+                group.members.add(value)
+            return
+        is_needed_elsewhere = is_output or (len(users) > 1 and not is_free(value))
+        if not is_needed_elsewhere and (obstacle := self._obstacle(value, users)):
+            self.obstacles[value] = obstacle
+        if is_needed_elsewhere or value in self.obstacles:
+            self.groups.append(group := Group([value]))
+            users, self.depth[value] = {group: {_everywhere(value)}}, 0
+        for group, accesses in users.items():
+            self._add(value, group, accesses)
+
+    def _obstacle(self, value: Value, users: dict[Group, set[Access]]) -> Obstacle | None:
+        """What keeps `value` from joining its users, of which there is one unless it is free."""
+        if self.depth[value] > MOST_DEPTH:
+            return Obstacle.TOO_LARGE
+        if any(is_costly(access.point) for accesses in users.values() for access in accesses):
+            return Obstacle.COSTLY_INDEX
+        if is_free(value):
+            return Obstacle.MANY_PLACES if max(map(len, users.values())) > 4 * MOST_PLACES else None
+        [(group, accesses)] = users.items()
+        if isinstance(value.op, ops.Serial):
+            return Obstacle.SERIAL
+        if group.operators >= MOST_OPERATORS:
+            return Obstacle.TOO_LARGE
+        if is_product(value):
+            return _product_obstacle(group, accesses)
+        if isinstance(value.op, ops.Reduce):
+            return None if self._shared_rows(value, group, accesses) else _reduction_obstacle(group)
+        if len({access.point for access in accesses}) > (1 if value in self.epilogues else MOST_PLACES):
+            return Obstacle.MANY_PLACES
+        if _is_repeated(value, accesses) and not self._shared_rows(value, group, accesses):
+            return Obstacle.PRODUCT_OPERAND if value in group.product_operands() else Obstacle.RECOMPUTED
+        return None
+
+    def _shared_rows(self, value: Value, group: Group, accesses: set[Access]) -> Rows | None:
+        """The group's rows, if `value` follows from a reduction and each row needs just its own element of it."""
+        positions = {ravel(access.point, value.lens) for access in accesses}
+        if value not in self.reduction_of or group.holds(ops.Product, ops.Serial) or len(positions) > 1:
+            return None
+        [position], result = positions, group.results[0]
+        rows = group.rows or Rows.find(computed(result), self.reduction_of[value], position)
+        if rows is None or rows.count != value.shape.elements or not rows.is_own(position):
+            return None
+        return None if mxfp4_half(result) and not rows.are_blocks(ops.MX_BLOCK) else rows
+
+    def _add(self, value: Value, group: Group, accesses: set[Access]) -> None:
+        if (
+            not group.rows
+            and not is_free(value)
+            and (isinstance(value.op, ops.Reduce) or _is_repeated(value, accesses))
+        ):
+            group.rows = self._shared_rows(value, group, accesses)
+        group.members.add(value)
+        one_to_one = isinstance(value.op, ops.Elementwise | ops.Bijection)
+        for access in accesses:
+            for x, point in operand_points(value, access.point):
+                self.depth[x] = max(self.depth[x], self.depth[value] + 1)
+                self.accesses[x][group].add(Access(point, _visits(value, x, access), access.one_to_one and one_to_one))
+
+
+def _everywhere(value: Value) -> Access:
+    """The access of a kernel whose loops run over the elements of `value`."""
+    return Access(variables("i", value.lens), value.shape.elements, one_to_one=True)
+
+
+def _is_repeated(value: Value, accesses: set[Access]) -> bool:
+    return any(access.visits > MOST_REPEATS * value.shape.elements for access in accesses)
+
+
+def _product_obstacle(group: Group, accesses: set[Access]) -> Obstacle | None:
+    """What keeps `group` from being the epilogue of a product that it reads at `accesses`."""
+    if group.holds(ops.Product):
+        return Obstacle.TWO_PRODUCTS
+    if group.holds(ops.Serial):
+        return Obstacle.SERIAL
+    if group.rows:
+        return Obstacle.PRODUCT_AND_REDUCTION
+    if group.holds(ops.Mxfp4Half):
+        return Obstacle.PRODUCT_AND_BLOCKS
+    is_read_once = len({access.point for access in accesses}) == 1 and all(access.one_to_one for access in accesses)
+    return None if is_read_once else Obstacle.NOT_ONE_TO_ONE
+
+
+def _reduction_obstacle(group: Group) -> Obstacle:
+    """Why `group` has no rows for a reduction."""
+    if group.holds(ops.Product):
+        return Obstacle.PRODUCT_AND_REDUCTION
+    return Obstacle.SERIAL if group.holds(ops.Serial) else Obstacle.OTHER_ROWS
+
+
+def _visits(user: Value, x: Value, access: Access) -> float:
+    """How many elements of its input `x` a kernel asks for, to compute `user` at `access`."""
+    match user.op:
+        case ops.Attention() if x in user.inputs[3:]:
+            return x.shape.elements
+        case ops.Product():
+            return inf
+        case ops.Gather() if x is user.inputs[0]:
+            return inf
+        case ops.Reduce() | ops.Serial():
+            return x.shape.elements
+    return access.visits
+
+
+def _stored(value: Value) -> Value:
+    """Gives `value` as a kernel writes it: densely, even if it is a view."""
+    is_dense = not isinstance(value.op, ops.View) or isinstance(value.op, ops.Reshaping)
+    return value if is_dense else ops.Contiguous()(value)

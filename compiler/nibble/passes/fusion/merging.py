@@ -1,0 +1,148 @@
+"""Joins a kernel to one that reads its result, where that result must be stored anyway. This gives several results.
+
+A residual sum that is also the next layer's input thus joins its norm, and a product takes the epilogues of all its
+users.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from nibble.graph import Module, Value, ops
+from nibble.graph.access import Rows, reads
+from nibble.graph.index import Index, Point, ravel, variables
+from nibble.graph.results import computed, find_rows, mxfp4_half, own_point, route
+from nibble.passes.fusion.grouping import MOST_DEPTH, MOST_OPERATORS, MOST_PLACES, Group, Grouping, is_costly
+from nibble.passes.fusion.obstacles import Obstacle
+
+MOST_RESULTS = 8
+
+
+def merge(grouping: Grouping, outputs: Collection[Value]) -> dict[Value, Group]:
+    """The group that stores each value once all are merged that can be."""
+    merger = _Merger(grouping, outputs)
+    for group in grouping.groups:
+        merger.absorb_producers(group)
+    return merger.owners
+
+
+class _Merger:
+    def __init__(self, grouping: Grouping, outputs: Collection[Value]) -> None:
+        self.outputs, self.obstacles = outputs, grouping.obstacles
+        self.owners = {result: group for group in grouping.groups for result in group.results}
+        self.readers: defaultdict[Value, set[Group]] = defaultdict(set)
+        self.visited: dict[Group, int] = {}
+        for group in grouping.groups:
+            for argument in group.arguments:
+                self.readers[argument].add(group)
+
+    def absorb_producers(self, consumer: Group) -> None:
+        """The latest producer goes first, as it may be what stands between an earlier one and `consumer`."""
+        self.visited[consumer] = len(self.visited)
+        arguments = consumer.arguments
+        producers = {self.owners[x] for x in arguments if x in self.owners}
+        for producer in sorted(producers, key=self.visited.__getitem__, reverse=True):
+            merged = self._merged(producer, consumer)
+            known = (self.obstacles[x] for x in producer.results if x in self.obstacles and x in arguments)
+            obstacle = next(known, None) or _obstacle(producer, consumer, merged)
+            if obstacle := obstacle or (Obstacle.KERNEL_BETWEEN if self._is_between(producer, consumer) else None):
+                consumer.obstacles |= dict.fromkeys(producer.results, obstacle)
+                continue
+            for argument in producer.arguments:
+                self.readers[argument] = self.readers[argument] - {producer} | {consumer}
+            for result in producer.results:
+                self.readers[result].discard(consumer)
+                del self.owners[result]
+            consumer.results, consumer.members = merged.results, merged.members
+            consumer.obstacles |= producer.obstacles
+            self.owners |= dict.fromkeys(consumer.results, consumer)
+
+    def _merged(self, producer: Group, consumer: Group) -> Group:
+        """The two as one group, which no longer stores what only `consumer` read. It stores each MXFP4 half once."""
+        reshaped = set(map(mxfp4_half, consumer.results))
+        kept = [
+            x
+            for x in producer.results
+            if x in self.outputs or self.readers[x] - {consumer} or (mxfp4_half(x) and mxfp4_half(x) not in reshaped)
+        ]
+        return Group([*kept, *consumer.results], producer.members | consumer.members)
+
+    def _is_between(self, producer: Group, consumer: Group) -> bool:
+        """Whether a third group needs `producer` and is needed by `consumer`. Only a visited one can be."""
+        seen, pending = {producer}, [producer]
+        while pending:
+            group = pending.pop()
+            readers = {reader for x in group.results for reader in self.readers[x] if reader in self.visited}
+            if group is not producer and consumer in readers:
+                return True
+            pending += readers - seen - {consumer}
+            seen |= readers
+        return False
+
+
+def _obstacle(producer: Group, consumer: Group, merged: Group) -> Obstacle | None:
+    """What keeps the two from being the one kernel `merged`."""
+    if producer.holds(ops.Serial) or consumer.holds(ops.Serial):
+        return Obstacle.SERIAL
+    if consumer.holds(ops.Product):
+        operands = consumer.product_operands()
+        if not operands.isdisjoint(producer.results):
+            return Obstacle.PRODUCT_OPERAND
+        if producer.holds(ops.Product):
+            return Obstacle.TWO_PRODUCTS
+        return Obstacle.PRODUCT_AND_REDUCTION if producer.holds(ops.Reduce) else Obstacle.OTHER_ORDER
+    if merged.operators > MOST_OPERATORS or len(merged.results) > MOST_RESULTS or merged.depth() > MOST_DEPTH:
+        return Obstacle.TOO_LARGE
+    body, copies = merged.outline()
+    if producer.holds(ops.Product):
+        return _epilogue_obstacle(consumer, body)
+    return _loop_obstacle(body, {copies[x] for x in producer.results if x in copies})
+
+
+def _epilogue_obstacle(consumer: Group, body: Module) -> Obstacle | None:
+    """What keeps every result of `body` from being stored as a product's sums are finished."""
+    if consumer.holds(ops.Reduce):
+        return Obstacle.PRODUCT_AND_REDUCTION
+    if consumer.holds(ops.Mxfp4Half):
+        return Obstacle.PRODUCT_AND_BLOCKS
+    products = [value for value in body.values if isinstance(value.op, ops.Product)]
+    if not all(any(route(product, result) for product in products) for result in body.outputs):
+        return Obstacle.NOT_ONE_TO_ONE
+    points = (point for result in body.outputs for _, point in reads(result, variables("i", result.lens), _is_product))
+    return Obstacle.COSTLY_INDEX if any(map(is_costly, points)) else None
+
+
+def _is_product(value: Value) -> bool:
+    return isinstance(value.op, ops.Product)
+
+
+def _loop_obstacle(body: Module, handed_on: Collection[Value]) -> Obstacle | None:
+    """What keeps one map or row loop from computing all of `body`, each element of `handed_on` where it is stored."""
+    halves = [half for half in map(mxfp4_half, body.outputs) if half]
+    values = list(map(computed, body.outputs))
+    if len(set(halves)) < len(halves) or any(isinstance(x.op, ops.Mxfp4Half) for x in body.returning(values).values):
+        return Obstacle.QUANTIZED
+    if reductions := sum(isinstance(value.op, ops.Reduce) for value in body.values):
+        if reductions > MOST_PLACES:
+            return Obstacle.TOO_LARGE
+        if not (rows := find_rows(body.outputs)):
+            return Obstacle.OTHER_ROWS
+    elif len({value.shape.elements for value in values}) > 1:
+        return Obstacle.OTHER_ORDER
+    else:
+        rows = Rows(values[-1].lens, values[-1].lens, ())
+    # A reduction's loop counts with this variable too, so a value that it reads along the row is at its own point.
+    row, column = ravel(variables("row", rows.row_lens), rows.row_lens), Index.below("column", rows.columns)
+
+    def is_own(value: Value, point: Point) -> bool:
+        is_sized = value.shape.elements in (rows.count, rows.count * rows.columns)
+        return is_sized and ravel(point, value.lens) == ravel(own_point(value, rows, row, column), value.lens)
+
+    for result in values:
+        for value, point in reads(result, own_point(result, rows, row, column)):
+            if is_costly(point):
+                return Obstacle.COSTLY_INDEX
+            if isinstance(value.op, ops.Reduce) and not is_own(value, point):
+                return Obstacle.OTHER_ROWS
+            if value in handed_on and not is_own(value, point):
+                return Obstacle.OTHER_ORDER
+    return None

@@ -1,0 +1,56 @@
+"""Makes a module of each group of operators, and a graph that calls those."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from nibble.graph import Module, Value, ops, originating
+from nibble.graph.module import in_order
+from nibble.passes.fusion.grouping import Grouping
+from nibble.passes.fusion.merging import merge
+from nibble.passes.fusion.obstacles import Obstacle
+
+
+@dataclass(frozen=True, eq=False)
+class _FusedKernel(Module):
+    obstacles: tuple[Obstacle, ...] = ()
+    """One for each argument that another kernel computes."""
+
+
+def fuse(module: Module) -> Module:
+    """Gives a module of nothing but parameters, literals and kernel calls, in which each output has its own buffer."""
+    outputs: dict[Value, None] = {}
+    for value in module.outputs:
+        outputs[value if value.inputs and value not in outputs else ops.Contiguous()(value)] = None
+    module = module.returning(outputs)
+    owners = merge(Grouping(module), outputs)
+    for group in set(owners.values()):
+        group.inputs = [owners[x] for x in group.arguments if x in owners]
+    calls: dict[Value, Value] = {}
+    names: Counter[str] = Counter()
+    for group in in_order(owners[value] for value in module.outputs):
+        body, arguments = group.outline()[0], group.arguments
+        name = kernel_name(body)
+        symbol = f"{name}_{names[name]}" if names[name] else name
+        names[name] += 1
+        obstacles = tuple(group.obstacles[x] for x in arguments if x in owners)
+        kernel = _FusedKernel(body.parameters, body.outputs, symbol, obstacles=obstacles)
+        for place, value in enumerate(group.results):
+            with originating(value.origin):
+                calls[value] = ops.KernelCall(kernel, place)(*(calls.get(x, x) for x in arguments))
+    return module.returning(calls[value] for value in module.outputs)
+
+
+def kernel_name(module: Module) -> str:
+    """Names a kernel as MIGraphX does: after the operators in it, here the first few."""
+    hidden = (ops.Parameter, ops.Literal, ops.Multibroadcast, ops.Contiguous, ops.Identity)
+    names = [value.op.name for value in module.values if not isinstance(value.op, hidden)]
+    return "_".join(["mlir", *(names[:16] or ["noop"])])
+
+
+def obstacles_of(call: Value) -> dict[Value, Obstacle]:
+    """For each input of a kernel call that another kernel computes, why the two are not one kernel."""
+    assert isinstance(call.op, ops.KernelCall)
+    computed = [x for x in call.inputs if isinstance(x.op, ops.KernelCall)]
+    if not isinstance(call.op.module, _FusedKernel):
+        return dict.fromkeys(computed, Obstacle.AS_WRITTEN)
+    return dict(zip(computed, call.op.module.obstacles, strict=False))
