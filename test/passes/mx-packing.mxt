@@ -1,15 +1,13 @@
 // RUN: nibble read %s -p fuse_mx_packing | FileCheck %s --implicit-check-not=mx_scale
 // RUN: nibble read %s -p fuse_mx_packing -p expand_mx_packing \
-// RUN:   | FileCheck %s --check-prefix=EXPANDED --implicit-check-not=pack_mxfp4
+// RUN:   | FileCheck %s --check-prefix=EXPANDED --implicit-check-not=mxfp4_
 
-// The 64 bytes of elements and the 4 of scales are views of one result.
-// CHECK:      [[BOTH:@[0-9]+]] = pack_mxfp4(x) -> uint8_type, {68}
-// CHECK-NEXT: slice[axes={0},starts={0},ends={64}]([[BOTH]])
-// CHECK:      slice[axes={0},starts={64},ends={68}]([[BOTH]])
+// The elements and the scales both come straight from x.
+// CHECK:      mxfp4_elements(x) -> fp4x2_type, {2, 32}
+// CHECK-NEXT: mxfp4_scales(x) -> fp8e8m0_type, {2, 2}
 
 // EXPANDED: mx_scale(
 // EXPANDED: pack_fp4[axis=1](
-// EXPANDED: concat[axis=0]({{.*}}) -> uint8_type, {68}
 
 x = @param:x -> float_type, {2, 64}
 blocks = reshape[dims={2, 2, 32}](x)

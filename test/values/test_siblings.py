@@ -79,3 +79,18 @@ def test_joining_is_concatenating_or_is_declined():
     assert len(tried) > len(accepted) > 100
     for whole, parts, axis in accepted:
         np.testing.assert_array_equal(*reference.evaluate([whole]), np.concatenate(reference.evaluate(parts), axis))
+
+
+@on_every_target
+@pytest.mark.parametrize("quantize", [lambda weights: weights, lambda weights: mx.fake_quantize(weights, 0)])
+def test_gate_and_up_projections_are_joined(target, quantize):
+    x = tensor("x", "float", 5, 64)
+    gate, up = (ops.Dot()(x, quantize(literal(gaussian(64, 40).op.data * gain))) for gain in (0.1, -0.3))
+    gated = gate * ops.Sigmoid()(gate) * up
+    assert products(target, [gated]) == [80]
+    assert_matches_reference(target, gated)
+
+
+def test_products_whose_arithmetic_does_not_meet_keep_their_epilogues():
+    first, second = projections(tensor("x", "float", 5, 64), [24, 8])
+    assert products("cpu", [ops.Relu()(first), ops.Tanh()(second)]) == [24, 8]

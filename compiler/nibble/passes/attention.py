@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nibble.builders.reductions import log_sum_exp
 from nibble.graph import ElementType, Module, Value, ops
 from nibble.graph.access import beneath_views, splat, under_views
 from nibble.graph.value import broadcast, literal
@@ -39,9 +40,7 @@ def split_attention(types: tuple[ElementType, ...], value: Value) -> Value | Non
         case Value(ops.Attention(scale), [q, k, v, bias, keep]) if v.type not in types:
             scores = ops.Where()(keep, ops.Dot()(in_f32(q), in_f32(k)).convert(bias.type) * scale + bias, bias)
             if isinstance(value.op, ops.AttentionLse):
-                largest = ops.ReduceMax((-1,))(scores)
-                shift = ops.Where()(*broadcast(ops.IsInf()(largest), 0, largest))
-                return ops.Log()(ops.ReduceSum((-1,))(ops.Exp()(scores - shift))) + shift
+                return log_sum_exp(scores, (scores.rank - 1,))
             return ops.Dot()(ops.Softmax(-1)(scores).convert(v.type), v)
     return None
 

@@ -18,6 +18,7 @@ from support.running import assert_close, module_of, random_inputs, tensor
 from support.samples import dense_model, mx_network
 
 OURS = {"argsort", "bitwise_or", "bitwise_xor", "kernel", "masked_attention", "mx_scale", "pack_mxfp4", "restride"}
+OURS |= {"attention_lse", "mxfp4_elements", "mxfp4_scales"}
 OURS |= {"scatter_rows", "shift_left", "shift_right", "windows"}
 E8M0 = ElementType.E8M0
 
@@ -90,7 +91,7 @@ GRAPHS = {
     "scale bits": lambda: [
         ops.BitCast(ElementType.U8)(ops.BitCast(E8M0)(ops.BitCast(ElementType.I8)(X.convert(E8M0))))
     ],
-    "mxfp4": lambda: [mx.fake_quantize(X, 1), ops.PackMxfp4()(X.pad_end(1, 26))],
+    "mxfp4": lambda: [mx.fake_quantize(X, 1), ops.PackMxfp4()(X.pad_end(1, 26)), ops.Mxfp4Elements()(X.pad_end(1, 26))],
 }
 
 
@@ -112,7 +113,7 @@ def test_our_operators_in_a_built_program_are_spelt_out():
 def test_fused_attention_is_spelt_out():
     q, k = tensor("q", "half", 2, 4, 8), tensor("k", "half", 2, 8, 5)
     masks = tensor("bias", "float", 2, 4, 5), tensor("keep", "bool", 2, 4, 5)
-    module = module_of(ops.Attention(0.25)(q, k, k.transpose((0, 2, 1)), *masks))
+    module = module_of(*(op(0.25)(q, k, k.transpose((0, 2, 1)), *masks) for op in (ops.Attention, ops.AttentionLse)))
     inputs = random_inputs(module)
     assert not OURS & {node["name"] for node in nodes(module)}
     [got] = run(nibble.load_buffer(migraphx.to_msgpack(module)), **inputs)

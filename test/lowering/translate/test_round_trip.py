@@ -127,10 +127,10 @@ class RandomGraph:
                 return [x, literal([[0, -1]])]
             case "scatter_rows" if x.rank == 2:
                 return [x, literal([-1]), self.source(x.type, (1, x.lens[1]))]
-            case "masked_attention" if x.rank >= 2:
+            case "masked_attention" | "attention_lse" if x.rank >= 2:
                 keys, scores = x.transpose((*range(x.rank - 2), x.rank - 1, x.rank - 2)), (*x.lens[:-1], x.lens[-2])
                 return [x, keys, rng.choice(kin), self.source(F32, scores), self.source(ElementType.BOOL, scores)]
-            case "pack_mxfp4":
+            case "pack_mxfp4" | "mxfp4_elements" | "mxfp4_scales":
                 return [self.source(F32, (*x.lens[:1], ops.MX_BLOCK))]
             case "where":
                 return [self.source(lens=x.lens), x, rng.choice(kin)]

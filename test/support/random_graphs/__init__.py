@@ -88,7 +88,7 @@ def _attempt(g, recipe):
     leaks = len(g.leaks)
     try:
         result = recipe(g)
-        if all(_can_be_judged(g.bounds, x) for x in (result, *g.leaks[leaks:])):
+        if all(can_be_judged(g.bounds, x) for x in (result, *g.leaks[leaks:])):
             g.results.append(result)
             return True
     except (ShapeError, Unbounded):
@@ -97,7 +97,7 @@ def _attempt(g, recipe):
     return False
 
 
-def _can_be_judged(bounds, value):
+def can_be_judged(bounds, value):
     if not value.inputs or not 0 < value.shape.elements <= MOST_ELEMENTS:
         return False
     x = bounds.interval(value)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from nibble.builders.basic import at_least_f32, concat, equal, less, maximum, move_axis, where
+from nibble.builders.reductions import log_sum_exp
 from nibble.graph import Array, ElementType, Op, Value, ops
 from nibble.graph.value import broadcast, literal
 from nibble_runtime.errors import Error
@@ -31,6 +32,8 @@ def respelt(value: Value, inputs: list[Value]) -> Value | None:
             return _shifted_right(x, count)
         case ops.Attention(scale), [q, k, v, bias, keep]:
             scores = where(keep, ops.Dot()(at_least_f32(q), at_least_f32(k)).convert(F32) * scale + bias, bias)
+            if isinstance(value.op, ops.AttentionLse):
+                return log_sum_exp(scores, (scores.rank - 1,))
             return ops.Dot()(ops.Softmax(-1)(scores).convert(at_least_f32(v).type), at_least_f32(v)).convert(value.type)
         case ops.Windows() as windows, [x]:
             return _gathered_windows(windows, x)

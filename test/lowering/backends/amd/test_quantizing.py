@@ -20,7 +20,7 @@ def awkward_blocks():
     return x.reshape(4, 96)
 
 
-@pytest.mark.parametrize("target", ["cpu", "gfx950", "gfx942", "gfx1100"])
+@pytest.mark.parametrize("target", ["cpu", "gfx950", "gfx942", "gfx1100", "sm_90"])
 def test_every_byte_is_the_reference_s(target):
     module, x = module_of(ops.PackMxfp4()(tensor("x", "float", 4, 96))), awkward_blocks()
     [want] = reference.run(module, [x])
@@ -59,4 +59,4 @@ def test_scales_of_other_blocks_are_left_alone():
     for source in (y, x.transpose((1, 0)), ops.Neg()(x)):
         scales = mx.repeat_blocks(mx.block_scales(source, 1), 1, 32)
         module = fuse_mx_packing(module_of(ops.PackFp4(1)(ops.QuantizeLinear(ElementType.F32)(x, scales))))
-        assert not any(isinstance(value.op, ops.PackMxfp4) for value in module.values)
+        assert not any(isinstance(value.op, ops.Mxfp4Half) for value in module.values)
