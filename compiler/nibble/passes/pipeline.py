@@ -50,8 +50,8 @@ PASSES: dict[str, Callable[..., Module]] = {
 def graph_passes(target: Target, fast_math: bool) -> list[Pass]:
     simplify = partial(simplify_algebra, fast_math=fast_math)
     return [
-        expand_mx_packing,
         partial(decompose, keep_softmax=True),
+        expand_mx_packing,
         simplify,
         partial(simplify_qdq, use_mx_quant=target.multiplies_mx),  # Before folding, which would hide how scales arise.
         propagate_constant,

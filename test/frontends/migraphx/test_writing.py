@@ -116,8 +116,9 @@ def test_fused_attention_is_spelt_out():
     module = module_of(*(op(0.25)(q, k, k.transpose((0, 2, 1)), *masks) for op in (ops.Attention, ops.AttentionLse)))
     inputs = random_inputs(module)
     assert not OURS & {node["name"] for node in nodes(module)}
-    [got] = run(nibble.load_buffer(migraphx.to_msgpack(module)), **inputs)
-    assert_close(got, *reference.run(module, list(inputs.values())))
+    found = run(nibble.load_buffer(migraphx.to_msgpack(module)), **inputs)
+    for got, want in zip(found, reference.run(module, list(inputs.values())), strict=True):
+        assert_close(got, want)
 
 
 def test_an_mx_network_comes_back_with_its_scaled_products():
