@@ -14,7 +14,7 @@ def replaced(point: Point, axis: int, index: Index) -> Point:
 
 
 def through_views(value: Value, point: Point) -> tuple[Value, Point]:
-    """The first value under `value` that is not a view, and the place in it of the element at `point`."""
+    """The first value under `value` that is not a view, and the index in it of the element at `point`."""
     while isinstance(value.op, ops.View):
         point, value = value.op.source(point, value.inputs[0].shape), value.inputs[0]
     return value, point
@@ -36,7 +36,7 @@ def splat(value: Value) -> float | None:
 
 
 def spread(row: Point, column: Index, axes: Sequence[int], lens: Sequence[int]) -> Point:
-    """`row`, with `axes` filled in from `column`, which counts through their lengths in `lens`."""
+    """The point that is `row` with `axes` filled in from `column`, which counts through their lengths in `lens`."""
     inner = dict(zip(axes, unravel(column, [lens[axis] for axis in axes]), strict=True))
     return tuple(inner.get(axis, index) for axis, index in enumerate(row))
 
@@ -72,7 +72,7 @@ def operand_points(value: Value, point: Point) -> list[tuple[Value, Point]]:
 
 
 def reads(value: Value, point: Point, stop: Callable[[Value], bool] = lambda _: False) -> Iterator[tuple[Value, Point]]:
-    """`value` at `point`, then everything that computing it reads, each before its own inputs.
+    """Yields `value` at `point`, then everything that computing it reads, each before its own inputs.
 
     The inputs of a value that `stop` accepts are left out.
     """
@@ -146,7 +146,7 @@ def under_views(value: Value, change: Callable[[Value], Value]) -> Value:
 
 
 def viewed(value: Value, views: Sequence[ops.View]) -> Value:
-    """`value` through `views`, which are listed outermost first."""
+    """Applies `views`, which are listed outermost first, to `value`."""
     for view in reversed(views):
         value = view(value)
     return value

@@ -20,7 +20,7 @@ def trim(module: Module, removed: int, size: int = 0) -> Module:
 
 
 def _keeping(module: Module, kept: list[Value]) -> Module:
-    """Whatever `kept` and the outputs read becomes an input, `x0` and so on. Constants and views stay."""
+    """Makes an input, `x0` and so on, of whatever `kept` and the outputs read. Constants and views stay."""
     varying: set[Value] = set(module.parameters)
     for value in module.values:
         if not varying.isdisjoint(value.inputs):
@@ -33,7 +33,7 @@ def _keeping(module: Module, kept: list[Value]) -> Module:
 
 
 def replace_literals(module: Module) -> Module:
-    """Each literal becomes an input, `literal0` and so on, so that the program holds no weights."""
+    """Makes each literal an input, `literal0` and so on, so that the program holds no weights."""
     literals = {value for value in module.values if isinstance(value.op, ops.Literal)}
     return _as_inputs(module, literals, module.unused_names("literal"))
 

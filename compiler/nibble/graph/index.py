@@ -13,7 +13,7 @@ from math import gcd, prod
 
 
 class Expression:
-    """Compared, hashed and ordered by its text, which keeps the emitted code the same from run to run."""
+    """An index expression. It is compared, hashed and ordered by its text, so that every run emits the same code."""
 
     text: str
     low: int
@@ -36,7 +36,7 @@ class Variable(Expression):
 
 
 class Quotient(Expression):
-    """The operand is never negative, here and in `Remainder`."""
+    """A floor division by a constant. The operand is never negative, here and in `Remainder`."""
 
     def __init__(self, operand: Index, divisor: int) -> None:
         self.operand, self.divisor = operand, divisor
@@ -227,7 +227,7 @@ def _exactly(index: Index, divisor: int) -> Index:
 
 
 def _split(index: Index, divisor: int) -> tuple[Index, Index]:
-    """`(whole, rest)` such that `index` is `whole * divisor + rest`, and the least `rest` is in `range(divisor)`."""
+    """Finds `(whole, rest)` with `index == whole * divisor + rest`, where the least `rest` is in `range(divisor)`."""
     multiples, rest = index.partition(lambda _, k: k % divisor == 0)
     carry = rest.low // divisor
     return Index(_exactly(multiples, divisor).terms, carry), Index(rest.terms, rest.constant - carry * divisor)

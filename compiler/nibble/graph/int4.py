@@ -5,7 +5,7 @@ from nibble.graph.value import Value, broadcast, literal
 
 
 def unpack(pairs: Value, axis: int) -> Value:
-    """Doubles `axis`. Signed integers keep their sign."""
+    """Unpacks two 4-bit integers from each byte, which doubles `axis`. Signed integers keep their sign."""
     before, after = pairs.lens[: axis + 1], pairs.lens[axis + 1 :]
     to_top = literal([4, 0], pairs.type).reshape((2, *(1 for _ in after)))
     on_top = ops.ShiftLeft()(*broadcast(pairs.reshape((*before, 1, *after)), to_top))
@@ -14,7 +14,7 @@ def unpack(pairs: Value, axis: int) -> Value:
 
 
 def pack(x: Value, axis: int) -> Value:
-    """Halves `axis`. A number that does not fit saturates."""
+    """Packs two 4-bit integers into each byte, which halves `axis`. A number that does not fit saturates."""
     held = ops.Clip()(*broadcast(x, *((0, 15) if x.type.is_unsigned else (-8, 7))))
     low, high = (ops.Step((axis,), (2,))(held.slice(axis, first, x.lens[axis])) for first in (0, 1))
     return high * 16 + ops.BitwiseAnd()(low, low.filled(15))

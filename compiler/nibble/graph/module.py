@@ -20,7 +20,7 @@ _Node = TypeVar("_Node", bound=_HasInputs)
 
 
 def in_order(outputs: Iterable[_Node], stop: Callable[[_Node], bool] = lambda _: False) -> Iterator[_Node]:
-    """Everything that `outputs` need, each after its inputs. The inputs of a value that `stop` accepts are left out."""
+    """Yields all that `outputs` need in topological order, without the inputs of a node that `stop` accepts."""
     seen: set[_Node] = set()
     stack = [(value, False) for value in reversed(list(outputs))]
     while stack:
@@ -49,7 +49,7 @@ def numbered_outputs(outputs: int) -> tuple[str, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Module:
-    """Holds only what its outputs reach, so there is never dead code to remove."""
+    """A graph with parameters and outputs. It holds only what its outputs reach, so there is never dead code."""
 
     parameters: tuple[Value, ...]
     outputs: tuple[Value, ...]
@@ -80,7 +80,7 @@ class Module:
         return self.output_names or numbered_outputs(len(self.outputs))
 
     def unused_names(self, stem: str) -> Iterator[str]:
-        """For further parameters: `stem` and a number."""
+        """Yields free names for further parameters: `stem` and a number."""
         return (name for number in count() if (name := f"{stem}{number}") not in self.named_parameters)
 
     def returning(self, outputs: Iterable[Value]) -> "Module":

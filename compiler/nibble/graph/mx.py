@@ -28,7 +28,7 @@ def scale_for(largest: Value, element: ElementType) -> Value:
 
 
 def repeat_blocks(scales: Value, axis: int, length: int, block: int = ops.MX_BLOCK) -> Value:
-    """Each of `scales` repeated `block` times along `axis`, cut off at `length`."""
+    """Repeats each of `scales` `block` times along `axis`, and cuts the result off at `length`."""
     axis = scales.shape.axis(axis)
     before, count, after = scales.lens[:axis], scales.lens[axis], scales.lens[axis + 1 :]
     repeated = scales.reshape((*before, count, 1, *after)).broadcast_to((*before, count, block, *after))
@@ -36,13 +36,13 @@ def repeat_blocks(scales: Value, axis: int, length: int, block: int = ops.MX_BLO
 
 
 def round_to_fp4(x: Value, axis: int) -> Value:
-    """`x` rounded to E2M1 by packing it along `axis` and unpacking it again, which gives fp8."""
+    """Rounds `x` to E2M1 by packing it along `axis` and unpacking it again, which gives fp8."""
     length = x.lens[axis]
     return ops.UnpackFp4(axis)(ops.PackFp4(axis)(x.pad_end(axis, length % 2))).slice(axis, 0, length)
 
 
 def fake_quantize(x: Value, axis: int, element: ElementType = ElementType.FP4X2) -> Value:
-    """`x` quantised in blocks along `axis` and restored. A NaN or an infinity makes its whole block NaN."""
+    """Quantises `x` in blocks along `axis` and restores it. A NaN or an infinity makes its whole block NaN."""
     wide = x.convert(ElementType.F32)
     scales = repeat_blocks(block_scales(wide, axis, element), axis, x.lens[axis])
     if element is ElementType.FP4X2:

@@ -25,7 +25,7 @@ OPERATORS: dict[str, type[Op]] = {}
 
 @dataclass_transform(frozen_default=True)
 class Op:
-    """Subclasses are frozen dataclasses whose fields are the attributes, in MIGraphX's order.
+    """An operator. Subclasses are frozen dataclasses whose fields are the attributes, in MIGraphX's order.
 
     Calling an operator applies it: `Transpose((1, 0))(x)`.
     """
@@ -102,7 +102,7 @@ class Op:
 
 
 def converted_attributes(owner: str, attributes: Mapping[str, object], types: Mapping[str, Any]) -> dict[str, Any]:
-    """Each of `attributes` in the type that the operator `owner` declares for it."""
+    """Converts each of `attributes` to the type that the operator `owner` declares for it."""
     converted = {}
     for key, value in attributes.items():
         if key not in types:

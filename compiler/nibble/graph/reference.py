@@ -12,7 +12,10 @@ from nibble_runtime.errors import Error
 
 
 def _rounded(exact: Array, type: ElementType) -> Array:
-    """`ml_dtypes` takes f64 by way of f32. Rounding that step to an odd last bit keeps it from making a false tie."""
+    """Rounds to `type` just once.
+
+    `ml_dtypes` takes f64 by way of f32, so that step rounds to odd, against false ties.
+    """
     if exact.dtype == np.float64 and type.is_float and type.size < 4:
         near = exact.astype(np.float32)
         bits = near.view(np.uint32) - (np.abs(near) > np.abs(exact))

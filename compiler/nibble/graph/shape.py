@@ -28,7 +28,7 @@ def braces(items: Iterable[object]) -> str:
 
 @dataclass(frozen=True, init=False)
 class Shape:
-    """Strides count elements, and are row-major unless given. Unlike MIGraphX's, a shape may have rank 0."""
+    """An element type, lengths and strides. Strides count elements, and are row-major unless given. Rank 0 exists."""
 
     type: ElementType
     lens: tuple[int, ...]
@@ -60,12 +60,12 @@ class Shape:
 
     @property
     def span(self) -> int:
-        """Elements of storage, from the first to the last that the strides reach."""
+        """The number of elements of storage, from the first to the last that the strides reach."""
         return self.elements and 1 + sum((n - 1) * stride for n, stride in zip(self.lens, self.strides, strict=True))
 
     @property
     def is_standard(self) -> bool:
-        """Dense and row-major. The stride of an axis of length 1 does not matter."""
+        """Whether it is dense and row-major. The stride of an axis of length 1 does not matter."""
         return all(n <= 1 or a == b for n, a, b in zip(self.lens, self.strides, row_major(self.lens), strict=True))
 
     def standard(self, type: ElementType | None = None) -> "Shape":
@@ -77,7 +77,7 @@ class Shape:
         return Shape(self.type, (*self.lens[:axis], length, *self.lens[axis + 1 :]))
 
     def axis(self, axis: int) -> int:
-        """`axis` counted from the front."""
+        """Counts `axis`, which may be negative, from the front."""
         if not -self.rank <= axis < self.rank:
             raise ShapeError(f"axis {axis} does not exist in {braces(self.lens)}, which has {self.rank} axes")
         return axis % self.rank

@@ -32,7 +32,7 @@ class Origins(str):
 
 @contextmanager
 def originating(name: str) -> Iterator[None]:
-    """Values made inside remember that they come from the model's node `name`."""
+    """Marks the values made inside the block as coming from the model's node `name`."""
     token = _origin.set(name)
     try:
         yield
@@ -42,7 +42,7 @@ def originating(name: str) -> Iterator[None]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
-    """Immutable, and compared by identity. Match one with `case Value(Transpose(permutation), [x])`.
+    """An immutable node of the graph, compared by identity. Match one with `case Value(Transpose(permutation), [x])`.
 
     Operators themselves broadcast nothing. The methods here add the broadcasts, and skip a step that changes nothing.
     """
@@ -73,7 +73,7 @@ class Value:
         return self.shape.rank
 
     def reshape(self, lens: Iterable[int]) -> Value:
-        """One length may be -1. A length of 0 means 0."""
+        """The same elements under other lengths. One length may be -1. A length of 0 means 0."""
         lens = tuple(lens)
         if lens == self.lens:
             return self
@@ -87,7 +87,7 @@ class Value:
 
     @property
     def swapped(self) -> Value:
-        """With its last two axes exchanged."""
+        """The same value with its last two axes exchanged."""
         return self.transpose((*range(self.rank - 2), self.rank - 1, self.rank - 2))
 
     def broadcast_to(self, lens: Iterable[int]) -> Value:
@@ -106,7 +106,7 @@ class Value:
         return self if type is self.type else ops.Convert(type)(self)
 
     def filled(self, number: float) -> Value:
-        """`number`, with this value's type and lengths."""
+        """The constant `number`, with this value's type and lengths."""
         return literal(np.array(number).astype(self.type.dtype), self.type).broadcast_to(self.lens)
 
     def __neg__(self) -> Value:

@@ -14,11 +14,11 @@ from nibble.passes.rewriting import rewrite
 from nibble.passes.scores import LONGEST_CHAIN, in_f32
 
 WIDEST_HEAD = 128
-"""A head must fit in a wave's registers."""
+"""The widest head that the attention kernel takes, as a head must fit in a wave's registers."""
 
 
 class Scores(NamedTuple):
-    """`q · k * scale + bias` where `keep` holds, and `bias` elsewhere."""
+    """Attention's scores: `q · k * scale + bias` where `keep` holds, and `bias` elsewhere."""
 
     q: Value
     k: Value
@@ -28,14 +28,14 @@ class Scores(NamedTuple):
 
 
 def fuse_attention(module: Module, types: tuple[ElementType, ...] = (ElementType.F16, ElementType.F32)) -> Module:
-    """For operands of the `types` given. Scales are gathered and scores stay in f32, which needs `fast_math`."""
+    """Fuses attention on operands of `types`. Scales are gathered and scores stay in f32, which needs `fast_math`."""
     attentions: dict[Element, Value] = {}
     module = rewrite(module, join_softmax, partial(join_attention, types, attentions), partial(split_attention, types))
     return rewrite(module, partial(join_log_sum_exp, attentions)) if attentions else module
 
 
 def split_attention(types: tuple[ElementType, ...], value: Value) -> Value | None:
-    """A graph that was fused for another target may hold attention that this one has no kernel for."""
+    """Spells out attention that was fused for another target, if this one has no kernel for it."""
     match value:
         case Value(ops.Attention(scale), [q, k, v, bias, keep]) if v.type not in types:
             scores = ops.Where()(keep, ops.Dot()(in_f32(q), in_f32(k)).convert(bias.type) * scale + bias, bias)
@@ -65,7 +65,7 @@ def _unbroadcast(value: Value) -> Value:
 
 
 def _unconverted(value: Value) -> Value:
-    """Conversions among the floats of 16 bits or more only round, which the kernel does less often."""
+    """Looks through conversions among floats of 16 bits or more. They only round, which the kernel does less often."""
     while isinstance(value.op, ops.Convert) and all(
         x.type.is_float and x.type.size > 1 for x in (value, *value.inputs)
     ):
@@ -89,7 +89,7 @@ def join_attention(types: tuple[ElementType, ...], attentions: dict[Element, Val
 
 
 def _narrowed(x: Value, type: ElementType) -> Value | None:
-    """`x` in `type`, if it has that type or was widened from it, as operands are so that the scores stay in f32."""
+    """Gives `x` in `type`, if it has that type or was widened from it, as operands are to keep the scores in f32."""
     match beneath_views(x):
         case _ if x.type is type:
             return x
@@ -103,7 +103,7 @@ def _narrowed(x: Value, type: ElementType) -> Value | None:
 
 
 def _factor(value: Value) -> tuple[Value, float]:
-    """`value` as another times a number that is neither tiny nor huge."""
+    """Splits `value` into another value and a constant factor that is neither tiny nor huge."""
     match value:
         case Value(ops.Mul() | ops.Div(), [x, y]) if 1e-6 < abs(number := splat(y) or 0) < 1e6:
             return x, number if isinstance(value.op, ops.Mul) else 1 / number

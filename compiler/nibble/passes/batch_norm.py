@@ -25,7 +25,7 @@ class Affine:
             return Affine(self.convolution, gain, op.evaluate(self.shift, numbers))
 
     def folded(self, x: Value) -> Value | None:
-        """The same from the input `x`, with the gain in the filters. None if a weight or a shift is not finite."""
+        """The convolution of `x` with the gain in its filters, plus the shift. None if either is not finite."""
         convolution, type = self.convolution, self.convolution.type
         [weights] = reference.evaluate(convolution.inputs[1:])
         with np.errstate(all="ignore"):
@@ -39,7 +39,7 @@ class Affine:
 
 
 def per_channel(value: Value, axis: int) -> Array | None:
-    """The number at each place on `axis`, if `value` is a constant that varies along no other."""
+    """The number at each index of `axis`, if `value` is a constant that varies along no other."""
     point = variables("i", value.lens)
     source, place = through_views(value, point)
     if not isinstance(source.op, ops.Literal) or any(index.variables - point[axis].variables for index in place):
@@ -49,7 +49,7 @@ def per_channel(value: Value, axis: int) -> Array | None:
 
 
 def fold_batch_norm(module: Module) -> Module:
-    """Only in f32 and wider: narrower filters would be rounded a second time."""
+    """Folds scales and shifts into filters of f32 or wider. Narrower filters would be rounded a second time."""
     chains = _chains(module)
     new: dict[Value, Value] = {}
     for value in module.values:

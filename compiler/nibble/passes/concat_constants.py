@@ -12,7 +12,7 @@ MOST_STEPS = 12
 
 
 def joined(parts: Sequence[Value], axis: int, reach: int = MOST_STEPS) -> Value | None:
-    """`parts` side by side along `axis`, if they are made from literals by the same steps, which keep to that axis."""
+    """Concatenates `parts` along `axis`, if they are made from literals by the same steps, which keep to that axis."""
     first = parts[0]
     if len({(type(x.op), x.type, len(x.inputs), x.lens[:axis], x.lens[axis + 1 :]) for x in parts}) > 1:
         return None

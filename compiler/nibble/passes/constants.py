@@ -9,7 +9,7 @@ ALWAYS_FOLDED = 1 << 16
 
 
 def propagate_constant(module: Module) -> Module:
-    """Quantised weights stay packed, and broadcasts stay views, so folding never makes the constants much larger."""
+    """Folds constants. Quantised weights stay packed and broadcasts stay views, so the constants never grow much."""
     stored: dict[Value, int] = {}  # For each constant, the elements that it takes to store.
     repeats: set[Value] = set()
     for value in module.values:

@@ -10,10 +10,10 @@ from nibble.passes.rewriting import rewrite
 from nibble.passes.simplify import drop_empty
 
 LONGEST_ROW = 1 << 14
-"""Longer reductions go in two steps, which shares them among more threads and loses less to rounding."""
+"""The longest reduction in one step. Two steps share a longer one among more threads, and lose less to rounding."""
 
 WIDEST_CONCAT = 8
-"""A kernel reads every input of a concatenation for each element, so wider ones become trees."""
+"""The most inputs of one concatenation. A kernel reads them all for each element, so wider ones become trees."""
 
 
 def in_accumulator_type(x: Value) -> Value:
@@ -108,7 +108,10 @@ def expand_movement(value: Value) -> Value | None:
 
 
 def expand_argsort(value: Value) -> Value | None:
-    """A bitonic network. Every round is the same kernel, in which a place keeps its own element or its partner's."""
+    """Sorts by a bitonic network.
+
+    Every round is the same kernel, in which an element stays or yields to its partner.
+    """
     if not isinstance(value.op, ops.Argsort):
         return None
     [x] = value.inputs

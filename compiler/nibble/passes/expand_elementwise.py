@@ -9,7 +9,7 @@ from nibble.passes.layout import to_first, to_last
 
 
 def convolution_as_product(value: Value) -> Value | None:
-    """Patches `[pixels, window... * C]` times filters. The patches are only a view, so this is an implicit GEMM."""
+    """Spells a convolution as an implicit GEMM: a view of patches `[pixels, window... * C]` times the filters."""
     if not isinstance(op := value.op, ops.Convolution):
         return None
     x, filters = value.inputs
@@ -24,7 +24,7 @@ def convolution_as_product(value: Value) -> Value | None:
 
 
 def expansion(value: Value) -> Value | None:
-    """An equal of the elementwise `value`, unless it is one of those that `arithmetic` computes directly."""
+    """Spells the elementwise `value` in simpler operators, unless the lowering computes it directly."""
     match value.op:
         case ops.QuantizeLinear():
             result = _quantize(value.type, *value.inputs)

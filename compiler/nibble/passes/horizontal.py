@@ -74,7 +74,7 @@ def _with_bias(product: Value, module: Module) -> Projection:
 
 
 def _sliced(group: list[Projection], new: dict[Value, Value]) -> dict[Value, Value]:
-    """Each result, as some columns of one product. Nothing, if the weights or their scales cannot be joined."""
+    """Gives each result as some columns of one product, or nothing if the weights or their scales cannot be joined."""
     first, operands = group[0].product, []
     for place, x in enumerate(first.inputs):
         operand = joined([projection.product.inputs[place] for projection in group], 1) if place % 2 else new[x]

@@ -14,7 +14,7 @@ _LARGEST_CODE = 15
 
 
 def round_weights_to_int4(module: Module) -> Module:
-    """Each tensor has one scale and one zero point. A code takes a byte, as the graph has no narrower integer."""
+    """Rounds weights to 16 levels, with a scale and a zero point a tensor. A code takes a byte, the least integer."""
     rounded = cache(_rounded)
 
     def round_operands(value: Value) -> Value | None:

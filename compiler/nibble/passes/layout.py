@@ -26,7 +26,7 @@ def to_first(x: Value) -> Value:
 
 
 def layout_convolution(module: Module, copy_padded: bool = False) -> Module:
-    """With `copy_padded`, a convolution's input is first stored padded and channels-last, if it is not so already."""
+    """Moves convolutions to channels-last. With `copy_padded`, an input is first stored padded and in that layout."""
     moved: set[Value] = set()  # The new values that are computed channels-last.
     as_matrix = cache(_as_matrix)  # Layers may share their filters.
 
@@ -55,7 +55,7 @@ def _convolution(op: ops.Convolution, value: Value, copy: bool, as_matrix: Calla
 
 
 def _depthwise(op: ops.Convolution, x: Value, filters: Value, value: Value) -> Value:
-    """With one filter for each channel there is no matrix to multiply, only a weighted pooling."""
+    """Spells a depthwise convolution as a weighted pooling: with one filter a channel there is no matrix."""
     windows = to_last(op.windows(filters.lens)(ops.spatial_pad(op.padding)(x)))
     weights = _stored(to_last(filters.reshape((1, op.group, *filters.lens[2:]))))
     products = windows.convert(value.type.accumulator) * weights.convert(value.type.accumulator)
@@ -64,7 +64,7 @@ def _depthwise(op: ops.Convolution, x: Value, filters: Value, value: Value) -> V
 
 
 def _as_matrix(filters: Value) -> Value:
-    """Constant filters become a view of the matrix `[K, window... * C]`, whose rows run as the patches do."""
+    """Stores constant filters as the matrix `[K, window... * C]`, whose rows run as the patches do, and views that."""
     last = to_last(filters)
     return to_first(_stored(last.reshape((last.lens[0], -1))).reshape(last.lens))
 

@@ -16,7 +16,7 @@ def drop_identity(value: Value) -> Value | None:
 
 
 def merge_padding(value: Value) -> Value | None:
-    """A convolution pads its own input with zeros."""
+    """Folds zero padding into the convolution that follows it."""
     match value:
         case Value(ops.Convolution() as op, [Value(ops.Pad(ops.PadMode.constant, pads, 0), [x]), filters]):
             before, after = pads[: x.rank], pads[x.rank :]
@@ -55,12 +55,12 @@ def optimize(module: Module, fast_math: bool = True) -> Module:
 
 
 def fuse_everything(module: Module) -> Module:
-    """Nibble forms all its kernels in one pass."""
+    """Runs all of fusion, as Nibble forms its kernels in one pass."""
     return fuse(decompose(module))
 
 
 def already_done(module: Module) -> Module:
-    """A graph never holds dead code, control flow, recurrent operators, open lengths or negative axes."""
+    """Does nothing: a graph holds no dead code, control flow, recurrent operators, open lengths or negative axes."""
     return module
 
 

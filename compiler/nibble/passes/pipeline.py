@@ -70,7 +70,7 @@ def graph_passes(target: Target, fast_math: bool) -> list[Pass]:
 
 
 def fuse_for(module: Module, target: Target, fast_math: bool = True) -> Module:
-    """The `fused` stage."""
+    """Runs all the graph passes for `target`, which gives the `fused` stage."""
     for run in graph_passes(target, fast_math):
         module = tracing.run_graph_pass(run, module)
     return module

@@ -33,7 +33,10 @@ def quantize_bf16(module: Module) -> Module:
 
 
 def narrow_floats(module: Module, type: ElementType, names: Collection[str] = (ALL,)) -> Module:
-    """Inputs and outputs keep their types. Operators that are named are narrowed whatever that loses, and no others."""
+    """Narrows f32 to `type`, but not inputs and outputs.
+
+    With `names`, just those operators are, whatever that loses.
+    """
     if unknown := [name for name in names if name != ALL and name not in OPERATORS]:
         raise Error(f"ins_names must hold {ALL!r} or names of operators, not {unknown[0]!r}")
     narrowing = _Narrowing(type, names)
@@ -60,14 +63,17 @@ def _source(x: Value) -> Value:
 
 
 class _Narrowing:
-    """Every value keeps its type: one that is narrowed is widened again at once, and narrow users look beneath that."""
+    """Decides what to narrow.
+
+    Every value keeps its type: it is widened again at once, and narrow users look beneath that.
+    """
 
     def __init__(self, type: ElementType, names: Collection[str]) -> None:
         self.type, self.names = type, names
         self.fits, self._converted = cache(self._fits), cache(self._convert)
 
     def multiplies(self, value: Value) -> bool:
-        """A product of two quantised operands is narrower already, and whole numbers need all their digits."""
+        """Whether `value` is a product to narrow. Quantised operands are narrower, and integers need all digits."""
         if type(value.op) not in _PRODUCTS or value.type is not F32 or not {ALL, value.op.name} & set(self.names):
             return False
         sources = list(map(beneath_views, value.inputs))

@@ -16,7 +16,7 @@ MOST_SCALE_STEPS = 6
 
 
 def simplify_qdq(module: Module, remove_qdq_only: bool = False, use_mx_quant: bool = False) -> Module:
-    """`remove_qdq_only` strips fake quantisation, to give the float model. Otherwise every rounding is kept."""
+    """Simplifies QDQ pairs and keeps every rounding; or with `remove_qdq_only` strips them, to give the float model."""
     if remove_qdq_only:
         return rewrite(module, remove_pair)
     rules: list[Rule] = [narrow_scales, multiply_mx] if use_mx_quant else [narrow_scales]
@@ -36,7 +36,7 @@ def remove_pair(value: Value) -> Value | None:
 
 
 def _only_changes_the_end(value: Value) -> bool:
-    """An odd length is padded before packing, and cut back after."""
+    """Whether `value` pads or slices only at the end, as is done round the packing of an odd length."""
     match value.op:
         case ops.Slice(starts=starts):
             return not any(starts)
@@ -46,7 +46,7 @@ def _only_changes_the_end(value: Value) -> bool:
 
 
 def is_power_of_two(value: Value) -> bool:
-    """Whether every element is, provably. MIGraphX spells the dynamic scale as `pow(2, floor(log2(largest))) / 4`."""
+    """Whether every element is provably a power of two, as is MIGraphX's scale `pow(2, floor(log2(largest))) / 4`."""
     match beneath_views(value):
         case Value(ops.Literal(data)):
             fraction, exponent = np.frexp(data.astype(np.float64))
@@ -61,7 +61,7 @@ def is_power_of_two(value: Value) -> bool:
 
 
 def narrow_scales(value: Value) -> Value | None:
-    """An f32 block scale that is a power of two is kept in E8M0, which takes one byte and says so."""
+    """Keeps an f32 block scale that is a power of two in E8M0, which takes one byte and says so."""
 
     def narrowed(scale: Value) -> Value:
         scale = computed_before_repeating(scale)
@@ -82,7 +82,7 @@ def narrow_scales(value: Value) -> Value | None:
 
 
 def computed_before_repeating(scale: Value, reach: int = MOST_SCALE_STEPS) -> Value:
-    """`scale` as views of one value for each block, where it is computed elementwise from values already repeated."""
+    """Rewrites `scale` as views of one value a block, where it is computed elementwise from values already repeated."""
     source = beneath_views(scale)
     if not isinstance(source.op, ops.Elementwise) or not reach:
         return scale

@@ -8,7 +8,7 @@ from nibble.graph.module import in_order, with_inputs
 Pass = Callable[[Module], Module]
 
 Rule = Callable[[Value], Value | None]
-"""Returns a replacement of the same type and lengths, or None. The inputs it sees are already rewritten."""
+"""A rewrite rule: gives a replacement of the same type and lengths, or None. The inputs it sees are rewritten."""
 
 
 class Rewriter:

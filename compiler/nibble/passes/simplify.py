@@ -9,7 +9,7 @@ from nibble.passes.rewriting import rewrite
 
 
 def drop_empty(value: Value) -> Value | None:
-    """Nothing computes an empty tensor, and nothing reads one."""
+    """Removes operators that compute an empty tensor, or read one."""
     match value:
         case Value(ops.Parameter() | ops.Literal()):
             return None
@@ -61,7 +61,7 @@ def simplify_arithmetic(value: Value) -> Value | None:
 
 
 def fold_batch_into_rows(value: Value) -> Value | None:
-    """A batch of matrices times one shared matrix is one taller product."""
+    """Makes one taller product of a batch of matrices times one shared matrix."""
     match value:
         case Value(ops.Dot(), [a, Value(ops.Multibroadcast(), [b])]) if a.rank > 2 and b.rank >= 2:
             k, n = a.lens[-1], value.lens[-1]
@@ -71,7 +71,7 @@ def fold_batch_into_rows(value: Value) -> Value | None:
 
 
 def unflatten_softmax(value: Value) -> Value | None:
-    """ONNX's version converter flattens around a softmax, which would hide the attention that it belongs to."""
+    """Undoes the flattening that ONNX's version converter puts round a softmax, which would hide its attention."""
     match value:
         case Value(ops.Reshape(), [Value(ops.Softmax(axis), [Value(ops.Reshape(), [x]) as rows])]) if x.rank:
             if x.lens == value.lens and rows.lens[axis:] == x.lens[-1:]:
@@ -80,7 +80,10 @@ def unflatten_softmax(value: Value) -> Value | None:
 
 
 def multiply_by_reciprocal(value: Value) -> Value | None:
-    """A norm divides a whole row by one square root, whose reciprocal neither overflows nor underflows in f32."""
+    """Turns a norm's division by a square root into a product.
+
+    That reciprocal neither overflows nor underflows in f32.
+    """
     match value:
         case Value(ops.Div(), [x, Value(ops.Broadcasting() as spread, [Value(ops.Sqrt()) as root])]) if x.type.size > 2:
             return x * spread(ops.Recip()(root))

@@ -10,16 +10,16 @@ TILE = 32
 """The side of the smallest tile that still reuses what it loads."""
 
 LEAST_DEPTH = 1024
-"""Of a part. Shorter ones would not pay for storing and adding the partial sums."""
+"""The least K of one split. Shorter ones would not pay for storing and adding the partial sums."""
 
 STEP = 256
-"""A part is a multiple of this, which is a whole number of steps, and of MX blocks, for every type."""
+"""A split's K is a multiple of this, which is a whole number of steps, and of MX blocks, for every type."""
 
 MOST_PARTS = 8
 
 
 def split_k(module: Module, compute_units: int = 256) -> Module:
-    """The partial sums are f32 or wider. They are added elementwise, by whichever kernel takes the epilogue."""
+    """Splits K where tiles are few. The partial sums, in f32 or wider, are added by the kernel with the epilogue."""
     return rewrite(module, partial(_split, compute_units))
 
 
@@ -44,7 +44,7 @@ def _split(compute_units: int, value: Value) -> Value | None:
 
 
 def _cut(x: Value, parts: int, axis: int) -> Value:
-    """`axis` cut into `parts`, which become the first axis."""
+    """Cuts `axis` into `parts`, which become the first axis."""
     cut = x.reshape((*x.lens[:axis], parts, -1, *x.lens[axis + 1 :]))
     return cut.transpose((axis, *(other for other in range(cut.rank) if other != axis)))
 

@@ -17,7 +17,10 @@ Subject = TypeVar("Subject")
 
 
 def dashed(name: str) -> str:
-    """Graph passes have underscores in their names and MLIR's have dashes. Users may write either."""
+    """Spells a pass's name with dashes.
+
+    Graph passes have underscores and MLIR's have dashes; users may write either.
+    """
     return name.replace("_", "-")
 
 
@@ -80,7 +83,7 @@ def recording(trace: Trace | None) -> Iterator[None]:
 def run(
     name: str, transform: Callable[[Subject], Subject], subject: Subject, show: Callable[[Subject], str]
 ) -> Subject:
-    """`transform(subject)`, as the pass `name`."""
+    """Runs `transform(subject)` as the pass `name`."""
     if not (trace := current()):
         return transform(subject)
     if trace.watch.before & {ALL, dashed(name)}:
@@ -112,7 +115,7 @@ def timed(name: str) -> Iterator[None]:
 
 
 def run_graph_pass(transform: Callable[[Module], Module], module: Module) -> Module:
-    """`transform` is a function, or a `partial` of one."""
+    """Runs a graph pass, which is a function or a `partial` of one, under the function's name."""
     return run(getattr(transform, "func", transform).__name__, transform, module, _show_graph)
 
 
@@ -136,7 +139,7 @@ class TraceLog:
 
     @property
     def passes(self) -> set[str]:
-        """Those that have run, `dashed`."""
+        """The names of the passes that have run, `dashed`."""
         return {dashed(path[-1]) for path in self.times}
 
     def report_times(self) -> None:

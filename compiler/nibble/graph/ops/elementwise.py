@@ -12,12 +12,12 @@ from nibble_runtime.element_type import Array, ElementType
 
 
 def precise(x: Array) -> Array:
-    """Floats in f64, so that a reference result is rounded just once; anything else as it is."""
+    """Widens floats to f64, so that a reference result is rounded just once, and leaves anything else as it is."""
     return x if x.dtype.kind in "iub" else x.astype(np.float64)
 
 
 def saturate(x: Array, type: ElementType) -> Array:
-    """Floats as integers of `type`, rounded towards zero and held within its range. NaN gives 0."""
+    """Converts floats to integers of `type`, rounding towards zero and saturating. NaN gives 0."""
     low, high = type.limits
     inside = np.where((x > low) & (x < high), x, 0).astype(type.dtype)
     return np.where(x >= high, type.dtype.type(high), np.where(x <= low, type.dtype.type(low), inside))
@@ -39,7 +39,7 @@ def check_same_type(*inputs: Shape) -> None:
 
 
 class Elementwise(Op):
-    """`function` is the meaning, and `takes` the kind of element it is defined on: `float`, `int` or any."""
+    """A pointwise operator. `function` is its meaning, and `takes` its kind of element: `float`, `int` or any."""
 
     function: ClassVar[Callable[..., Array]]
     takes: ClassVar[type | None]
@@ -80,17 +80,17 @@ class Test(Elementwise):
 
 
 def _numbers(x: Array) -> Array:
-    """NumPy refuses some arithmetic on booleans."""
+    """Converts booleans to numbers, as NumPy refuses some arithmetic on them."""
     return x.astype(np.uint8) if x.dtype == np.bool_ else x
 
 
 def _divide(a: Array, b: Array) -> Array:
-    """Integers round towards zero, and a zero divisor gives 0."""
+    """Divides. Integers round towards zero, and a zero divisor gives 0."""
     return a / b if a.dtype.kind == "f" else (_numbers(a) - np.fmod(a, b)) // b
 
 
 def _power(a: Array, b: Array) -> Array:
-    """Integers wrap. A negative power of an integer rounds towards zero."""
+    """Raises to a power. Integers wrap. A negative power of an integer rounds towards zero."""
     if a.dtype.kind == "f":
         return np.power(a, b)
     return np.where(b < 0, np.where(np.abs(a) == 1, np.power(a, b & 1), 0), np.power(a, np.maximum(b, 0)))
@@ -179,7 +179,7 @@ class Clip(Elementwise, name="clip", function=lambda x, low, high: np.minimum(np
 
 
 class Where(Elementwise, name="where", function=np.where):
-    """The condition may have any type; whatever is not zero is true."""
+    """Selects between two values. The condition may have any type; whatever is not zero is true."""
 
     def shape(self, condition: Shape, a: Shape, b: Shape) -> Shape:
         check_computable(condition)
@@ -188,7 +188,7 @@ class Where(Elementwise, name="where", function=np.where):
 
 
 class Convert(Elementwise, name="convert"):
-    """Floats round to nearest even and overflow as their type does, to infinity or NaN.
+    """Changes the element type. Floats round to nearest even and overflow as their type does, to infinity or NaN.
 
     Floats become integers by `saturate`, and integers wrap. E8M0 keeps the exponent bits of the f32 value.
     """

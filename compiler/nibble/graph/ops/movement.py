@@ -18,7 +18,7 @@ class PadMode(IntEnum):
 
 
 class Pad(Op, name="pad"):
-    """`pads` holds the count before each axis, then the count after each."""
+    """Pads each axis. `pads` holds the count before each axis, then the count after each."""
 
     mode: PadMode = PadMode.constant
     pads: tuple[int, ...] = ()
@@ -29,7 +29,7 @@ class Pad(Op, name="pad"):
         return list(zip(self.pads[:rank], self.pads[rank:], strict=True))
 
     def fill(self, dtype: np.dtype) -> Array:
-        """`value` as an element. An infinite value pads integers with their extreme."""
+        """The padding's `value` as an element of `dtype`. An infinite value pads integers with their extreme."""
         if dtype.kind in "iu":
             return np.array(min(max(self.value, np.iinfo(dtype).min), np.iinfo(dtype).max), dtype)
         return np.array(self.value).astype(dtype)
@@ -64,7 +64,10 @@ class Concat(Op, name="concat"):
 
 
 class Gather(Op, name="gather"):
-    """A negative index counts from the end. One out of range is an error on `ref`, and is clamped in a kernel."""
+    """Picks slices along `axis` by index.
+
+    A negative index counts from the end. One out of range is an error on `ref`, and is clamped in a kernel.
+    """
 
     axis: int = 0
 

@@ -112,7 +112,7 @@ class AttentionLse(Attention, name="attention_lse"):
 
 
 class Convolution(Product, name="convolution"):
-    """`[N, C, spatial...]` with filters `[K, C / group, window...]` gives `[N, K, spatial...]`."""
+    """Convolves `[N, C, spatial...]` with filters `[K, C / group, window...]` to give `[N, K, spatial...]`."""
 
     padding: tuple[int, ...] = (0, 0)
     stride: tuple[int, ...] = (1, 1)

@@ -10,7 +10,7 @@ from nibble_runtime.element_type import Array, ElementType
 MX_BLOCK = 32
 
 FP4_MAX_EXPONENT = 2
-"""E2M1 reaches 6, so a block's largest magnitude is scaled into [4, 8)."""
+"""The exponent of fp4's top binade. E2M1 reaches 6, so a block's largest magnitude is scaled into [4, 8)."""
 
 
 def _e2m1() -> np.dtype:

@@ -20,7 +20,7 @@ def _check_float(x: Shape) -> None:
 
 
 def extremes(type: ElementType) -> tuple[float, float]:
-    """What nothing is below, and what nothing is above."""
+    """The least and the greatest value of a type."""
     return (-np.inf, np.inf) if type.is_float and np.isinf(type.dtype.type(np.inf)) else type.limits
 
 
@@ -35,7 +35,7 @@ class Reduce(Op):
         return Shape(x.type, [1 if axis in self.axes else n for axis, n in enumerate(x.lens)])
 
     def identity(self, type: ElementType) -> float:
-        """The result for no elements at all."""
+        """The identity element: the result of reducing no elements at all."""
         return 0
 
     def reduce(self, function: Callable[..., Array], x: Array) -> Array:
@@ -146,7 +146,7 @@ class PaddingMode(IntEnum):
 
 
 def window_padding(x: Shape, windows: Windows, padding: tuple[int, ...], mode: PaddingMode) -> tuple[int, ...]:
-    """The count before each spatial axis of `x`, then the count after each."""
+    """The padding of a window: the count before each spatial axis of `x`, then the count after each."""
     rank = x.rank - 2
     if rank < 1 or any(len(sizes) != rank for sizes in (windows.lengths, windows.stride, windows.dilations)):
         raise ShapeError(f"{braces(x.lens)} must be [N, C, spatial...], with a window, stride and dilation for each")
@@ -172,7 +172,10 @@ class PoolingMode(IntEnum):
 
 
 class Pooling(Op, name="pooling"):
-    """With `ceil_mode` a last window may overhang, provided that it starts before the trailing padding."""
+    """Reduces sliding windows.
+
+    With `ceil_mode` a last window may overhang, provided that it starts before the trailing padding.
+    """
 
     mode: PoolingMode = PoolingMode.average
     padding: tuple[int, ...] = (0, 0)

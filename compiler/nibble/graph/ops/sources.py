@@ -12,7 +12,7 @@ SMALL_LITERAL = 256
 """Literals of up to this many bytes compare by content, and larger ones by identity."""
 
 LARGEST_SHARED_TABLE = 1 << 20
-"""The same for tables of indices and for masks, which every layer of a model makes anew."""
+"""The limit of `SMALL_LITERAL` for tables of indices and for masks, which every layer of a model makes anew."""
 
 
 class Parameter(Op, name="@param"):
@@ -38,7 +38,7 @@ class Literal(Op, name="@literal"):
 
     @cached_property
     def _identity(self) -> object:
-        """Weights are never compared: that would be slow, and would make the kernels depend on their values."""
+        """What equal literals share. Weights are never compared: that is slow, and ties kernels to their values."""
         is_table = self.type in (ElementType.BOOL, ElementType.I32, ElementType.I64)
         by_content = self.data.nbytes <= (LARGEST_SHARED_TABLE if is_table else SMALL_LITERAL)
         return self.type, self.data.shape, self.data.tobytes() if by_content else id(self.data)

@@ -23,7 +23,7 @@ def _check_permutation(permutation: Sequence[int], x: Shape) -> None:
 
 
 class View(Op):
-    """A view costs nothing in a kernel, where it becomes arithmetic on the index."""
+    """An operator that only rearranges. It costs nothing in a kernel, where it becomes arithmetic on the index."""
 
     def source(self, point: Point, x: Shape) -> Point:
         """Where in the input `x` the result's element at `point` is."""
@@ -111,7 +111,7 @@ class Restride(Reshaping, name="restride"):
 
 
 class Reshape(Reshaping, name="reshape"):
-    """In `dims`, 0 copies the input's length and -1 takes what is left."""
+    """Gives the elements new lengths. In `dims`, 0 copies the input's length and -1 takes what is left."""
 
     dims: tuple[int, ...] = ()
 
@@ -142,7 +142,7 @@ class Flatten(Reshaping, name="flatten"):
 
 
 class Squeeze(Reshaping, name="squeeze"):
-    """With no `axes`, drops every axis of length 1."""
+    """Drops `axes`, which have length 1; with none given, every such axis."""
 
     axes: tuple[int, ...] = ()
 
@@ -153,7 +153,7 @@ class Squeeze(Reshaping, name="squeeze"):
 
 
 class Unsqueeze(Reshaping, name="unsqueeze"):
-    """New axes, numbered as in the result. A new axis has length 1, or takes `steps[i]` out of the axis after it."""
+    """Inserts axes, numbered as in the result. Each has length 1, or takes `steps[i]` out of the axis after it."""
 
     axes: tuple[int, ...] = ()
     steps: tuple[int, ...] = ()
@@ -175,7 +175,7 @@ class Unsqueeze(Reshaping, name="unsqueeze"):
 
 
 class Broadcasting(View):
-    """The input's axes land side by side; the other axes, and those of length 1, repeat."""
+    """A broadcast. The input's axes land side by side; the other axes, and those of length 1, repeat."""
 
     def placement(self, rank: int) -> tuple[int, tuple[int, ...]]:
         """Where the first axis of an input of this rank lands, and the result's lengths."""

@@ -22,15 +22,15 @@ MOST_OPERATORS = 48
 MOST_DEPTH = 64
 MOST_DIVISIONS = 32
 MOST_PLACES = 3
-"""In how many places a kernel may compute the same value. A norm needs three: mean, variance and result."""
+"""At how many indices a kernel may compute the same value. A norm needs three: mean, variance and result."""
 
 MOST_REPEATS = 1.5
-"""How often, on average, one place may compute each element. Above 1, so that a little padding is no obstacle."""
+"""How often, on average, one access may compute each element. Above 1, so that a little padding is no obstacle."""
 
 
 @dataclass(frozen=True)
 class Access:
-    """One place where a kernel needs a value."""
+    """One index at which a kernel needs a value."""
 
     point: Point
     visits: float
@@ -88,7 +88,7 @@ class Group:
 
 
 def is_product(value: Value) -> bool:
-    """The transpose that makes a convolution channels-last counts as part of it, so that it decides what is stored."""
+    """Whether `value` is a product, or the transpose that makes a convolution channels-last and decides its layout."""
     match value:
         case Value(ops.Transpose(), [Value(ops.Convolution())]):
             return True

@@ -36,7 +36,7 @@ class _Merger:
                 self.readers[argument].add(group)
 
     def absorb_producers(self, consumer: Group) -> None:
-        """The latest producer goes first, as it may be what stands between an earlier one and `consumer`."""
+        """Merges in the groups that `consumer` reads: the latest first, as it may stand in an earlier one's way."""
         self.visited[consumer] = len(self.visited)
         arguments = consumer.arguments
         producers = {self.owners[x] for x in arguments if x in self.owners}

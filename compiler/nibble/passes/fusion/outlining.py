@@ -13,7 +13,7 @@ from nibble.passes.fusion.obstacles import Obstacle
 @dataclass(frozen=True, eq=False)
 class _FusedKernel(Module):
     obstacles: tuple[Obstacle, ...] = ()
-    """One for each argument that another kernel computes."""
+    """Why it does not compute each of its arguments that another kernel computes."""
 
 
 def fuse(module: Module) -> Module:
