@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 from nibble_runtime.element_type import Array, ElementType
 
@@ -123,11 +124,26 @@ class Executable:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     constants: tuple[Array, ...]
-    """Flat arrays of bytes, packed as their kernels want them."""
+    """The constants, as flat arrays of bytes that are packed as their kernels want them."""
     arena: int
-    """Bytes for the values between launches."""
+    """The bytes set aside for the values between launches."""
     launches: tuple[Launch, ...]
     batch: Batch | None = None
+
+    @cached_property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """The kernels, in the order of their first launches. Two that came out as the same code are still two."""
+        return tuple({id(launch.kernel): launch.kernel for launch in self.launches}.values())
+
+    @cached_property
+    def kernel_numbers(self) -> tuple[int, ...]:
+        """The number of each launch's kernel. Every tool counts kernels and launches from 1."""
+        numbers = {id(kernel): number for number, kernel in enumerate(self.kernels, 1)}
+        return tuple(numbers[id(launch.kernel)] for launch in self.launches)
+
+    def numbered(self, launch: int) -> str:
+        """How messages name the launch of this number."""
+        return f"launch {launch}, kernel {self.kernel_numbers[launch - 1]}"
 
     @property
     def target(self) -> str:

@@ -33,8 +33,7 @@ Fetch = Callable[[str], Array]
 
 
 def describe(executable: Executable, store: Store) -> dict[str, object]:
-    kernels = dict.fromkeys(launch.kernel for launch in executable.launches)
-    places = {kernel: place for place, kernel in enumerate(kernels)}
+    launches = zip(executable.launches, executable.kernel_numbers, strict=True)
     return {
         "platform": executable.platform.value,
         "chip": executable.chip,
@@ -43,8 +42,8 @@ def describe(executable: Executable, store: Store) -> dict[str, object]:
         "outputs": list(map(_describe_tensor, executable.outputs)),
         "constants": list(map(store, executable.constants)),
         "arena": executable.arena,
-        "kernels": [_describe_kernel(kernel, store) for kernel in kernels],
-        "launches": [_describe_launch(launch, places[launch.kernel]) for launch in executable.launches],
+        "kernels": [_describe_kernel(kernel, store) for kernel in executable.kernels],
+        "launches": [_describe_launch(launch, number - 1) for launch, number in launches],
         "batch": executable.batch and asdict(executable.batch),
     }
 

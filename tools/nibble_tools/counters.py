@@ -1,27 +1,37 @@
 """What `nibble perf` prints of a program that ran in the emulator."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from nibble.plan import roofline
 from nibble.targets.description import AmdGpu
 from nibble_runtime.devices.device import Usage
-from nibble_runtime.executable import Launch
+from nibble_runtime.executable import Executable, Launch
 from nibble_tools import output
 
 _CLASSES = ("matrix", "valu", "salu", "vmem", "lds")
 _HEADINGS = (
-    *("launches", *_CLASSES, "other", "read B", "written B", "conflicts"),
-    *("registers", "LDS B", "scratch B", "waves/SIMD", "bound us", "by", "kernel"),
+    *(*_CLASSES, "other", "read B", "written B", "conflicts"),
+    *("registers", "LDS B", "scratch B", "waves/SIMD", "bound us", "by"),
 )
 
 
-def print_counters(target: AmdGpu, launches: Sequence[Launch], usages: Sequence[Usage], detailed: bool) -> None:
-    """Prints a row for each kernel, with the counts of its first launch; or for each launch, if `detailed`."""
-    pairs = list(zip(launches, usages, strict=True))
-    keys = [position if detailed else launch.kernel for position, launch in enumerate(launches)]
-    rows = [_row(target, *pairs[keys.index(key)], count) for key, count in Counter(keys).items()]
-    output.table([_HEADINGS, *rows])
+def grouped_launches(executable: Executable, detailed: bool) -> list[list[int]]:
+    """The positions of each kernel's launches; or of each launch alone, if `detailed`."""
+    groups = defaultdict(list)
+    for position, kernel in enumerate(executable.kernel_numbers):
+        groups[position if detailed else kernel].append(position)
+    return list(groups.values())
+
+
+def print_counters(target: AmdGpu, executable: Executable, usages: Sequence[Usage], detailed: bool) -> None:
+    """A row for each kernel, with the counts of its first launch; or for each launch, if `detailed`."""
+    launches, rows = executable.launches, [["launch" if detailed else "launches", *_HEADINGS, "kernel", "symbol"]]
+    for first, *others in grouped_launches(executable, detailed):
+        count, kernel = first + 1 if detailed else 1 + len(others), executable.kernel_numbers[first]
+        cells = count, *_counts(target, launches[first], usages[first]), kernel, launches[first].kernel.symbol
+        rows.append(list(map(str, cells)))
+    output.table(rows)
     output.say(f"Counts are for one launch in the emulator of {target.name}; nothing was timed.")
     print_estimate(target, launches, usages)
 
@@ -31,11 +41,11 @@ def print_estimate(target: AmdGpu, launches: Sequence[Launch], usages: Sequence[
     output.say(f"Estimate: at least {total * 1e6:.4g}us a run, at the peak rates of {target.product}")
 
 
-def _row(target: AmdGpu, launch: Launch, usage: Usage, count: int) -> list[str]:
+def _counts(target: AmdGpu, launch: Launch, usage: Usage) -> list[object]:
     counters, bound = usage.counters, roofline.bound(target, launch, usage)
     instructions = [counters.instructions[name] for name in _CLASSES]  # type: ignore[index]
     work = *instructions, counters.instructions.total() - sum(instructions)
     traffic = counters.bytes_read["global"], counters.bytes_written["global"], counters.bank_conflicts
     room = usage.registers, usage.lds, usage.scratch, f"{roofline.occupancy(target, launch, usage):g}"
     estimate = f"{bound.seconds * 1e6:.3g}", bound.limit
-    return list(map(str, (count, *work, *traffic, *room, *estimate, launch.kernel.symbol)))
+    return [*work, *traffic, *room, *estimate]

@@ -15,8 +15,9 @@ from mlir import ir
 from nibble import Error, InternalError, __version__, text
 from nibble.compilation.reproducers import COMPILE, Reproducer
 from nibble.lowering.pass_runner import PassFailure, run_pass
+from nibble.lowering.plan_layout import locating, show
 from nibble.targets import get_target
-from nibble_dialects import Diagnostic, create_context, irdl_text, parse, to_text
+from nibble_dialects import Diagnostic, create_context, irdl_text, parse
 from nibble_dialects.diagnostics import Message, SourceLocation, collecting
 from nibble_dialects.expectations import mismatches
 from nibble_dialects.pipelines import Pass, PipelinePass, is_pass, parse_pipeline
@@ -115,7 +116,7 @@ class _Job:
             recorded = Reproducer.read(self.text, self.filename)
             self.pipeline, self.target = recorded.pipeline, self.target or recorded.target
             self.steps = [] if self.pipeline in COMPILE.values() else _steps(self.pipeline)
-        self.show = partial(to_text, generic=options.mlir_print_op_generic, debug=options.mlir_print_debuginfo)
+        self.show = partial(show, generic=options.mlir_print_op_generic, debug=options.mlir_print_debuginfo)
         self.watch = print_ir.watch_of(options, options.mlir_print_op_generic, options.mlir_print_debuginfo)
         print_ir.check_names(self.watch, lambda names: [x for x in names if not is_pass(x, _python_passes())])
 
@@ -163,7 +164,7 @@ class _Job:
         if self.target:
             module.operation.attributes["nibble.target"] = ir.StringAttr.get(self.target)
         try:
-            with self.reporting_faults(part):
+            with self.reporting_faults(part), locating(part, self.filename):
                 for step in self.steps:
                     run_pass(step.name, step.run, module)
         except Diagnostic:

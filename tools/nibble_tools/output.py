@@ -61,9 +61,9 @@ def table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def write(content: str | bytes, destination: str | None) -> None:
-    """`destination` is a file's name, or else None or `-` for standard output."""
+    """Writes to the file `destination`, or for None or `-` to standard output."""
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    if path := _file(destination):
+    if path := file_of(destination):
         write_atomically(path, data)
         return
     with _standard_output() as stream:
@@ -73,7 +73,7 @@ def write(content: str | bytes, destination: str | None) -> None:
 
 
 def write_listing(listing: text.Listing, destination: str | None) -> None:
-    if path := _file(destination):
+    if path := file_of(destination):
         text.write_file(listing, path)
         return
     with _standard_output() as stream:
@@ -84,11 +84,12 @@ def write_listing(listing: text.Listing, destination: str | None) -> None:
 
 
 def write_saved(program: saved.SavedProgram, destination: str) -> None:
-    if path := _file(destination):
+    if path := file_of(destination):
         saved.save(program, path)
     else:
         write(saved.dumps(program), None)
 
 
-def _file(destination: str | None) -> Path | None:
+def file_of(destination: str | None) -> Path | None:
+    """The file that `destination` names; None for standard output."""
     return None if destination is None or destination == "-" else Path(destination)

@@ -16,7 +16,7 @@ from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
 
-from nibble.plan.kernels import Choices, CompiledKernel, KernelSource
+from nibble.plan.kernels import Choices, CompiledKernel, KernelSource, KernelText
 from nibble.plan.packing import Packing
 from nibble.targets import Machine
 from nibble_runtime.atomic import remove_stale_partials, write_atomically
@@ -34,7 +34,7 @@ _DEFAULT_SIZE = "1G"
 @dataclass(frozen=True)
 class CacheSettings:
     folder: Path | None = None
-    """In place of the one that the environment names."""
+    """The folder to use in place of the one that the environment names."""
     enabled: bool = True
 
 
@@ -62,7 +62,7 @@ def folder() -> Path:
 
 
 def size_limit() -> int:
-    """In bytes."""
+    """The most bytes that the cache may hold."""
     word = os.environ.get("NIBBLE_CACHE_SIZE", "").strip() or _DEFAULT_SIZE
     if not (size := _SIZE.fullmatch(word)):
         raise Error(f"NIBBLE_CACHE_SIZE must be a number of bytes, or one such as 500M or 2G, not {word!r}")
@@ -86,7 +86,7 @@ def _compiler_digest() -> bytes:
     return digest.digest()
 
 
-def key(source: KernelSource, target: Machine) -> str:
+def key(source: KernelSource | KernelText, target: Machine) -> str:
     return sha256(_compiler_digest() + f"{target}\n{source.structure}".encode()).hexdigest()
 
 
@@ -145,7 +145,7 @@ class Entry:
 
 
 def entries() -> list[Entry]:
-    """The one that was used last comes first. Whatever else the folder holds is not the cache's to count or remove."""
+    """The cache's entries, the last used first. Whatever else the folder holds is not its to count or remove."""
     return sorted(_files(), reverse=True)
 
 

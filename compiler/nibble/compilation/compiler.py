@@ -15,8 +15,8 @@ from nibble.compilation.assembly import assemble
 from nibble.compilation.reproducers import COMPILE, Reproducer
 from nibble.graph import Module
 from nibble.passes import tracing
-from nibble.plan import calling_convention
-from nibble.plan.kernels import CompiledKernel, KernelSource
+from nibble.plan.fusing import FusedGraph, fused_stage
+from nibble.plan.kernels import CompiledKernel, KernelSource, KernelText
 from nibble.plan.planner import PlannedGraph, plan_graph
 from nibble.targets import Machine, Target
 from nibble_runtime import processor
@@ -51,13 +51,31 @@ def compile_module(module: Module, target: Target, options: Options = DEFAULTS) 
 def plan_module(module: Module, target: Machine, options: Options) -> PlannedGraph:
     """Fuses and plans `module`, and gives its kernels their tuned tiles."""
     with reproducing_graph_passes(module, target, options):
-        fused = calling_convention.fuse(module, target, options.fast_math)
+        fused = fused_stage(module, target, options.fast_math)
     return tuned(plan_graph(module, fused, target, options.debug), target, options)
 
 
 def compile_planned(planned: PlannedGraph, target: Machine, options: Options) -> Executable:
-    compiled = compile_kernels([source.anonymous() for source in planned.kernels.values()], target, options)
+    with blaming_written_kernels(planned, target, options):
+        compiled = compile_kernels([source.anonymous() for source in planned.kernels.values()], target, options)
     return assemble(planned.plan, dict(zip(planned.kernels, compiled, strict=True)), target)
+
+
+@contextmanager
+def blaming_written_kernels(planned: PlannedGraph, target: Machine, options: Options) -> Iterator[None]:
+    """If the block fails on kernels that were read as text, finds the one at fault and names its line."""
+    try:
+        yield
+    except Error:
+        places = planned.fused.places if isinstance(planned.fused, FusedGraph) else {}
+        for step, launch in zip(planned.plan.steps, planned.launches, strict=True):
+            if (name := launch.module.name) in places:
+                try:
+                    with tracing.recording(None):
+                        compile_kernels([planned.kernels[step.kernel].anonymous()], target, options)
+                except Error as error:
+                    raise Error(f"{places[name]}: module {text.quote(name)}: {error}") from None
+        raise
 
 
 @contextmanager
@@ -79,14 +97,17 @@ def tuned(planned: PlannedGraph, target: Machine, options: Options) -> PlannedGr
         return planned
     if not (winners := tuning_file.read(tuning_file.default_path(), target)):
         return planned
-    with tracing.recording(None):  # It is the default kernel that knows its problem and its choices.
+    with tracing.recording(None), blaming_written_kernels(planned, target, options):
+        # It is the default kernel that knows its problem and its choices.
         defaults = compile_kernels([x.anonymous() for x in sources.values()], target, options)
     offers = {name: kernel.choices for name, kernel in zip(sources, defaults, strict=True) if kernel.choices}
     chosen = {name: sources[name].choosing(winners.get(offer.problem), offer) for name, offer in offers.items()}
     return replace(planned, kernels=sources | chosen)
 
 
-def compile_kernels(sources: Sequence[KernelSource], target: Machine, options: Options) -> list[CompiledKernel]:
+def compile_kernels(
+    sources: Sequence[KernelSource | KernelText], target: Machine, options: Options
+) -> list[CompiledKernel]:
     keys = [cache.key(source, target) for source in sources]
     by_key = dict(zip(keys, sources, strict=True))
     if tracing.current():  # Every pass must run, and their output must not mingle.
@@ -104,24 +125,27 @@ def compile_kernels(sources: Sequence[KernelSource], target: Machine, options: O
 
 
 def local_pool(kernels: int) -> Executor:
-    """Each thread keeps one worker process busy."""
+    """A pool of threads, each of which keeps one worker process busy."""
     return ThreadPoolExecutor(min(processor.thread_count(), -(-kernels // KERNELS_A_WORKER)))
 
 
-def _compile_entry(key: str, source: KernelSource, target: Machine) -> CompiledKernel:
-    """This may run on another machine."""
+def _compile_entry(key: str, source: KernelSource | KernelText, target: Machine) -> CompiledKernel:
+    """Compiles the kernel of a cache entry, perhaps on another machine."""
     if cache.key(source, target) != key:
         raise Error("the executor's workers have another version of Nibble than this process has")
     return compile_kernel(source, target)
 
 
-def compile_kernel(source: KernelSource, target: Machine) -> CompiledKernel:
+def compile_kernel(source: KernelSource | KernelText, target: Machine) -> CompiledKernel:
+    if isinstance(source, KernelText):
+        return workers.run("compile_kernel_text", source, reproducer=lambda: Reproducer(COMPILE[True], source.text))
     return workers.run("compile_kernel", source, target, reproducer=lambda: reproducer(source.module, target))
 
 
 def reproducer(module: Module, target: Target, fast_math: bool = True) -> Reproducer:
-    text.write(text.Listing(module, "program", str(target)), stream := BytesIO())
-    return Reproducer(COMPILE[fast_math], stream.getvalue().decode())
+    stage, named = ("fused", module.target) if isinstance(module, FusedGraph) else ("program", str(target))
+    text.write(text.Listing(module, stage, named), stream := BytesIO())
+    return Reproducer(COMPILE[fast_math], stream.getvalue().decode(), None if named == str(target) else str(target))
 
 
 def with_progress(results: Iterator[Item], count: int) -> Iterable[Item]:

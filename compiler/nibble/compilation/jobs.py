@@ -1,36 +1,39 @@
 """What a worker process is asked to do. Arguments and results are plain data."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from mlir import ir
 
 from nibble.compilation.inspection import inspector
+from nibble.compilation.stage_text import StageContents
 from nibble.compilation.stages import Emission, between, file_name
-from nibble.graph import Module
 from nibble.lowering import external_functions
 from nibble.lowering.emit.frame import LaunchConfig
-from nibble.lowering.kernel import forms
 from nibble.lowering.kernel.conversion import choices
 from nibble.lowering.kernel.perf_configs import set_perf_config
-from nibble.lowering.kernel.writer import PACKING
 from nibble.lowering.llvm.codegen import CODEGEN, Code, codegen
 from nibble.lowering.llvm.debug_info import DEBUG_INFO, add_debug_info
 from nibble.lowering.module_attributes import MAPS_BY_VALUE, STAGE, TARGET, attribute, set_attribute, target_of
 from nibble.lowering.pass_runner import PassFailure, replayable, run_pass
-from nibble.lowering.pipeline import PASSES, STAGE_PASSES, lower
-from nibble.lowering.signatures import launch_sizes
-from nibble.lowering.translate.function_attributes import argument_attribute
+from nibble.lowering.pipeline import PASSES, STAGE_PASSES, lower, passes_between
+from nibble.lowering.plan_attribute import DATA, PLAN, plans_of, set_plans, set_side_file, side_file_of
+from nibble.lowering.plan_layout import locating, place_of, show
+from nibble.lowering.signatures import checked_plans, launch_sizes, packings_of, symbols
+from nibble.lowering.splitting import split
+from nibble.lowering.translate.from_mlir import raise_function
 from nibble.lowering.translate.realize_fp4 import realize_fp4
 from nibble.lowering.translate.to_mlir import add_function
 from nibble.passes import tracing
 from nibble.plan.calling_convention import NamedSource
-from nibble.plan.kernels import CompiledKernel, KernelSource
-from nibble.plan.packing import Packing
+from nibble.plan.ir import Plan
+from nibble.plan.kernels import CompiledKernel, KernelSource, KernelText
+from nibble.plan.side_file import SideFile
 from nibble.targets import Machine, Target, default_target, get_target
-from nibble_dialects import create_context, parse, to_text
+from nibble_dialects import Diagnostic, create_context, parse, to_text
 from nibble_dialects.pipelines import is_pass
+from nibble_dialects.source import SourceText
 from nibble_runtime.atomic import write_atomically
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Kernel
@@ -66,8 +69,8 @@ def _code(module: ir.Module, debug: bool) -> Iterator[Code]:
         yield Code(module)
 
 
-def _reach(module: ir.Module, stage: str, emission: Emission) -> str | bytes:
-    if not attribute(module, STAGE) and stage != "migraphx":
+def _reach(module: ir.Module, stage: str, emission: Emission, side_file: SideFile | None) -> str | bytes:
+    if stage != "migraphx" and external_functions.needs_launches(module):
         run_pass(
             "migraphx-to-launches",
             partial(external_functions.migraphx_to_launches, fast_math=emission.fast_math),
@@ -78,20 +81,30 @@ def _reach(module: ir.Module, stage: str, emission: Emission) -> str | bytes:
     if stage == "migraphx" and emission.native_fp4:
         run_pass("migraphx-realize-fp4", realize_fp4, module)
     if stage in STAGE_PASSES:
-        return to_text(module, emission.generic, emission.debug)
+        return _text(module, emission, side_file)
     with _code(module, emission.debug) as code:
         return code.llvmir() if stage == "llvmir" else code.asm() if stage == "asm" else code.binary()
 
 
+def _text(module: ir.Module, emission: Emission, side_file: SideFile | None) -> str:
+    if side_file and PLAN in module.operation.attributes:
+        set_side_file(module, side_file)
+    return show(module, emission.generic, emission.debug)
+
+
 def _finish(module: ir.Module, emission: Emission) -> str | bytes:
     if not emission.folder:
-        return _reach(module, emission.stage, emission)
-    first = attribute(module, STAGE) or "migraphx"
+        return _reach(module, emission.stage, emission, emission.side_file)
+    first, own = attribute(module, STAGE) or "migraphx", side_file_of(module)
     for stage in (first in STAGE_PASSES and between(first, emission.stage)) or [emission.stage]:
-        made = _reach(module, stage, emission)
+        made = _reach(module, stage, emission, emission.dumped_side_files.get(stage))
         name = file_name(stage, target_of(module).platform if stage == "binary" else None)
         write_atomically(emission.folder / name, made.encode() if isinstance(made, str) else made)
-    return made
+    if emission.stage not in STAGE_PASSES:
+        return made
+    if DATA in module.operation.attributes:  # It names the folder's copy.
+        del module.operation.attributes[DATA]
+    return _text(module, emission, emission.side_file or own)
 
 
 def compile_kernel(source: KernelSource, target: Machine) -> CompiledKernel:
@@ -99,15 +112,31 @@ def compile_kernel(source: KernelSource, target: Machine) -> CompiledKernel:
         module = _translate([source], target)
         offered = choices(module.body.operations[0], target)
         lower(module, "kernel")
-        function = ir.SymbolTable(module.operation)[source.module.name]
-        found = [argument_attribute(function, place, PACKING) for place in range(len(source.module.parameters))]
-        packings = tuple(None if x is None else forms.from_attribute(x, Packing, PACKING, least=0) for x in found)
-        lower(module, "llvm")
-        [launch] = launch_sizes(module).values()
-        by_value = bool(launch.maps) and MAPS_BY_VALUE in module.operation.attributes
-        with _code(module, source.debug) as code:
-            kernel = Kernel(source.module.name, code.binary(), **vars(launch), maps_by_value=by_value)
-        return CompiledKernel(kernel, packings, offered)
+        packings = packings_of(symbols(module)[source.module.name])[: len(source.module.parameters)]
+        return CompiledKernel(_kernel(module, source.module.name, source.debug), packings, offered)
+
+
+def compile_kernel_text(source: KernelText) -> CompiledKernel:
+    with _context(), _blaming_the_text():
+        return CompiledKernel(_kernel(parse(source.text, "<module>"), source.name, source.debug), ())
+
+
+def _kernel(module: ir.Module, name: str, debug: bool) -> Kernel:
+    lower(module, "llvm")
+    if not (launch := launch_sizes(module).get(name)):
+        raise Error(f"the function {name!r} is no kernel: it holds no form")
+    by_value = bool(launch.maps) and MAPS_BY_VALUE in module.operation.attributes
+    with _code(module, debug) as code:
+        return Kernel(name, code.binary(), **vars(launch), maps_by_value=by_value)
+
+
+@contextmanager
+def _blaming_the_text() -> Iterator[None]:
+    """A pass that fails on a late stage's text is no fault of ours: the verifiers let much through."""
+    try:
+        yield
+    except PassFailure as failure:
+        raise Error(str(failure)) from None
 
 
 def compile_text(text: str) -> tuple[bytes, dict[str, LaunchConfig]]:
@@ -124,29 +153,32 @@ def inspect_kernel(source: KernelSource, target: Machine) -> inspector.Inspectio
         return inspector.inspect(_translate([source], target))
 
 
-def emit(kernels: Sequence[KernelSource], target: Machine, emission: Emission) -> str | bytes:
+def emit(plan: Plan, kernels: Sequence[KernelSource], target: Machine, emission: Emission) -> str | bytes:
     with _context():
-        return _finish(_translate(kernels, target), emission)
+        set_plans(module := _translate(kernels, target), [plan])
+        return _finish(module, emission)
 
 
 def resume(text: str, filename: str, target: Target | None, emission: Emission) -> str | bytes:
-    with _context():
+    with _context(), locating(text, filename):
         module = parse(text, filename)
-        current, named = attribute(module, STAGE), external_functions.named_target(module)
-        if not current and emission.stage == "migraphx":
+        if not (current := attribute(module, STAGE)) and emission.stage == "migraphx":
             return _finish(module, emission)
-        target = target or (get_target(named) if named else default_target())
-        if not isinstance(target, Machine):
-            raise Error(f"the target {target} has no {emission.stage} stage")
-        if current not in (None, "migraphx") and named and get_target(named) != target:
-            raise Error(f"{filename}: its {current} stage was made for {named}, not {target}")
-        set_attribute(module, TARGET, target)
-        try:
+        _set_target(module, filename, target, emission.stage)
+        checked_plans(module)
+        with nullcontext() if current in (None, "migraphx") else _blaming_the_text():
             return _finish(module, emission)
-        except PassFailure as failure:
-            if current in (None, "migraphx"):
-                raise
-            raise Error(str(failure)) from None  # The verifiers let through much that a later stage must not hold.
+
+
+def _set_target(module: ir.Module, filename: str, target: Target | None, wanted: str) -> None:
+    """Sets `target`, or else the one that the module names, for going on to the stage `wanted`."""
+    current, named = attribute(module, STAGE), external_functions.named_target(module)
+    target = target or (get_target(named) if named else default_target())
+    if not isinstance(target, Machine):
+        raise Error(f"the target {target} has no {wanted} stage")
+    if current not in (None, "migraphx") and named and str(get_target(named)) != str(target):
+        raise Error(f"{filename}: its {current} stage was made for {named}, not {target}")
+    set_attribute(module, TARGET, target)
 
 
 def unknown_passes(names: Sequence[str]) -> list[str]:
@@ -154,12 +186,38 @@ def unknown_passes(names: Sequence[str]) -> list[str]:
         return [name for name in names if not is_pass(name, NAMED_PASSES)]
 
 
-def raise_text(text: str, filename: str) -> tuple[Module, str | None]:
-    with _context():
+def read_text(text: str, filename: str) -> StageContents:
+    with _context(), locating(text, filename):
         module = parse(text, filename)
-        if (stage := attribute(module, STAGE)) not in (None, "migraphx"):
-            raise Error(f"{filename}: the {stage} stage can be compiled further with --emit, but has no program to run")
-        functions = external_functions.functions(module)
-        if len(functions) != 1:
-            raise Error(f"{filename}: only a module of one function can be run, and this one has {len(functions)}")
-        return external_functions.meaning(functions[0], ours=bool(stage)), external_functions.named_target(module)
+        stage, functions, graphs = attribute(module, STAGE), external_functions.functions(module), {}
+        if (plans := plans_of(module)) and not stage:
+            raise Diagnostic(module.operation, f"has a plan, and so needs the attribute {STAGE}")
+        if plans and stage == "migraphx":
+            called = {name for plan in checked_plans(module) for name in plan.kernel_numbers}
+            graphs = {name: raise_function(op) for name, op in symbols(module).items() if name in called}
+        elif stage in (None, "migraphx") and len(functions) == 1:
+            graphs = {"": external_functions.meaning(functions[0], ours=bool(stage))}
+        target = external_functions.named_target(module)
+        return StageContents(stage, target, plans, side_file_of(module), len(functions), graphs)
+
+
+def split_text(text: str, filename: str, target: Machine, debug: bool) -> tuple[Plan, list[KernelText]]:
+    """The text's one plan and each of its kernels, from the `kernel` stage on, where the packings are settled."""
+    with _context(), locating(text, filename):
+        module = parse(text, filename)
+        _set_target(module, filename, target, "binary")
+        passes_between(module, "llvm")  # It refuses a stage that is not known.
+        if attribute(module, STAGE) == "migraphx":
+            lower(module, "kernel")
+        [plan] = checked_plans(module)
+        parts = zip(plan.kernel_numbers, split(module, plan.kernel_numbers), strict=True)
+        return plan, [_kernel_text(name, part, debug) for name, part in parts]
+
+
+def _kernel_text(name: str, part: ir.Operation, debug: bool) -> KernelText:
+    located = to_text(part, debug=True)
+    return KernelText(name, located, f"{name!r}\n{located if debug else to_text(part)}", debug)
+
+
+def locate(text: str, filename: str, path: Sequence[str | int]) -> str:
+    return str(place_of(SourceText(text, filename), path))

@@ -1,23 +1,36 @@
 """The text of each stage, and the way back in from it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nibble import text as graph_text
 from nibble.compilation import workers
-from nibble.compilation.compiler import DEFAULTS, Options, reproducer, reproducing_graph_passes, tuned
+from nibble.compilation.compiler import (
+    DEFAULTS,
+    Options,
+    blaming_written_kernels,
+    reproducer,
+    reproducing_graph_passes,
+    tuned,
+)
 from nibble.compilation.reproducers import COMPILE, Reproducer
+from nibble.compilation.stage_text import StageText
 from nibble.graph import Module
-from nibble.plan import calling_convention
+from nibble.plan.fusing import fused_stage
 from nibble.plan.planner import PlannedGraph, plan_graph
-from nibble.targets import Machine, Target
+from nibble.plan.side_file import SideData, SideFile
+from nibble.targets import Machine, Target, default_target, get_target
+from nibble_runtime.atomic import is_replaceable
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Platform
 
 STAGES = ("program", "fused", "migraphx", "kernel", "tiled", "llvm", "rocdl", "llvmir", "asm", "binary")
-"""In order. `rocdl` is another name for `llvm`."""
+"""The stages, in order. `rocdl` is another name for `llvm`."""
 
 _ORDER = tuple(stage for stage in STAGES if stage != "rocdl")
+_MLIR_STAGES = ("migraphx", "kernel", "tiled", "llvm")
 _SUFFIXES = {"program": "mxt", "fused": "mxt", "llvmir": "ll", "asm": "s"}
 _BINARY_SUFFIXES = {Platform.AMD: "hsaco", Platform.NVIDIA: "ptx", Platform.HOST: "so"}
 
@@ -33,6 +46,10 @@ class Emission:
     fast_math: bool = True
     folder: Path | None = None
     """Where to write each stage on the way, as soon as it is made."""
+    side_file: SideFile | None = None
+    """The side file that the result is to name."""
+    dumped_side_files: Mapping[str, SideFile] = field(default_factory=dict)
+    """Those of the stages in `folder`."""
 
     @staticmethod
     def of(stage: str, options: Options, generic: bool, folder: Path | None) -> "Emission":
@@ -45,12 +62,12 @@ def _canonical(stage: str) -> str:
 
 
 def between(first: str, last: str) -> tuple[str, ...]:
-    """Both included."""
+    """The stages from `first` to `last`, both included."""
     return _ORDER[_ORDER.index(_canonical(first)) : _ORDER.index(_canonical(last)) + 1]
 
 
 def file_name(stage: str, platform: Platform | None = None) -> str:
-    """In a folder of stages. The names sort in the order of the stages. Only a binary's depends on the platform."""
+    """A stage's name in a folder of stages, where the names sort in order. Only a binary's depends on the platform."""
     suffix = _BINARY_SUFFIXES[platform] if stage == "binary" and platform else _SUFFIXES.get(stage, "mlir")
     return f"{_ORDER.index(stage)}-{stage}.{suffix}"
 
@@ -58,7 +75,7 @@ def file_name(stage: str, platform: Platform | None = None) -> str:
 def files_in(folder: Path) -> list[Path]:
     """What `emit` or `resume` may have written there, for any target."""
     names = {file_name(stage, platform) for stage in _ORDER for platform in Platform}
-    names |= {f"{file_name(stage)}.data" for stage in graph_text.GRAPH_STAGES}
+    names |= {f"{file_name(stage)}.data" for stage in (*graph_text.GRAPH_STAGES, *_MLIR_STAGES)}
     return [folder / name for name in sorted(names) if (folder / name).is_file()]
 
 
@@ -69,7 +86,7 @@ def listing(
     for reached in between("program", stage):
         if reached == "fused":
             with reproducing_graph_passes(module, target, options):
-                module = calling_convention.fuse(module, target, options.fast_math)
+                module = fused_stage(module, target, options.fast_math)
         listed = graph_text.Listing(module, reached, str(target))
         if folder:
             graph_text.write_file(listed, folder / file_name(reached))
@@ -83,17 +100,50 @@ def emit(
     options: Options = DEFAULTS,
     generic: bool = False,
     folder: Path | None = None,
+    path: Path | None = None,
 ) -> str | bytes:
-    """All the kernels of `module`, at `migraphx` or a later stage. `folder` is as for `listing`."""
+    """All the kernels of `module`, at `migraphx` or a later stage. `folder` is as for `listing`.
+
+    If the caller is to write the text to `path`, its side file is written beside that.
+    """
     if not isinstance(target, Machine):
         raise Error(f"the target {target} has no {stage} stage")
     fused = listing(module, target, "fused", options, folder).module
     planned = tuned(plan_graph(module, fused, target), target, options)
-    arguments = list(planned.kernels.values()), target, Emission.of(stage, options, generic, folder)
-    emitted = workers.run("emit", *arguments, reproducer=lambda: reproducer(module, target, options.fast_math))
+    data, emission = (
+        SideData.of(graph_text.Listing(fused, "fused", str(target))),
+        Emission.of(stage, options, generic, folder),
+    )
+    with _side_files(data, emission, path) as emission, blaming_written_kernels(planned, target, options):
+        arguments = data.placing(planned.plan), list(planned.kernels.values()), target, emission
+        emitted = workers.run("emit", *arguments, reproducer=lambda: reproducer(module, target, options.fast_math))
     if options.debug and isinstance(emitted, str):
         emitted += "".join(f"{';' if stage == 'llvmir' else '//'} {note}\n" for note in _sharing(planned))
     return emitted
+
+
+def _keeps_text(emission: Emission, path: Path | None) -> bool:
+    """Whether `path` is to be a file, and not a device or a pipe, that holds an MLIR stage."""
+    return path is not None and emission.stage in _MLIR_STAGES and is_replaceable(path)
+
+
+@contextmanager
+def _side_files(data: SideData | None, emission: Emission, path: Path | None) -> Iterator[Emission]:
+    """Gives an emission whose texts name their side files, and writes those of the texts that the block makes."""
+    if data is None:
+        yield emission
+        return
+    dumped = {stage: emission.folder / file_name(stage) for stage in _MLIR_STAGES} if emission.folder else {}
+    named = {stage: data.beside(text) for stage, text in dumped.items()}
+    path = path if _keeps_text(emission, path) else None
+    try:
+        yield replace(emission, side_file=data.beside(path) if path else None, dumped_side_files=named)
+    finally:
+        for text in dumped.values():
+            if text.is_file() and b"nibble.data" in text.read_bytes():
+                data.write_beside(text)
+    if path:
+        data.write_beside(path)
 
 
 def _sharing(planned: PlannedGraph) -> list[str]:
@@ -104,23 +154,23 @@ def _sharing(planned: PlannedGraph) -> list[str]:
 
 
 def resume(
-    text: str,
-    filename: str,
+    source: StageText,
     target: Target | None,
     stage: str,
     options: Options = DEFAULTS,
     generic: bool = False,
     folder: Path | None = None,
+    path: Path | None = None,
 ) -> str | bytes:
-    """Goes on from the text of an MLIR stage. With no `target`, for the one that the text names."""
-    arguments = text, filename, target, Emission.of(stage, options, generic, folder)
-    whole = Reproducer(COMPILE[options.fast_math], text, str(target) if target else None)
-    return workers.run("resume", *arguments, reproducer=lambda: whole)
-
-
-def raise_text(text: str, filename: str) -> tuple[Module, str | None]:
-    """The graph of the one `migraphx` function in `text`, and the target that the text names."""
-    return workers.run("raise_text", text, filename, reproducer=lambda: Reproducer(COMPILE[True], text))
+    """Goes on from the text of an MLIR stage, as `emit` does. With no `target`, for the one that the text names."""
+    emission, data = Emission.of(stage, options, generic, folder), None
+    # Functions from outside are printed at the `migraphx` stage as they came, with no plan.
+    if (folder or _keeps_text(emission, path)) and (source.contents.plans or emission.stage != "migraphx"):
+        named = source.contents.target
+        data = source.side_data(target or (get_target(named) if named else default_target()), options.fast_math)
+    whole = Reproducer(COMPILE[options.fast_math], source.text, str(target) if target else None)
+    with _side_files(data, emission, path) as emission:
+        return workers.run("resume", source.text, source.filename, target, emission, reproducer=lambda: whole)
 
 
 def unknown_passes(names: set[str]) -> list[str]:

@@ -13,7 +13,7 @@ from nibble_runtime.errors import Error
 
 VERSION = 1
 LARGEST = 1 << 26
-"""In bytes."""
+"""The most bytes that a tuning file may have."""
 
 Winners = dict[str, str]
 """From a problem's key to its `perf_config`."""
@@ -28,7 +28,7 @@ def read(path: Path, target: Target) -> Winners:
 
 
 def update(path: Path, target: Target, winners: Mapping[str, str]) -> None:
-    """Keeps whatever else the file holds."""
+    """Adds `winners` to the file, and keeps whatever else it holds."""
     targets = _targets(path)
     targets.setdefault(str(target), {}).update(winners)
     with suppress(OSError):  # Writing then says what is wrong.

@@ -14,7 +14,7 @@ from nibble.devtools.verification.inputs import complete_inputs
 from nibble.graph import Array, Module, ops, reference
 from nibble.graph.module import with_inputs
 from nibble.graph.value import parameter
-from nibble.plan import calling_convention
+from nibble.plan.fusing import fused_stage
 from nibble.plan.kernels import CompiledKernel
 from nibble.plan.launches import GraphLaunch
 from nibble.plan.planner import plan_graph
@@ -63,7 +63,7 @@ def compile_candidates(module: Module, target: Target, options: Options = DEFAUL
     """Afterwards the kernel cache holds all that tuning needs, and all that the tuned program will."""
     if not isinstance(target, Machine):
         raise Error(f"the target {target} has no kernels to tune")
-    planned = plan_graph(module, calling_convention.fuse(module, target, options.fast_math), target)
+    planned = plan_graph(module, fused_stage(module, target, options.fast_math), target)
     launches = defaultdict(list)
     for step, launch in zip(planned.plan.steps, planned.launches, strict=True):
         launches[step.kernel].append(launch)

@@ -24,9 +24,10 @@ from nibble.lowering.emit import frame
 from nibble.lowering.kernel import forms, perf_configs
 from nibble.lowering.kernel.conversion import choices
 from nibble.lowering.module_attributes import STAGE, TARGET, attribute, set_attribute, target_of
-from nibble.lowering.signatures import Argument, Call, Pointer, signatures_of
+from nibble.lowering.plan_attribute import DATA, PLAN, function_plans
 from nibble.lowering.translate.element_types import HOLDERS
 from nibble.lowering.translate.literals import from_dense, to_dense
+from nibble.plan.ir import Plan, Port, Step
 from nibble.plan.kernels import Choices
 from nibble.targets import Gpu, Machine, get_target
 from nibble_dialects import register, to_text, verify
@@ -37,6 +38,7 @@ from nibble_runtime.executable import TensorMap
 __all__ = [
     "Argument",
     "Binary",
+    "KernelLaunch",
     "Launch",
     "Pointer",
     "add_backend_pipeline",
@@ -53,7 +55,26 @@ _BINARY, _KERNELS = "nibble.binary", "nibble.kernels"
 
 
 @dataclass(frozen=True)
-class Launch:
+class Argument:
+    """An input or an output, as the function's type states it. Strides count elements, so nibbles for 4-bit types."""
+
+    element: str
+    lens: tuple[int, ...]
+    strides: tuple[int, ...]
+    size: int
+    """Bytes, from the first element to the last. A kernel touches none beyond them."""
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """`space` is `input` or `output`, with the number of one as `place`; or `workspace`, with an offset in bytes."""
+
+    space: str
+    place: int
+
+
+@dataclass(frozen=True)
+class KernelLaunch:
     """`grid` workgroups of `block` threads run the kernel `symbol`, which takes one pointer for each of `arguments`."""
 
     symbol: str
@@ -63,7 +84,7 @@ class Launch:
     shared: int = 0
     """Bytes of shared memory to ask for at launch; always 0 on AMD."""
     maps: tuple[TensorMap, ...] = ()
-    """Only on `sm_90`. If there are any, the kernel takes one more pointer: to these, encoded, on the device."""
+    """TMA's tensor maps, on `sm_90`. If there are any, the kernel takes one more pointer: to these, on the device."""
 
     def pointers(self, inputs: Sequence[int], outputs: Sequence[int], workspace: int = 0) -> list[int]:
         """The kernel's arguments, from the addresses of the function's."""
@@ -71,9 +92,13 @@ class Launch:
         return [buffers[x.space][x.place] if x.space in buffers else workspace + x.place for x in self.arguments]
 
 
+Launch = KernelLaunch
+"""An earlier name, which programs may still use."""
+
+
 @dataclass(frozen=True)
 class Binary:
-    """A compiled function. If it has one launch, that has the function's name and takes its inputs, then its output."""
+    """A compiled function. If it has one launch, that has the function's name and takes its inputs, then outputs."""
 
     code: bytes
     """An AMD code object, PTX or a host library."""
@@ -82,8 +107,8 @@ class Binary:
     outputs: tuple[Argument, ...]
     workspace: int
     """Bytes that the launches need for what they hand each other; 0 for a single launch."""
-    launches: tuple[Launch, ...]
-    """In the order in which they must run."""
+    launches: tuple[KernelLaunch, ...]
+    """The launches, in the order in which they must run."""
 
 
 def register_dialects(context: ir.Context) -> None:
@@ -148,26 +173,36 @@ def set_perf_config(module: ir.Module, perf_config: str, kernel: str | None = No
 
 
 def get_binary(module: ir.Module, function: str | None = None) -> Binary:
-    """After the back-end pipeline. A module of several functions has one `code` for all; `function` names one."""
+    """What the back-end pipeline made. A module of several functions has one `code` for all; `function` names one."""
     with _inside(module):
         if _BINARY not in module.operation.attributes:
             raise Error("the module has no binary yet; run the back-end pipeline on it")
-        signatures = {signature.name: signature for signature in signatures_of(module)}
-        if (function is None and len(signatures) != 1) or function not in (None, *signatures):
-            raise Error(f"name one of the module's functions, {', '.join(map(repr, signatures))}, not {function!r}")
-        signature = signatures[function or next(iter(signatures))]
-        launches = tuple(_launch(call, module.operation.attributes[_KERNELS]) for call in signature.launches)
+        plans = {plan.name: plan for plan in function_plans(module)}
+        if (function is None and len(plans) != 1) or function not in (None, *plans):
+            raise Error(f"name one of the module's functions, {', '.join(map(repr, plans))}, not {function!r}")
+        plan = plans[function or next(iter(plans))]
+        launches = tuple(_launch(step, plan, module.operation.attributes[_KERNELS]) for step in plan.steps)
         code = from_dense(module.operation.attributes[_BINARY]).tobytes()
-        return Binary(code, str(target_of(module)), signature.inputs, signature.outputs, signature.workspace, launches)
+        inputs, outputs = tuple(map(_argument, plan.inputs)), tuple(map(_argument, plan.outputs))
+        return Binary(code, str(target_of(module)), inputs, outputs, plan.arena, launches)
 
 
-def _launch(call: Call, kernels: ir.DictAttr) -> Launch:
-    sizes = forms.from_attribute(kernels[call.symbol], frame.LaunchConfig, _KERNELS, least=0)
-    return Launch(call.symbol, sizes.grid, sizes.block, call.arguments, sizes.shared, sizes.maps)
+def _argument(port: Port) -> Argument:
+    assert port.declared
+    return Argument(port.declared.element, port.declared.lens, port.declared.strides, port.size)
+
+
+def _launch(step: Step, plan: Plan, kernels: ir.DictAttr) -> KernelLaunch:
+    pointers = {x.name: Pointer("workspace", x.offset or 0) for x in plan.temporaries}
+    for space, ports in (("input", plan.inputs), ("output", plan.outputs)):
+        pointers |= {x.name: Pointer(space, position) for position, x in enumerate(ports)}
+    sizes = forms.from_attribute(kernels[step.kernel], frame.LaunchConfig, _KERNELS, least=0)
+    arguments = tuple(pointers[name] for name in step.arguments)
+    return KernelLaunch(step.kernel, sizes.grid, sizes.block, arguments, sizes.shared, sizes.maps)
 
 
 def _tunable(module: ir.Module, kernel: str | None) -> tuple[FuncOp, Choices] | None:
-    if not signatures_of(module):
+    if not function_plans(module):
         raise Error("the module has no kernels yet; run the high-level pipeline on it, with an arch if it names none")
     if attribute(module, STAGE) != "migraphx":
         raise Error("the module's tiles are already chosen; tune it before the back-end pipeline runs")
@@ -189,11 +224,14 @@ def _cut_if_possible(target: Machine | None, module: ir.Module) -> None:
 def _configure(target: Machine | None, perf_config: str | None, module: ir.Module) -> None:
     if not (chosen := target or _machine(external_functions.named_target(module))):
         raise Error("the module names no chip in rock.arch; give the pipeline an arch")
-    if signatures_of(module) and (earlier := target_of(module)).chip != chosen.chip:
+    if function_plans(module) and (earlier := target_of(module)).chip != chosen.chip:
         raise Error(f"the module was cut into launches for {earlier}, not {chosen}")
     if (stage := attribute(module, STAGE)) not in (None, "migraphx"):
         raise Error(f"the module is at the stage {stage}; the pipelines take functions of the migraphx dialect")
     set_attribute(module, TARGET, chosen)
+    for name in () if function_plans(module) else (PLAN, DATA):  # Each kernel of a model counts as a function here.
+        if name in module.operation.attributes:
+            del module.operation.attributes[name]
     external_functions.migraphx_to_launches(module)
     if perf_config:
         set_perf_config(module, perf_config)

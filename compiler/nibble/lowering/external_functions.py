@@ -1,6 +1,7 @@
 """Functions of the `migraphx` dialect that come from outside, and so may need several launches."""
 
 from collections import Counter
+from dataclasses import replace
 
 from mlir import ir
 from mlir.dialects.func import FuncOp
@@ -8,20 +9,21 @@ from mlir.dialects.func import FuncOp
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.access import under_views
 from nibble.graph.mx import is_fp4
-from nibble.lowering.kernel import forms
 from nibble.lowering.kernel.perf_configs import perf_config_of, set_perf_config
 from nibble.lowering.module_attributes import STAGE, TARGET, attribute, set_attribute, target_of
-from nibble.lowering.signatures import SIGNATURES, Signature, describe
+from nibble.lowering.plan_attribute import has_plan, set_plans
 from nibble.lowering.translate.from_mlir import raise_function
 from nibble.lowering.translate.function_attributes import chip_of, is_kernel
 from nibble.lowering.translate.to_mlir import add_function
 from nibble.passes.rewriting import rewrite
 from nibble.plan import calling_convention
+from nibble.plan.ir import DeclaredType, Plan, Port
 from nibble.plan.kernels import KernelSource
 from nibble.plan.planner import plan_graph
 from nibble.plan.storage import held
 from nibble.targets import Machine
 from nibble_dialects import Diagnostic
+from nibble_dialects.migraphx import Shaped
 from nibble_runtime.errors import Error
 
 
@@ -57,10 +59,10 @@ def meaning(function: FuncOp, ours: bool) -> calling_convention.MlirFunction:
 
 
 def migraphx_to_launches(module: ir.Module, fast_math: bool = True) -> None:
-    """The pass that leaves a function for each launch, and says in the module how they are to be called."""
+    """The pass that leaves a function for each launch, and gives the module the plan that calls them."""
     if (stage := attribute(module, STAGE)) not in (None, "migraphx"):
         raise Diagnostic(module.operation, f"is at the stage {stage}, and cannot go back to migraphx")
-    if SIGNATURES in module.operation.attributes:
+    if has_plan(module):
         return
     if not (written := functions(module)):
         raise Diagnostic(module.operation, "holds no function")
@@ -75,15 +77,31 @@ def migraphx_to_launches(module: ir.Module, fast_math: bool = True) -> None:
         kernel = add_function(module, source.module, arch=target.name)
         if source.perf_config:
             set_perf_config(kernel, source.perf_config)
-    module.operation.attributes[SIGNATURES] = forms.to_attribute(tuple(signature for signature, _ in plans))
+    set_plans(module, [plan for plan, _ in plans])
     set_attribute(module, STAGE, "migraphx")
 
 
-def _plan(function: FuncOp, target: Machine, ours: bool, fast_math: bool) -> tuple[Signature, list[KernelSource]]:
+def _plan(function: FuncOp, target: Machine, ours: bool, fast_math: bool) -> tuple[Plan, list[KernelSource]]:
     graph = meaning(function, ours)
     try:
-        fused = calling_convention.fuse(graph, target, fast_math)
+        fused = calling_convention.fuse_function(graph, target, fast_math)
         planned = plan_graph(graph, fused, target)
-        return describe(function.type, planned.plan), list(planned.kernels.values())
     except Error as error:
         raise Diagnostic(function, f"cannot be compiled: {error}") from None
+    inputs = tuple(map(_declared, planned.plan.inputs, function.type.inputs))
+    outputs = tuple(map(_declared, planned.plan.outputs, function.type.results))
+    return replace(planned.plan, inputs=inputs, outputs=outputs), list(planned.kernels.values())
+
+
+def _declared(port: Port, type: ir.Type) -> Port:
+    stated = Shaped.from_generic(str(type))
+    assert stated
+    return replace(port, declared=DeclaredType(stated.element, stated.lens, stated.strides))
+
+
+def needs_launches(module: ir.Module) -> bool:
+    """Whether the module's functions are not yet kernels: they are from outside, or end in the old `pack_mxfp4`."""
+    if (stage := attribute(module, STAGE)) != "migraphx" or has_plan(module):
+        return not stage
+    blocks = (block for function in functions(module) for block in function.body.blocks)
+    return any(op.operation.name == "migraphx.pack_mxfp4" for block in blocks for op in block)

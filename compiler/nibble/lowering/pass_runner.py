@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from mlir import ir
 
+from nibble.lowering.plan_layout import show
 from nibble.passes import tracing
 from nibble_dialects import Diagnostic, to_text, verify
 from nibble_dialects.pipelines import Pass, parse_pipeline
@@ -20,7 +21,7 @@ class PassFailure(Diagnostic):
 
 
 def run_pass(name: str, transform: Pass, module: ir.Module, *, verified: bool = True) -> None:
-    """Raises `Diagnostic`."""
+    """Runs one pass and verifies what it leaves. Raises `Diagnostic`."""
 
     def changed(module: ir.Module) -> ir.Module:
         transform(module)
@@ -58,4 +59,4 @@ def replayable(pipeline: str, module: ir.Module) -> Iterator[None]:
 def _show(module: ir.Module) -> str:
     trace = tracing.current()
     assert trace
-    return to_text(module, trace.watch.generic, trace.watch.debug)
+    return show(module, trace.watch.generic, trace.watch.debug)

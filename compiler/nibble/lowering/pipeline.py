@@ -9,16 +9,36 @@ from nibble.lowering.kernel.conversion import migraphx_to_kernel
 from nibble.lowering.llvm.to_llvm import tiled_to_llvm
 from nibble.lowering.module_attributes import STAGE, attribute
 from nibble.lowering.pass_runner import run_pass
+from nibble.lowering.plan_attribute import PLAN
+from nibble.lowering.signatures import BUFFERS, checked_plans, memrefs_of, record_packings, symbols
 from nibble.lowering.tiled.conversion import kernel_to_tiled
 from nibble.lowering.translate.realize_fp4 import realize_fp4
 from nibble_dialects import Diagnostic
 
+
+def _to_kernel(module: ir.Module) -> None:
+    """`migraphx-to-kernel`. It settles the packings, which the plan then states."""
+    plans = checked_plans(module)
+    migraphx_to_kernel(module)
+    if plans:
+        record_packings(module, plans)
+
+
+def _to_llvm(module: ir.Module) -> None:
+    """`tiled-to-llvm`. It leaves bare pointers, so the kernels of a plan keep a note of their memrefs."""
+    memrefs = memrefs_of(module) if PLAN in module.operation.attributes else {}
+    tiled_to_llvm(module)
+    for name, kernel in symbols(module).items():
+        if name in memrefs:
+            kernel.attributes[BUFFERS] = memrefs[name]
+
+
 PASSES: dict[str, Callable[[ir.Module], None]] = {
     "migraphx-to-launches": migraphx_to_launches,
     "migraphx-realize-fp4": realize_fp4,
-    "migraphx-to-kernel": migraphx_to_kernel,
+    "migraphx-to-kernel": _to_kernel,
     "kernel-to-tiled": kernel_to_tiled,
-    "tiled-to-llvm": tiled_to_llvm,
+    "tiled-to-llvm": _to_llvm,
 }
 
 STAGE_PASSES: dict[str, list[str]] = {
@@ -31,7 +51,7 @@ STAGE_PASSES: dict[str, list[str]] = {
 
 
 def lower(module: ir.Module, stage: str) -> None:
-    """From the stage that the module names, on to `stage`. One that names none is from outside."""
+    """Lowers the module from the stage that it names to `stage`. One that names none is from outside."""
     for name in passes_between(module, stage):
         run_pass(name, PASSES[name], module)
 

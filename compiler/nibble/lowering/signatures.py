@@ -1,80 +1,188 @@
-"""How to call a compiled function: where its arguments lie, and the launches that compute it.
+"""What each kernel of a module takes and how it is launched, at any stage; and whether a plan calls it so."""
 
-A module keeps this in an attribute from `migraphx-to-launches` on. Each kernel adds its grid when it is tiled.
-"""
-
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 
 from mlir import ir
+from mlir.dialects.func import FuncOp
 
 from nibble.lowering.emit.frame import LaunchConfig
+from nibble.lowering.emit.inlining import storage
 from nibble.lowering.kernel import forms
+from nibble.lowering.kernel.arithmetic import element_name
+from nibble.lowering.kernel.writer import PACKING
+from nibble.lowering.module_attributes import STAGE, attribute, target_of
+from nibble.lowering.plan_attribute import PLAN, plans_of, set_plans
 from nibble.lowering.tiled.conversion import LAUNCH
-from nibble.plan.ir import Plan, Port
-from nibble_dialects.migraphx import Shaped
-from nibble_dialects.traversal import walk
+from nibble.lowering.translate.from_mlir import raise_function
+from nibble.lowering.translate.function_attributes import argument_attribute
+from nibble.plan.checks import within
+from nibble.plan.ir import Constant, Plan, PlanBuffer, Step
+from nibble.plan.packing import Packing
+from nibble.targets import Cpu, Machine
+from nibble_dialects import Diagnostic
+from nibble_dialects.attributes import from_attribute
+from nibble_runtime.errors import Error
 
-SIGNATURES = "nibble.functions"
+BUFFERS = "nibble.buffers"
+"""On a kernel of the `llvm` stage, the memrefs that its bare pointers stand for. A plan is checked against them."""
+
+MOST_THREADS = 1024
 
 
 @dataclass(frozen=True)
-class Argument:
-    """An input or an output, as the function's type states it. Strides count elements, so nibbles for 4-bit types."""
+class FlatBuffer:
+    """One argument of a kernel. `element` is MLIR's name for the type."""
 
+    elements: int
     element: str
-    lens: tuple[int, ...]
-    strides: tuple[int, ...]
-    size: int
-    """Bytes, from the first element to the last. A kernel touches none beyond them."""
+
+    def __str__(self) -> str:
+        return f"{self.elements} elements of {self.element}"
 
 
 @dataclass(frozen=True)
-class Pointer:
-    """`space` is `input` or `output`, with the number of one as `place`; or `workspace`, with an offset in bytes."""
-
-    space: str
-    place: int
-
-
-@dataclass(frozen=True)
-class Call:
-    symbol: str
-    arguments: tuple[Pointer, ...]
+class KernelSignature:
+    arguments: tuple[FlatBuffer, ...]
+    results: int | None = None
+    """How many of the arguments it writes, which only the `migraphx` stage states."""
+    packings: tuple[Packing | None, ...] | None = None
+    """How it wants each argument, which only the `kernel` stage states."""
 
 
-@dataclass(frozen=True)
-class Signature:
-    name: str
-    inputs: tuple[Argument, ...]
-    outputs: tuple[Argument, ...]
-    workspace: int
-    launches: tuple[Call, ...]
-
-
-def describe(type: ir.FunctionType, plan: Plan) -> Signature:
-    """The signature of a function of this type that is computed by `plan`."""
-    pointers = {x.name: Pointer("workspace", x.offset or 0) for x in plan.temporaries}
-    pointers |= {x.name: Pointer("input", place) for place, x in enumerate(plan.inputs)}
-    pointers |= {x.name: Pointer("output", place) for place, x in enumerate(plan.outputs)}
-    launches = [Call(step.kernel, tuple(pointers[name] for name in step.arguments)) for step in plan.steps]
-    inputs, outputs = map(_argument, type.inputs, plan.inputs), map(_argument, type.results, plan.outputs)
-    return Signature(plan.name, tuple(inputs), tuple(outputs), plan.arena, tuple(launches))
-
-
-def _argument(type: ir.Type, port: Port) -> Argument:
-    stated = Shaped.from_generic(str(type))
-    assert stated
-    return Argument(stated.element, stated.lens, stated.strides, port.size)
-
-
-def signatures_of(module: ir.Module) -> tuple[Signature, ...]:
-    """Empty before `migraphx-to-launches`."""
-    if SIGNATURES not in (attributes := module.operation.attributes):
-        return ()
-    return forms.from_attribute(attributes[SIGNATURES], tuple[Signature, ...], SIGNATURES, least=0)
+def symbols(module: ir.Module) -> dict[str, ir.OpView]:
+    """The module's functions and tables, those of its `gpu.module` included."""
+    ops = list(module.body.operations)
+    ops += [inner for op in ops if op.operation.name == "gpu.module" for inner in op.regions[0].blocks[0]]
+    named = (op for op in ops if "sym_name" in op.attributes and op.operation.name != "gpu.module")
+    return {from_attribute(op.attributes["sym_name"]): op for op in named}
 
 
 def launch_sizes(module: ir.Module) -> dict[str, LaunchConfig]:
-    """By kernel, from the `tiled` stage on."""
-    kernels = [op.attributes for op in walk(module.operation) if LAUNCH in op.attributes]
-    return {x["sym_name"].value: forms.from_attribute(x[LAUNCH], LaunchConfig, LAUNCH, least=0) for x in kernels}
+    """The grid and block of each kernel, from the `tiled` stage on."""
+    return {name: _launch(op) for name, op in symbols(module).items() if LAUNCH in op.attributes}
+
+
+def _launch(kernel: ir.OpView) -> LaunchConfig:
+    return forms.from_attribute(kernel.attributes[LAUNCH], LaunchConfig, LAUNCH, least=0)
+
+
+def packings_of(kernel: FuncOp) -> tuple[Packing | None, ...]:
+    """How a function of the `kernel` stage wants each of its arguments."""
+    found = [argument_attribute(kernel, position, PACKING) for position in range(len(kernel.type.inputs))]
+    return tuple(None if x is None else forms.from_attribute(x, Packing, PACKING, least=0) for x in found)
+
+
+def checked_plans(module: ir.Module) -> tuple[Plan, ...]:
+    """The module's plans, each of whose steps fits its kernel. Raises `PlanError`, or `Diagnostic` about a kernel."""
+    plans, defined = plans_of(module), symbols(module)
+    called = dict.fromkeys(step.kernel for plan in plans for step in plan.steps if step.kernel in defined)
+    signatures = {name: _signature(defined[name], module) for name in called}
+    for number, plan in enumerate(plans):
+        for position, step in enumerate(plan.steps):
+            with within(PLAN, *[number] * (len(plans) > 1), "steps", position, subject=f"launch {position + 1}"):
+                _check_step(step, plan, signatures)
+    return plans
+
+
+def _signature(kernel: ir.OpView, module: ir.Module) -> KernelSignature:
+    stage = attribute(module, STAGE)
+    if stage in (None, "migraphx"):
+        graph = raise_function(kernel)
+        buffers = [FlatBuffer(x.shape.span, element_name(x.type)) for x in (*graph.parameters, *graph.outputs)]
+        return KernelSignature(tuple(buffers), results=len(graph.outputs))
+    try:
+        if "function_type" not in kernel.attributes or not len(kernel.regions[0].blocks):
+            raise Error("is no function with a body")
+        if stage == "kernel":
+            return KernelSignature(tuple(map(_flat, _argument_types(kernel))), packings=packings_of(kernel))
+        return KernelSignature(tuple(map(_flat, _buffer_types(kernel, target_of(module), stage == "llvm"))))
+    except Error as error:
+        raise Diagnostic(kernel, f"is called by the plan, but {error}") from None
+
+
+def _argument_types(function: ir.OpView) -> list[ir.Type]:
+    return [argument.type for argument in function.regions[0].blocks[0].arguments]
+
+
+def _buffer_types(kernel: ir.OpView, target: Machine, are_bare: bool) -> list[ir.Type]:
+    """The memrefs of a kernel of the `tiled` stage, or those behind the bare pointers of the `llvm` stage."""
+    for name in (LAUNCH, *[BUFFERS] * are_bare):
+        if name not in kernel.attributes:
+            raise Error(f"lacks the attribute {name}")
+    launch, types = _launch(kernel), _argument_types(kernel)
+    if not (0 < launch.grid < 1 << 31 and 0 < launch.block <= MOST_THREADS):
+        raise Error(f"needs a grid below 2^31 and a block up to {MOST_THREADS}, not {launch.grid} and {launch.block}")
+    if kernel.operation.name == "gpu.func":
+        types = list(kernel.attributes["function_type"].value.inputs)  # The block has its LDS buffers too.
+    if not isinstance(target, Cpu):
+        if not any(mark in kernel.attributes for mark in ("kernel", "gpu.kernel", "rocdl.kernel", "nvvm.kernel")):
+            raise Error("is not marked as a kernel")
+        types = types[:-1] if launch.maps else types
+    elif are_bare and list(map(str, types)) != ["!llvm.ptr", "i64"]:
+        raise Error("must take a table of pointers and the task's number")
+    elif not are_bare and (not types or str(types.pop()) != "index"):
+        raise Error("must take the task's number last, as an index")
+    if are_bare:
+        stated = from_attribute(kernel.attributes[BUFFERS])
+        if not isinstance(stated, tuple) or not all(isinstance(x, ir.TypeAttr) for x in stated):
+            raise Error(f"its {BUFFERS} is no list of types")
+        if not isinstance(target, Cpu) and len(stated) != len(types):
+            raise Error(f"takes {len(types)} pointers, while its {BUFFERS} lists {len(stated)}")
+        types = [x.value for x in stated]
+    if any(described.argument >= len(types) for described in launch.maps):
+        raise Error("has a tensor map of an argument that it does not take")
+    return types
+
+
+def _flat(type: ir.Type) -> FlatBuffer:
+    if not isinstance(type, ir.MemRefType) or not type.has_static_shape or not _is_dense(type):
+        raise Error(f"takes {type}, which is no dense memref of known size")
+    return FlatBuffer(prod(type.shape), str(type.element_type))
+
+
+def _is_dense(type: ir.MemRefType) -> bool:
+    return type == ir.MemRefType.get(type.shape, type.element_type, memory_space=type.memory_space)
+
+
+def _check_step(step: Step, plan: Plan, signatures: Mapping[str, KernelSignature]) -> None:
+    if step.kernel not in signatures:
+        raise Error(f"calls the kernel {step.kernel!r}, which the module does not define")
+    signature = signatures[step.kernel]
+    if len(step.arguments) != len(signature.arguments):
+        raise Error(f"has {len(step.arguments)} arguments, but {step.kernel!r} takes {len(signature.arguments)}")
+    if signature.results not in (None, len(step.writes)):
+        raise Error(f"writes {len(step.writes)} buffers, but {step.kernel!r} has {signature.results} results")
+    for position, (name, wanted) in enumerate(zip(step.arguments, signature.arguments, strict=True)):
+        buffer, where = plan.buffers[name], f"as argument {position} of {step.kernel!r}"
+        if signature.packings and (packing := signature.packings[position]) != _packing(buffer):
+            raise Error(
+                f"gives {name!r} with {_packing(buffer) or 'no packing'} {where}, which has {packing or 'none'}"
+            )
+        given = FlatBuffer(buffer.elements, element_name(buffer.shape.type))
+        if given.elements != wanted.elements or wanted.element not in (given.element, storage(given.element)):
+            raise Error(f"gives {name!r}, which holds {given}, {where}, which holds {wanted}")
+
+
+def _packing(buffer: PlanBuffer) -> Packing | None:
+    return buffer.packing if isinstance(buffer, Constant) else None
+
+
+def record_packings(module: ir.Module, plans: Sequence[Plan]) -> None:
+    """Gives a module that has just reached the `kernel` stage its plans, with constants packed as it wants them."""
+    kernels = symbols(module)
+    set_plans(module, [x.packed({name: packings_of(kernels[name]) for name in x.kernel_numbers}) for x in plans])
+
+
+def memrefs_of(module: ir.Module) -> dict[str, ir.ArrayAttr]:
+    """For each kernel of the `tiled` stage, what its `nibble.buffers` is to be."""
+    kernels = {name: op for name, op in symbols(module).items() if LAUNCH in op.attributes}
+    types = {
+        name: op.attributes["function_type"].value for name, op in kernels.items() if "function_type" in op.attributes
+    }
+    return {
+        name: ir.ArrayAttr.get([ir.TypeAttr.get(x) for x in type.inputs if isinstance(x, ir.MemRefType)])
+        for name, type in types.items()
+        if isinstance(type, ir.FunctionType)
+    }

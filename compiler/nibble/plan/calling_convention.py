@@ -18,7 +18,7 @@ from nibble.graph.value import parameter
 from nibble.passes import fusion, tracing
 from nibble.passes.attention import join_softmax
 from nibble.passes.layout import layout_convolution
-from nibble.passes.pipeline import fuse_for, graph_passes
+from nibble.passes.pipeline import graph_passes
 from nibble.passes.rewriting import rewrite
 from nibble.passes.split_k import split_k
 from nibble.passes.widen_weights import widen_weights
@@ -53,10 +53,8 @@ class NamedSource(KernelSource):
         return self
 
 
-def fuse(module: Module, target: Target, fast_math: bool = True) -> Module:
-    """The `fused` stage, of a `MlirFunction` or of any other module."""
-    if not isinstance(module, MlirFunction):
-        return fuse_for(module, target, fast_math)
+def fuse_function(module: MlirFunction, target: Target, fast_math: bool = True) -> Module:
+    """The `fused` stage of a function."""
     simplified = rewrite(module, join_softmax)  # MIGraphX spells it out, in types that the first passes would widen.
     for run in graph_passes(target, fast_math):
         if getattr(run, "func", run) not in (*_ADD_LAUNCHES, fusion.fuse):

@@ -27,6 +27,15 @@ class PlanBuffer:
         return self.elements * self.shape.type.size
 
 
+@dataclass(frozen=True)
+class DeclaredType:
+    """An argument or result as an MLIR function states it. Strides count elements, so nibbles for 4-bit types."""
+
+    element: str
+    lens: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Port(PlanBuffer):
     """An input or an output, whose memory the caller supplies."""
@@ -35,8 +44,7 @@ class Port(PlanBuffer):
     """What the caller calls it. That is its name, unless another buffer has taken the name."""
     index_limit: int | None = None
     """For an input that indexes a table, the table's length."""
-    declared: str | None = None
-    """For an MLIR function, the type as the function states it, as in `<4x64xf4E2M1FN, 64x1>`."""
+    declared: DeclaredType | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,6 +45,18 @@ class KernelSource:
         return "\n".join([*lines, last, *(ascii(value.origin) for value in places if self.debug)])
 
 
+@dataclass(frozen=True)
+class KernelText:
+    """A kernel that was read at the `kernel` stage or a later one, as the text of a module of its own."""
+
+    name: str
+    text: str
+    """It carries the locations in the user's file, for errors."""
+    structure: str
+    """Everything that the code depends on."""
+    debug: bool = False
+
+
 def _describe(value: Value) -> str:
     match value.op:
         case ops.Parameter():

@@ -19,9 +19,12 @@ class Packing:
     tiles: tuple[int, ...]
     order: tuple[int, ...]
 
+    def __str__(self) -> str:
+        return f"tiles {list(self.tiles)} in the order {list(self.order)}"
+
     @staticmethod
     def in_panels(rank: int, axis: int, width: int) -> "Packing":
-        """A panel holds `width` neighbours along `axis` side by side, for every place on the other axes."""
+        """A panel holds `width` neighbours along `axis` side by side, for every index on the other axes."""
         tiles = tuple(width if other == axis else 1 for other in range(rank))
         return Packing(tiles, (2 * axis, *(i for i in range(2 * rank) if i // 2 != axis), 2 * axis + 1))
 

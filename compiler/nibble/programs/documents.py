@@ -17,6 +17,7 @@ from nibble.frontends.migraphx.operators import text_composites
 from nibble.frontends.migraphx.reading import read_program
 from nibble.frontends.onnx.options import ImportOptions
 from nibble.graph import Module
+from nibble.plan.fusing import graph_of_listing
 from nibble.programs.block_source import source_of
 from nibble.programs.dynamic import Dynamic
 from nibble.programs.resizing import Resizing
@@ -47,7 +48,7 @@ class Document:
     @property
     def target(self) -> str | None:
         """The target that the file names."""
-        return self.source.raised[1] if isinstance(self.source, Mlir) else self.named_target
+        return self.source.text.contents.target if isinstance(self.source, Mlir) else self.named_target
 
     def fitted(self, lens: Mapping[str, tuple[int, ...]]) -> "Document":
         """The document for inputs of these lengths, as far as it leaves its own open."""
@@ -106,7 +107,7 @@ def _fits(lens: tuple[int, ...], declared: tuple[int | str, ...] | None, named: 
 
 
 def fetch(filename: str) -> Path | bytes:
-    """Standard input is `-`."""
+    """The file's path, or its bytes if it can be read only once. Standard input is `-`."""
     if filename != "-":
         return fetch_file(Path(filename))
     try:
@@ -152,9 +153,11 @@ def read(
         raise Error(f"{name}:{line}: text must be UTF-8, but holds the byte {error.object[error.start]:#x}") from None
     if not characters.strip():
         raise Error(f"{name}: the file is empty")
-    if not text.is_graph_text(characters) and not name.endswith(".mxt"):
-        return Document(Mlir(characters, name), "migraphx")
     folder = content.parent if isinstance(content, Path) else Path()
+    if not text.is_graph_text(characters) and not name.endswith(".mxt"):
+        from nibble.compilation.stage_text import StageText
+
+        return Document(Mlir(StageText(characters, name, folder)), "migraphx")
     return _listed(text.parse(characters, name, folder, composites=text_composites()))
 
 
@@ -214,7 +217,7 @@ def _head(content: Path | bytes) -> bytes:
 
 
 def _listed(listing: text.Listing) -> Document:
-    return Document(Fixed(listing.module), listing.stage, listing.target)
+    return Document(Fixed(graph_of_listing(listing)), listing.stage, listing.target)
 
 
 def from_saved(program: saved.SavedProgram, name: str) -> Document:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from nibble.graph import Array, ElementType, Module, reference
 from nibble.programs.dynamic import Dynamic
-from nibble.programs.sources import Dependent, Fixed, Precompiled, Source
-from nibble.targets import REFERENCE, Target
+from nibble.programs.sources import Dependent, Fixed, Mlir, Precompiled, Source
+from nibble.targets import REFERENCE, Machine, Target
 from nibble_runtime import Program, selection
 from nibble_runtime.executable import Executable
 
@@ -114,7 +114,7 @@ class Runner(Protocol):
 
 
 def load_executables(executables: tuple[Executable, ...], device: int | None = None) -> Native | Batched:
-    """They are all for one target."""
+    """The runner of executables that are all for one target."""
     return Batched(executables, device) if executables[0].batch else Native(executables[0], device)
 
 
@@ -141,4 +141,19 @@ def compile_source(
         return Resizing(source, lambda fixed: compile_source(fixed, target, fast_math, debug))
     if isinstance(source, Dependent):
         return Specializing(source, target, fast_math)
+    if isinstance(source, Mlir) and runs_as_written(source, target):
+        from nibble.compilation.compiler import Options
+
+        assert isinstance(target, Machine)
+        return Native(source.text.compile(target, Options(fast_math, debug, executor)), target.device)
     return compile_graph(source.graph(), target, fast_math, debug, executor)
+
+
+def runs_as_written(source: Mlir, target: Target) -> bool:
+    """Whether the text's own plan and kernels run. Text that still has a graph is compiled anew for another target."""
+    from nibble.plan.fusing import is_named
+
+    text = source.text
+    return (
+        bool(text.plan) and target is not REFERENCE and (not text.has_graph or is_named(target, text.contents.target))
+    )

@@ -13,6 +13,7 @@ from nibble_runtime.executable import Executable, Tensor
 
 if TYPE_CHECKING:
     from nibble.builders.folding import Evaluate
+    from nibble.compilation.stage_text import StageText
 
 
 class Replayable(Protocol):
@@ -34,11 +35,15 @@ class Replayable(Protocol):
 
 class Source:
     def graph(self) -> Module:
-        """Raises `Error` if there is none."""
+        """The graph that it computes. Raises `Error` if there is none."""
         raise NotImplementedError
 
     def graph_for(self, inputs: Mapping[str, Array]) -> Module:
         return self.graph()
+
+    def reference_for(self, inputs: Mapping[str, Array]) -> Module:
+        """The graph that says what the outputs should be."""
+        return self.graph_for(inputs)
 
     def transformed(self, change: Callable[[Module], Module]) -> "Source":
         return Fixed(change(self.graph()))
@@ -105,20 +110,26 @@ class Dependent(Imported):
 
 @dataclass(frozen=True)
 class Mlir(Source):
-    """The text of an MLIR stage. It is raised to a graph only if one is asked for."""
+    """The text of an MLIR stage. It is parsed only when something is asked of it."""
 
-    text: str
-    filename: str
-
-    @cached_property
-    def raised(self) -> tuple[Module, str | None]:
-        """The graph, and the target that the text names."""
-        from nibble.compilation.stages import raise_text
-
-        return raise_text(self.text, self.filename)
+    text: "StageText"
 
     def graph(self) -> Module:
-        return self.raised[0]
+        return self.text.graph
+
+    def reference_for(self, inputs: Mapping[str, Array]) -> Module:
+        if self.text.plan and self.text.reference is None:
+            advice = "write it from a model with -o, or save it and check that with `nibble verify MODEL -c SAVED`"
+            raise Error(f"{self.text.filename}: the text names no side file, so it has no reference; {advice}")
+        return self.text.reference or self.graph()
+
+    @property
+    def inputs(self) -> Mapping[str, Shape]:
+        return {x.label: x.shape for x in plan.inputs} if (plan := self.text.plan) else super().inputs
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(y.label for y in plan.outputs) if (plan := self.text.plan) else super().output_names
 
 
 @dataclass(frozen=True)

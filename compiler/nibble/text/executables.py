@@ -2,7 +2,7 @@
 
 from nibble.graph import Shape
 from nibble.text.scanner import quote
-from nibble_runtime.executable import Batch, Buffer, Executable, Launch, Space, Tensor
+from nibble_runtime.executable import Batch, Buffer, Executable, Space, Tensor
 
 
 def show_executable(executable: Executable) -> str:
@@ -12,7 +12,7 @@ def show_executable(executable: Executable) -> str:
         *(_batch(batch) for batch in [executable.batch] if batch),
         *(f"input {_tensor(tensor)}" for tensor in executable.inputs),
         *(f"output {_tensor(tensor)}" for tensor in executable.outputs),
-        *(f"launch {_launch(launch, executable)}" for launch in executable.launches),
+        *(f"launch {_launch(number, executable)}" for number, _ in enumerate(executable.launches, 1)),
     ]
     return "\n".join(lines) + "\n"
 
@@ -25,11 +25,15 @@ def _tensor(tensor: Tensor) -> str:
     return f"{quote(tensor.name)}: {Shape(tensor.type, tensor.lens, tensor.strides)}"
 
 
-def _launch(launch: Launch, executable: Executable) -> str:
+def _launch(number: int, executable: Executable) -> str:
+    launch = executable.launches[number - 1]
     kernel = launch.kernel
     arguments = ",".join(_buffer(buffer, executable) for buffer in launch.arguments)
-    origins = f" # {', '.join(map(quote, launch.origins))}" if launch.origins else ""
-    return f"{kernel.symbol}[grid={kernel.grid},block={kernel.block},shared={kernel.shared}]({arguments}){origins}"
+    origins = f": {', '.join(map(quote, launch.origins))}" if launch.origins else ""
+    sizes = f"grid={kernel.grid},block={kernel.block},shared={kernel.shared}"
+    results = f",results={launch.results}" if launch.results > 1 else ""
+    numbers = f"{number}, of kernel {executable.kernel_numbers[number - 1]}"
+    return f"{kernel.symbol}[{sizes}{results}]({arguments}) # {numbers}{origins}"
 
 
 def _buffer(buffer: Buffer, executable: Executable) -> str:

@@ -12,8 +12,8 @@ import numpy as np
 from nibble.graph import Array
 from nibble.text.listing import GRAPH_STAGES, Listing
 from nibble.text.literals import DataBlock
-from nibble.text.parser import Composites, parse_modules
-from nibble.text.printer import render
+from nibble.text.parser import Composites, parse_modules, split_sections
+from nibble.text.printer import REPEAT_SUFFIX, render
 from nibble.text.scanner import Scanner, abridged, string
 from nibble_runtime.atomic import atomic_file, is_replaceable
 from nibble_runtime.errors import Error
@@ -50,10 +50,19 @@ def write_file(listing: Listing, path: Path) -> None:
         text, data = render(listing)
         file.write(text.encode())
         if data.size:
-            side_path = path.with_name(f"{path.name}.data")
-            file.write(_data_line(data, string(side_path.name)))
-            with atomic_file(side_path) as side_file:
-                side_file.writelines(data.chunks())
+            file.write(_data_line(data, string(side_path(path).name)))
+            write_side_file(data, path)
+
+
+def side_path(path: Path) -> Path:
+    """Where the data of the text in `path` goes. The text is UTF-8, and so the name must be."""
+    return path.with_name(f"{path.name}.data".encode(errors="replace").decode())
+
+
+def write_side_file(data: DataBlock, path: Path) -> None:
+    """Writes the data of the text in `path`."""
+    with atomic_file(side_path(path)) as file:
+        file.writelines(data.chunks())
 
 
 def _data_line(data: DataBlock, where: str) -> bytes:
@@ -74,10 +83,10 @@ def parse(
         data = _read_data(Scanner(lines[end], f"{filename}:{end + 1}"), lines[end + 1 :], folder)
     scanners = [Scanner(line, f"{filename}:{number}") for number, line in enumerate(lines[:end], 1)]
     stage, target = next(filter(None, map(_header, scanners)), ("program", None))
-    module = parse_modules((line for line in scanners if not _is_comment(line.text)), data, composites)
-    if module is None:
+    if not (sections := split_sections(line for line in scanners if not _is_comment(line.text))):
         raise Error(f"{filename}:1:1: there are no instructions")
-    return Listing(module, stage, target)
+    places = {REPEAT_SUFFIX.sub("", label): section.header.place for label, section in reversed(sections.items())}
+    return Listing(parse_modules(sections, data, composites), stage, target, places)
 
 
 def _is_comment(line: str) -> bool:
@@ -113,10 +122,14 @@ def _read_data(line: Scanner, following: list[str], folder: Path) -> Array:
     with line.blaming(start):
         if side_file is not None and payload:
             raise Error(f"nothing may follow this line, but {abridged(payload)} does")
-        data = _decode_base64(payload) if side_file is None else _map_side_file(folder, side_file)
-        if (found := zlib.crc32(data.data)) != checksum:
-            raise Error(f"the data is damaged or belongs to another text: its crc32 is {found}, not {checksum}")
+        data = _decode_base64(payload) if side_file is None else map_side_file(folder, side_file)
+        check_crc32(data, checksum)
     return data
+
+
+def check_crc32(data: Array, checksum: int) -> None:
+    if (found := zlib.crc32(data.data)) != checksum:
+        raise Error(f"the data is damaged or belongs to another text: its crc32 is {found}, not {checksum}")
 
 
 def _is_trailing_comment(line: str) -> bool:
@@ -131,7 +144,7 @@ def _decode_base64(payload: str) -> Array:
         raise Error(f"the lines that follow are not Base64: {error}") from None
 
 
-def _map_side_file(folder: Path, name: str) -> Array:
+def map_side_file(folder: Path, name: str) -> Array:
     if Path(name).name != name:
         raise Error(f"the data must lie in the text's own folder, but {name!r} names another")
     try:

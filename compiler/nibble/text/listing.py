@@ -1,6 +1,7 @@
 """What a graph text holds."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from nibble.graph import Module
 
@@ -12,3 +13,5 @@ class Listing:
     module: Module
     stage: str = "program"
     target: str | None = None
+    places: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """For a text that was read, the file and line where each module starts, by its name."""

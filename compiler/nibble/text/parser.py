@@ -19,7 +19,7 @@ Composites = Callable[[str, Mapping[str, object]], Callable[[list[Result]], Resu
 
 
 @dataclass
-class _Section:
+class Section:
     """The lines of one module."""
 
     header: Scanner
@@ -36,25 +36,25 @@ class _Tail:
     origin: str
 
 
-def parse_modules(lines: Iterable[Scanner], data: Array | None, composites: Composites | None) -> Module | None:
-    """The first module, if there is one. The others are the kernels that it calls."""
-    if not (sections := list(_sections(lines).items())):
-        return None
-    kernels = {label: _ModuleReader(data, composites, None).read(label, section) for label, section in sections[1:]}
-    return _ModuleReader(data, composites, kernels).read(*sections[0])
+def parse_modules(sections: Mapping[str, Section], data: Array | None, composites: Composites | None) -> Module:
+    """The first module. The others are the kernels that it calls."""
+    main, *others = sections.items()
+    kernels = {label: _ModuleReader(data, composites, None).read(label, section) for label, section in others}
+    return _ModuleReader(data, composites, kernels).read(*main)
 
 
-def _sections(lines: Iterable[Scanner]) -> dict[str, _Section]:
-    sections: dict[str, _Section] = {}
+def split_sections(lines: Iterable[Scanner]) -> dict[str, Section]:
+    """The lines of each module, by its label."""
+    sections: dict[str, Section] = {}
     label = "main"
     for line in lines:
         if "=" not in line.text.partition('"')[0] and line.accept("module:"):
             if (label := line.name("the module's name")) in sections:
                 raise line.error(f"module {quote(label)} is defined twice", 0)
             line.expect_end()
-            sections[label] = _Section(line)
+            sections[label] = Section(line)
         else:
-            sections.setdefault(label, _Section(line)).lines.append(line)
+            sections.setdefault(label, Section(line)).lines.append(line)
     return sections
 
 
@@ -66,7 +66,7 @@ class _ModuleReader:
         self.outputs: list[Value] | None = None
         self.output_names: list[str] = []
 
-    def read(self, label: str, section: _Section) -> Module:
+    def read(self, label: str, section: Section) -> Module:
         if not section.lines:
             raise section.header.error(f"module {quote(label)} has no instructions", 0)
         for line in section.lines:

@@ -8,6 +8,7 @@ import pytest
 
 from nibble.compilation import stages
 from nibble.compilation.compiler import Options, compile_module
+from nibble.compilation.stage_text import StageText
 from nibble.graph import ops, originating
 from nibble.targets import get_target
 from nibble_runtime.session import Session
@@ -68,7 +69,9 @@ def test_a_program_holds_the_names_of_each_layer_and_computes_the_same(target):
 
 def test_names_survive_the_text_of_a_stage_and_text_without_them_gives_its_lines():
     target = get_target("gfx950")
-    assert f"; {PRODUCT}:1" in stages.resume(stages.emit(MODULE, target, "kernel", DEBUG), "k.mlir", None, "asm", DEBUG)
+    assert f"; {PRODUCT}:1" in stages.resume(
+        StageText(stages.emit(MODULE, target, "kernel", DEBUG), "k.mlir"), None, "asm", DEBUG
+    )
     assert re.search(
-        r"; k\.mlir:\d+", stages.resume(stages.emit(MODULE, target, "tiled"), "k.mlir", None, "asm", DEBUG)
+        r"; k\.mlir:\d+", stages.resume(StageText(stages.emit(MODULE, target, "tiled"), "k.mlir"), None, "asm", DEBUG)
     )

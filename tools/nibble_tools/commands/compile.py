@@ -92,7 +92,7 @@ def _print(document: Document, arguments: Namespace) -> None:
     if "," in (arguments.target or ""):
         raise Error(f"a stage is printed for one target, not for {arguments.target}")
     target = None if arguments.target is None else get_target(arguments.target, arguments.device)
-    made = _stage(document, arguments, target, arguments.emit, arguments.dump_stages)
+    made = _stage(document, arguments, target, arguments.emit, arguments.dump_stages, output.file_of(arguments.output))
     if isinstance(made, text.Listing):
         output.write_listing(made, arguments.output)
     else:
@@ -109,19 +109,24 @@ def _dump(document: Document, arguments: Namespace) -> None:
 
 
 def _stage(
-    document: Document, arguments: Namespace, target: Target | None, stage: str, folder: Path | None
+    document: Document,
+    arguments: Namespace,
+    target: Target | None,
+    stage: str,
+    folder: Path | None,
+    path: Path | None = None,
 ) -> text.Listing | str | bytes:
     options, source = _options(arguments), document.source
     if (document.stage, stage) == ("fused", "program"):
         raise Error("the file is at stage fused, which comes after program")
     if isinstance(source, Mlir) and stage not in text.GRAPH_STAGES:
         _prepare(folder, arguments)
-        return stages.resume(source.text, source.filename, target, stage, options, arguments.generic, folder)
+        return stages.resume(source.text, target, stage, options, arguments.generic, folder, path)
     module, target = source.graph(), target or choose_target(arguments, document)
     _prepare(folder, arguments)
     if stage in text.GRAPH_STAGES:
         return stages.listing(module, target, stage, options, folder)
-    return stages.emit(module, target, stage, options, arguments.generic, folder)
+    return stages.emit(module, target, stage, options, arguments.generic, folder, path)
 
 
 def _prepare(folder: Path | None, arguments: Namespace) -> None:

@@ -1,6 +1,8 @@
 """`nibble perf` and `nibble time`."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from operator import itemgetter
 from timeit import timeit
 
 import numpy as np
@@ -12,10 +14,10 @@ from nibble.targets import Target
 from nibble.targets.description import AmdGpu
 from nibble.text import quote
 from nibble_runtime import batching, selection
-from nibble_runtime.executable import Launch
+from nibble_runtime.executable import Executable
 from nibble_tools import output
 from nibble_tools.commands import AddCommand
-from nibble_tools.counters import print_counters, print_estimate
+from nibble_tools.counters import grouped_launches, print_counters, print_estimate
 from nibble_tools.failures import Status
 from nibble_tools.options import formats
 from nibble_tools.options.inputs import add_input_options, load_with_inputs
@@ -79,38 +81,25 @@ def perf(arguments: Namespace) -> Status:
     target, runner, inputs = _subject(arguments)
     if not isinstance(runner, Native):
         raise Error(f"target {target.name} has no kernels to time; name another with --target, or use `nibble time`")
-    iterations, launches = arguments.iterations or 1, runner.executable.launches
+    iterations = arguments.iterations or 1
     profile = runner.session.profile(inputs, iterations)
     if profile.emulated and isinstance(target, AmdGpu):
-        print_counters(target, launches, profile.usages, arguments.detailed)
+        print_counters(target, runner.executable, profile.usages, arguments.detailed)
         return Status.SUCCESS
     if arguments.iterations is None:
         profile = runner.session.profile(inputs, iterations := _ITERATIONS)
-    timed = list(zip(launches, profile.launches, strict=True))
-    _print_kernels([[entry] for entry in timed] if arguments.detailed else _by_kernel(timed))
+    _print_kernels(runner.executable, profile.launches, arguments.detailed)
     output.say(f"Total time: {profile.total * 1e3:.4g}ms a run, over {iterations} on {target.name}")
     return Status.SUCCESS
 
 
-Timed = list[tuple[Launch, float]]
-
-
-def _seconds(timed: Timed) -> float:
-    return sum(seconds for _, seconds in timed)
-
-
-def _by_kernel(timed: Timed) -> list[Timed]:
-    groups: dict[object, Timed] = {}
-    for launch, seconds in timed:
-        groups.setdefault(launch.kernel, []).append((launch, seconds))
-    return sorted(groups.values(), key=_seconds, reverse=True)
-
-
-def _print_kernels(groups: list[Timed]) -> None:
-    total = sum(map(_seconds, groups)) or 1
-    rows = [("ms", "share", "launches", "kernel", "last node")]
-    for group in groups:
-        first, seconds = group[0][0], _seconds(group)
+def _print_kernels(executable: Executable, times: Sequence[float], detailed: bool) -> None:
+    """A row for each kernel, the slowest first; or for each launch, if `detailed`."""
+    groups = [(sum(times[i] for i in group), group) for group in grouped_launches(executable, detailed)]
+    rows = [("ms", "share", "launch" if detailed else "launches", "kernel", "symbol", "last node")]
+    for seconds, group in groups if detailed else sorted(groups, key=itemgetter(0), reverse=True):
+        first, share = executable.launches[group[0]], f"{seconds / (sum(times) or 1):.1%}"
+        numbers = str(group[0] + 1 if detailed else len(group)), str(executable.kernel_numbers[group[0]])
         node = quote(first.origins[-1]) if first.origins else ""
-        rows.append((f"{seconds * 1e3:.4f}", f"{seconds / total:.1%}", str(len(group)), first.kernel.symbol, node))
+        rows.append((f"{seconds * 1e3:.4f}", share, *numbers, first.kernel.symbol, node))
     output.table(rows)

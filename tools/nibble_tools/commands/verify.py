@@ -2,7 +2,7 @@
 
 import math
 from argparse import ArgumentTypeError, Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +11,12 @@ from nibble import Error
 from nibble.devtools.verification import oracles
 from nibble.devtools.verification.comparison import Tolerance
 from nibble.devtools.verification.verifier import Finding, Verifier, label, nodes_of
-from nibble.graph import Array
+from nibble.graph import Array, Module
+from nibble.plan.ir import Plan
 from nibble.programs import documents
 from nibble.programs.documents import Document, OnnxDocument
-from nibble.programs.runners import Runner, compile_source
+from nibble.programs.runners import Native, Runner, compile_source, runs_as_written
+from nibble.programs.sources import Fixed, Mlir, Source
 from nibble.targets import Target
 from nibble.text import quote
 from nibble_runtime import saved
@@ -57,14 +59,17 @@ def _tolerance(word: str) -> float:
 def verify(arguments: Namespace) -> Status:
     document, inputs = load_with_inputs(arguments)
     formats.write_copy(document, arguments)
-    module = document.source.graph_for(inputs)
     target, runner = _subject(arguments, document)
-    verifier = Verifier(module, inputs, target, _overridden(Tolerance.of(module), arguments), arguments.fast_math)
+    module = _reference(document.source, target, inputs)
+    tolerance, written = _overridden(Tolerance.of(module), arguments), _written(document, module, target, arguments)
+    verifier = Verifier(module, inputs, target, tolerance, arguments.fast_math, written)
     output.say(f"tolerances: {verifier.tolerance}")
     right = _right_outputs(arguments, document, verifier)
     outputs = _report(f"outputs, against {arguments.against}", verifier.outputs(right, runner), show_all=True)
     whose = "kernels as compiled now, not the saved ones" if runner else "kernels"
     failures = _report(f"{whose}, each on the reference's inputs", verifier.kernels())[:1]
+    if unmatched := ", ".join(map(str, verifier.unmatched_launches())):
+        output.say(f"  not checked alone, as the reference has none with the same buffers: launch {unmatched}")
     if arguments.per_instruction:
         failures += _report("instructions, each on the reference's inputs", verifier.instructions())[:1]
     if arguments.reduce:
@@ -85,6 +90,28 @@ def _subject(arguments: Namespace, document: Document) -> tuple[Target, Runner |
     compiled = documents.from_saved(saved.load(arguments.compiled_model), str(arguments.compiled_model))
     target = choose_target(arguments, compiled)
     return target, compile_source(compiled.source, target, arguments.fast_math)
+
+
+def _reference(source: Source, target: Target, inputs: Mapping[str, Array]) -> Module:
+    """Text that is compiled anew from its graph, for another target, is compared with that graph."""
+    is_recompiled = isinstance(source, Mlir) and not runs_as_written(source, target)
+    return source.graph() if is_recompiled else source.reference_for(inputs)
+
+
+def _written(document: Document, reference: Module, target: Target, arguments: Namespace) -> tuple[Plan, Native] | None:
+    """The plan and the code of a stage's text, if the document is one that has them."""
+    source = document.source
+    if not isinstance(source, Mlir) or not (plan := source.text.plan) or not runs_as_written(source, target):
+        return None
+    for role, found, wanted in [
+        ("inputs", source.inputs, Fixed(reference).inputs),
+        ("outputs", [y.shape.type for y in plan.outputs], [y.type for y in reference.outputs]),
+    ]:
+        if found != wanted:
+            raise Error(f"the plan's {role} are no longer those of the reference in its side file")
+    runner = compile_source(source, target, arguments.fast_math)
+    assert isinstance(runner, Native)
+    return plan, runner
 
 
 def _overridden(tolerance: Tolerance, arguments: Namespace) -> Tolerance:
@@ -114,7 +141,8 @@ def _report(heading: str, findings: Iterable[Finding], show_all: bool = False) -
         errors.append(finding.verdict.error)
         if finding.verdict.problem:
             failures.append(finding)
-            output.say(f"  FAILED {_located(finding)}: {finding.verdict.problem}")
+            numbers = f" ({finding.launch})" if finding.launch else ""
+            output.say(f"  FAILED {_located(finding)}: {finding.verdict.problem}{numbers}")
         elif show_all:
             output.say(f"  ok {finding.subject}: rms error {finding.verdict.error:.2g}")
     if not show_all:

@@ -6,7 +6,7 @@ from pathlib import Path
 from nibble import text
 from nibble.frontends import migraphx
 from nibble.graph import Module, ops
-from nibble.passes.pipeline import fuse_for
+from nibble.plan.fusing import fused_stage
 from nibble.programs.documents import Document, saved_graph
 from nibble.programs.sources import Fixed, Precompiled
 from nibble.targets import REFERENCE
@@ -71,7 +71,7 @@ def write_uncompiled(document: Document, arguments: Namespace, destination: str 
 def write_compiled(document: Document, arguments: Namespace, destination: str | None) -> None:
     if arguments.format in ("json", "py", "graphviz"):  # These cannot hold machine code.
         module, target = document.source.graph(), choose_target(arguments, document)
-        fused = module if target is REFERENCE else fuse_for(module, target, arguments.fast_math)
+        fused = module if target is REFERENCE else fused_stage(module, target, arguments.fast_math)
         write_uncompiled(Document(Fixed(fused)), arguments, destination)
         return
     program = deploy.saved_program(document.source, choose_targets(arguments, document), arguments)

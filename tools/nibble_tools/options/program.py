@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from nibble import Error
+from nibble import Error, InternalError
 from nibble.api.parse import length_options
 from nibble.api.scripts import run_script
 from nibble.devtools.quantization.per_tensor import quantized
@@ -15,7 +15,7 @@ from nibble.graph import Array, ElementType
 from nibble.passes.int4_weights import round_weights_to_int4
 from nibble.programs import documents
 from nibble.programs.documents import Document
-from nibble.programs.sources import Fixed, Precompiled
+from nibble.programs.sources import Fixed, Mlir, Precompiled
 from nibble.targets import REFERENCE, Target, default_target, get_target
 from nibble_runtime import selection
 from nibble_tools import output
@@ -37,7 +37,7 @@ b = @param:b -> float_type, {5, 3}, {3, 1}
 
 
 def add_file_options(parser: argparse.ArgumentParser, optional: bool = False, built_in: bool = True) -> None:
-    """For `load`. An `optional` FILE is None if it is left out, and `built_in` lets `--test` stand for it."""
+    """Adds what `load` needs. An `optional` FILE may be left out, and `built_in` lets `--test` stand for it."""
     add_reading_options(parser, optional, built_in)
     formats = parser.add_argument_group("reading FILE whatever its name").add_mutually_exclusive_group()
     for option, format, summary in [
@@ -125,11 +125,12 @@ def load_as_written(arguments: argparse.Namespace, batch_sizes: tuple[int, ...] 
     content = _GEMM if isinstance(arguments.file, _BuiltIn) else documents.fetch(arguments.file)
     document = documents.read(content, file_name(arguments), options, arguments.file_format, run_script)
     output.detail(f"read {file_name(arguments)}, which is at stage {document.stage}")
+    arguments.source = document.source  # For `naming_the_file`.
     return document.on_device(arguments.device)
 
 
 def prepared(arguments: argparse.Namespace, document: Document, given: Mapping[str, Array]) -> Document:
-    """Quantised and tuned, if that was asked for."""
+    """The document, quantised and tuned if that was asked for."""
     if arguments.quantized_type:
         document = _quantized(arguments, document, given)
     if arguments.int4_weights:
@@ -185,9 +186,14 @@ def choose_targets(arguments: argparse.Namespace, document: Document) -> list[Ta
 
 @contextmanager
 def naming_the_file(arguments: argparse.Namespace) -> Iterator[None]:
-    """Puts the file's name before any error that lacks it."""
+    """Puts the file's name before any error that lacks it. A fault of code that the file holds is such an error."""
     try:
         yield
+    except InternalError as fault:
+        source = getattr(arguments, "source", None)
+        if fault.__cause__ is None or fault.reproducer or not isinstance(source, Mlir) or source.text.has_graph:
+            raise
+        raise Error(f"{file_name(arguments)}: {fault.message}") from None
     except Error as error:
         if getattr(arguments, "file", None) is None or f"{file_name(arguments).removeprefix('./')}:" in str(error):
             raise

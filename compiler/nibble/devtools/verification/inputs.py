@@ -13,7 +13,7 @@ from nibble.graph.module import in_order
 from nibble.graph.shape import laid_out
 from nibble.passes.decompose import inline_kernel
 from nibble.passes.rewriting import rewrite
-from nibble.programs.sources import Dependent, Precompiled, Source
+from nibble.programs.sources import Dependent, Mlir, Precompiled, Source
 from nibble_runtime.errors import Error
 
 
@@ -38,9 +38,11 @@ def complete_inputs(source: Source, given: Mapping[str, Array], seed: int = 0) -
 def _uses(source: Source, given: Mapping[str, Array]) -> _Uses:
     if isinstance(source, Precompiled):
         return _Uses({x.name: x.index_limit for x in source.executables[0].inputs if x.index_limit})
+    if isinstance(source, Mlir) and (plan := source.text.plan) and source.text.reference is None:
+        return _Uses({x.label: x.index_limit for x in plan.inputs if x.index_limit})
     if isinstance(source, Dependent) and (missing := sorted(source.model.deciding - given.keys())):
         raise Error(f"input {missing[0]!r} decides a shape, so it cannot be made up; give it with --input")
-    module = rewrite(source.graph_for(given), inline_kernel)
+    module = rewrite(source.reference_for(given), inline_kernel)
     ranges = Ranges.of(module)
     return _Uses(ranges.indices, ranges.lengths, _scales(module), _packed(module))
 

@@ -1,32 +1,62 @@
-"""Cuts one launch out of an executable, so that it runs alone on inputs of the caller's choice."""
+"""Cuts one launch out of an executable, so that it runs alone on the reference's inputs."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from nibble.compilation.assembly import tensor_of
-from nibble.graph import Array
+from nibble.graph import Array, Value
+from nibble.plan.ir import Constant, Plan
 from nibble.plan.launches import GraphLaunch
-from nibble_runtime.executable import Buffer, Executable, Launch, Space, Tensor
+from nibble.plan.planner import PlannedGraph
+from nibble_runtime.executable import Buffer, Executable, Space
 
 
-def isolated(executable: Executable, launch: Launch, meaning: GraphLaunch) -> Executable:
-    """An executable of `launch` alone, with its code and its packed constants as they are in `executable`.
+@dataclass(frozen=True)
+class Counterpart:
+    """A step of the plan that runs, with the launch of the reference that it should agree with."""
 
-    Each operand that is not a constant becomes an input, with the strides that it has in `meaning`, and is named by its
-    position among the operands: "0", "1" and so on. Each result becomes an output.
+    number: int
+    """The step's number, from 1."""
+    meaning: GraphLaunch
+    operands: tuple[int | None, ...]
+    """For each buffer that the step reads, its position among the inputs of `meaning`; None for a constant."""
+
+
+def counterparts(plan: Plan, reference: PlannedGraph) -> dict[Value, Counterpart]:
+    """The step that computes each result of the reference. `plan` may have been edited, so buffers go by name."""
+    originals = {x.writes: (x, launch) for x, launch in zip(reference.plan.steps, reference.launches, strict=True)}
+    found: dict[Value, Counterpart] = {}
+    for number, step in enumerate(plan.steps, 1):
+        if step.writes in originals:
+            original, meaning = originals[step.writes]
+            variable = [name for name in step.arguments if not isinstance(plan.buffers[name], Constant)]
+            shapes = {name: reference.plan.buffers[name].shape for name in original.arguments}
+            if all(plan.buffers[name].shape == shapes.get(name) for name in variable):
+                operands = tuple(original.reads.index(name) if name in variable else None for name in step.reads)
+                found |= dict.fromkeys(meaning.results, Counterpart(number, meaning, operands))
+    return found
+
+
+def isolated(executable: Executable, counterpart: Counterpart) -> Executable:
+    """An executable of one launch, with its code and its packed constants as they are in `executable`.
+
+    Each operand that is not a constant becomes an input that is named by its position: "0", "1" and so on.
     """
-    inputs: list[Tensor] = []
+    launch, meaning = executable.launches[counterpart.number - 1], counterpart.meaning
+    positions = [position for position in dict.fromkeys(counterpart.operands) if position is not None]
     constants: list[Array] = []
     arguments: list[Buffer] = []
-    for position, (operand, buffer) in enumerate(zip(meaning.inputs, launch.reads, strict=True)):
-        if buffer.space is Space.CONSTANT:
+    for position, buffer in zip(counterpart.operands, launch.reads, strict=True):
+        if position is None:
             arguments.append(replace(buffer, place=len(constants)))
             constants.append(executable.constants[buffer.place])
         else:
-            arguments.append(Buffer(Space.INPUT, len(inputs), buffer.size))
-            inputs.append(tensor_of(str(position), operand.shape))
+            arguments.append(Buffer(Space.INPUT, positions.index(position), buffer.size))
     arguments += [Buffer(Space.OUTPUT, position, buffer.size) for position, buffer in enumerate(launch.writes)]
-    outputs = tuple(tensor_of(f"result{position}", y.shape) for position, y in enumerate(meaning.results))
-    alone = replace(launch, arguments=tuple(arguments))
     return replace(
-        executable, inputs=tuple(inputs), outputs=outputs, constants=tuple(constants), arena=0, launches=(alone,)
+        executable,
+        inputs=tuple(tensor_of(str(position), meaning.inputs[position].shape) for position in positions),
+        outputs=tuple(tensor_of(f"result{position}", y.shape) for position, y in enumerate(meaning.results)),
+        constants=tuple(constants),
+        arena=0,
+        launches=(replace(launch, arguments=tuple(arguments)),),
     )

@@ -4,17 +4,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from nibble.compilation.compiler import Options, compile_planned, plan_module
 from nibble.devtools.verification import rounding
 from nibble.devtools.verification.comparison import Tolerance, Verdict, compare, numbers
-from nibble.devtools.verification.isolation import isolated
+from nibble.devtools.verification.isolation import Counterpart, counterparts, isolated
 from nibble.devtools.verification.oracles import bind
 from nibble.graph import Array, Module, Value, ops, reference
 from nibble.graph.module import with_inputs
 from nibble.graph.value import Origins, parameter
-from nibble.plan import calling_convention
-from nibble.plan.launches import launches_of
+from nibble.plan.fusing import fused_stage
+from nibble.plan.ir import Plan
+from nibble.plan.planner import PlannedGraph, plan_graph
 from nibble.programs.runners import Native, Reference, Runner, compile_graph
-from nibble.targets import Target
+from nibble.targets import Machine, Target
 from nibble.text import quote
 
 
@@ -24,6 +26,8 @@ class Finding:
     verdict: Verdict
     nodes: tuple[str, ...] = ()
     """The model's nodes that the subject computes."""
+    launch: str = ""
+    """The numbers of its launch and its kernel, if it is one launch."""
 
 
 def label(value: Value, module: Module) -> str:
@@ -46,10 +50,23 @@ class Verifier:
     target: Target
     tolerance: Tolerance
     fast_math: bool = True
+    written: tuple[Plan, Native] | None = None
+    """The plan and the code of a stage's text, to be checked in place of what `module` compiles to."""
+
+    @cached_property
+    def _planned(self) -> PlannedGraph:
+        assert isinstance(self.target, Machine)
+        if self.written:
+            return plan_graph(self.module, fused_stage(self.module, self.target, self.fast_math), self.target)
+        return plan_module(self.module, self.target, Options(self.fast_math))
 
     @cached_property
     def _compiled(self) -> Reference | Native:
-        return compile_graph(self.module, self.target, self.fast_math)
+        if self.written:
+            return self.written[1]
+        if not isinstance(self.target, Machine):
+            return Reference(self.module)
+        return Native(compile_planned(self._planned, self.target, Options(self.fast_math)), self.target.device)
 
     def outputs(self, right: Sequence[Array], runner: Runner | None = None) -> Iterator[Finding]:
         """The whole program, as compiled now or as `runner` holds it, against the outputs that are right."""
@@ -65,23 +82,30 @@ class Verifier:
 
         It runs the program's own code on the program's own packed constants. Nothing is compiled a second time.
         """
-        fused = calling_convention.fuse(self.module, self.target, self.fast_math)
         if isinstance(self._compiled, Reference):
-            return self._each(fused, self._run_compiled_alone)
-        executable = self._compiled.executable
-        pairs = zip(launches_of(fused), executable.launches, strict=True)
-        launch_of = {result: (meaning, launch) for meaning, launch in pairs for result in meaning.results}
+            return self._each(fused_stage(self.module, self.target, self.fast_math), self._run_compiled_alone)
+        executable, steps = self._compiled.executable, self._counterparts
         stored: dict[Value, Array] = {}
 
         def run_launch(call: Value, inputs: list[Array]) -> Array:
             if call not in stored:
-                meaning, launch = launch_of[call]
-                alone = isolated(executable, launch, meaning)
+                alone = isolated(executable, steps[call])
                 found = Native(alone, self.target.device).run({x.name: inputs[int(x.name)] for x in alone.inputs})
-                stored.update(zip(meaning.results, (output.array for output in found), strict=True))
+                stored.update(zip(steps[call].meaning.results, (output.array for output in found), strict=True))
             return stored.pop(call)
 
-        return self._each(fused, run_launch)
+        return self._each(self._planned.fused, run_launch, {x: executable.numbered(steps[x].number) for x in steps})
+
+    @cached_property
+    def _counterparts(self) -> dict[Value, Counterpart]:
+        return counterparts(self.written[0] if self.written else self._planned.plan, self._planned)
+
+    def unmatched_launches(self) -> list[int]:
+        """The numbers of the launches of an edited plan that `kernels` leaves out, as the reference has none alike."""
+        if not self.written:
+            return []
+        matched = {counterpart.number for counterpart in self._counterparts.values()}
+        return [number for number, _ in enumerate(self.written[0].steps, 1) if number not in matched]
 
     def instructions(self) -> Iterator[Finding]:
         """Each instruction compiled alone."""
@@ -105,19 +129,23 @@ class Verifier:
 
     def _prefix(self, last: Value) -> Finding:
         prefix = replace(self.module, outputs=(last,), output_names=())
-        [finding] = replace(self, module=prefix).outputs(reference.evaluate([last], bind(prefix, self.inputs)))
+        [finding] = replace(self, module=prefix, written=None).outputs(
+            reference.evaluate([last], bind(prefix, self.inputs))
+        )
         return Finding(f"up to {label(last, self.module)}", finding.verdict, nodes_of(last))
 
-    def _each(self, module: Module, run: Callable[[Value, list[Array]], Array]) -> Iterator[Finding]:
-        """Judges what `run` gives for each computed value of `module`, on the reference's operands."""
+    def _each(
+        self, module: Module, run: Callable[[Value, list[Array]], Array], launches: Mapping[Value, str] | None = None
+    ) -> Iterator[Finding]:
+        """Judges what `run` gives on the reference's operands: for the values in `launches`, or else for all."""
         unread = {value: len(users) for value, users in module.users.items()}
         held: dict[Value, Array] = {}
         for value, want in reference.trace(module.outputs, bind(module, self.inputs)):
             held[value] = want
-            if _computes(value):
+            if _computes(value) if launches is None else value in launches:
                 inputs = [held[operand] for operand in value.inputs]
                 verdict = rounding.judge(_body(value), inputs, run(value, inputs) if want.size else want, want)
-                yield Finding(label(value, module), verdict, nodes_of(value))
+                yield Finding(label(value, module), verdict, nodes_of(value), launches[value] if launches else "")
             for operand in value.inputs:
                 unread[operand] -= 1
                 if not unread[operand]:

@@ -1,0 +1,126 @@
+"""The text of an MLIR stage as a program: its plan, its side file, its graph if it still has one, and its code."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from nibble import text as graph_text
+from nibble.compilation import workers
+from nibble.compilation.assembly import with_code
+from nibble.compilation.compiler import Options, compile_kernels
+from nibble.compilation.reproducers import COMPILE, Reproducer
+from nibble.graph import Module
+from nibble.passes import tracing
+from nibble.plan.checks import PlanError
+from nibble.plan.fusing import fused_stage, graph_of_plan
+from nibble.plan.ir import Plan
+from nibble.plan.side_file import MappedSideFile, SideData, SideFile, with_weights
+from nibble.targets import Machine, Target
+from nibble_runtime.errors import Error
+from nibble_runtime.executable import Executable
+
+
+@dataclass(frozen=True)
+class StageContents:
+    """What a worker finds in the text."""
+
+    stage: str | None
+    """None for functions from outside."""
+    target: str | None
+    plans: tuple[Plan, ...]
+    side_file: SideFile | None
+    functions: int
+    graphs: Mapping[str, Module] = field(default_factory=dict)
+    """At the `migraphx` stage, the graph of each kernel of the plan; with no plan, that of the only function."""
+
+
+@dataclass(frozen=True)
+class StageText:
+    text: str
+    filename: str
+    folder: Path = Path()
+    """Where its side file is looked for."""
+
+    def _ask(self, job: str, *arguments: object) -> Any:
+        return workers.run(
+            job, self.text, self.filename, *arguments, reproducer=lambda: Reproducer(COMPILE[True], self.text)
+        )
+
+    @cached_property
+    def contents(self) -> StageContents:
+        return self._ask("read_text")
+
+    @property
+    def has_graph(self) -> bool:
+        return self.contents.stage in (None, "migraphx")
+
+    @property
+    def plan(self) -> Plan | None:
+        """None for a function that is yet to be cut into launches. Raises `Error` if the text is no one program."""
+        plans, stage = self.contents.plans, self.contents.stage
+        if not plans and not self.has_graph:
+            reason = "has no program to run: it lacks the attribute nibble.plan"
+            raise Error(f"{self.filename}: the {stage} stage can be compiled further with --emit, but {reason}")
+        if (count := len(plans) or self.contents.functions) != 1:
+            raise Error(f"{self.filename}: only a module of one function can be run, and this one has {count}")
+        return plans[0] if plans else None
+
+    @contextmanager
+    def _locating(self, attribute: str) -> Iterator[None]:
+        """An error in the block is about this attribute of the module."""
+        try:
+            yield
+        except Error as error:
+            path = error.path if isinstance(error, PlanError) else ()
+            raise Error(f"{self._ask('locate', (attribute, *path))}: {error}") from None
+
+    @cached_property
+    def _side_file(self) -> MappedSideFile | None:
+        with self._locating("nibble.data"):
+            return MappedSideFile(stated, self.folder) if (stated := self.contents.side_file) else None
+
+    def _with_weights(self, plan: Plan) -> Plan:
+        side_file = self._side_file
+        with self._locating("nibble.plan"):
+            return with_weights(plan, side_file)
+
+    @cached_property
+    def graph(self) -> Module:
+        """What the text computes as it stands."""
+        if (plan := self.plan) is None:
+            [function] = self.contents.graphs.values()
+            return function
+        if not self.has_graph:
+            advice = "it can be run, verified, timed and compiled further for its own target"
+            raise Error(f"{self.filename}: the {self.contents.stage} stage holds code and no graph; {advice}")
+        return graph_of_plan(self._with_weights(plan), self.contents.graphs, self.contents.target)
+
+    @cached_property
+    def reference(self) -> Module | None:
+        """What the text should compute: the graph in its side file, or else its own, if it has either."""
+        if side_file := self._side_file:
+            with self._locating("nibble.data"):
+                return side_file.reference()
+        return self.graph if self.has_graph else None
+
+    def side_data(self, target: Target, fast_math: bool) -> SideData | None:
+        """The contents of the side file of a later stage. For a function from outside, that is its fused graph."""
+        if self.contents.plans:
+            return self._side_file.contents() if self._side_file else None
+        if self.contents.stage or not self.contents.graphs:
+            return None
+        with tracing.recording(None):  # The worker shows the same passes.
+            fused = fused_stage(self.graph, target, fast_math)
+        outputs = [y.broadcast_to(declared.lens) for y, declared in zip(fused.outputs, self.graph.outputs, strict=True)]
+        return SideData.of(graph_text.Listing(fused.returning(outputs), "fused", str(target)))
+
+    def compile(self, target: Machine, options: Options) -> Executable:
+        """The plan as it stands, with the code of its kernels. The launches are in the order of its steps."""
+        assert self.plan
+        self._with_weights(self.plan)  # Missing weights are reported before any kernel is compiled.
+        plan, sources = self._ask("split_text", target, options.debug)
+        kernels = {x.kernel.symbol: x.kernel for x in compile_kernels(sources, target, options)}
+        return with_code(self._with_weights(plan), kernels, target)

@@ -1,0 +1,149 @@
+"""Reaches the `fused` stage from any graph. One that was read at that stage keeps its kernels as they are written."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import numpy as np
+
+from nibble.graph import Module, Shape, Value, ops, originating
+from nibble.graph.module import in_order, with_inputs
+from nibble.graph.value import literal, parameter
+from nibble.passes.pipeline import fuse_for
+from nibble.plan.calling_convention import MlirFunction, fuse_function
+from nibble.plan.ir import Plan
+from nibble.plan.storage import Storage
+from nibble.targets import Target, get_target
+from nibble.text import Listing
+from nibble_runtime.errors import Error
+
+
+@dataclass(frozen=True, eq=False)
+class FusedGraph(Module):
+    """A graph that is already cut into kernels, for the target named or else for any."""
+
+    target: str | None = None
+    places: Mapping[str, str] = field(default_factory=dict)
+    """The file and line of each kernel, by its name."""
+
+    def returning(self, outputs: Iterable[Value]) -> Module:
+        """A plain module, so that whatever a pass has changed is fused anew."""
+        return Module(self.parameters, tuple(outputs), self.name, self.output_names)
+
+
+def graph_of_listing(listing: Listing) -> Module:
+    """The listing's module, as a `FusedGraph` if that is its stage."""
+    module = listing.module
+    if listing.stage != "fused":
+        return module
+    return FusedGraph(
+        module.parameters, module.outputs, module.name, module.output_names, listing.target, listing.places
+    )
+
+
+def graph_of_plan(plan: Plan, kernels: Mapping[str, Module], target: str | None) -> FusedGraph:
+    """The graph that `plan` computes, given the graph of each kernel and the data of each constant."""
+    values = {x.name: parameter(x.label, x.shape) for x in plan.inputs}
+    parameters = tuple(values.values())
+    values |= {x.name: ops.Literal(x.data, x.shape.type)() for x in plan.constants if x.data is not None}
+    for step in plan.steps:
+        kernel = kernels[step.kernel]
+        operands = [_viewed_as(values[name], x.shape) for name, x in zip(step.reads, kernel.parameters, strict=True)]
+        kernel = _taking(kernel, tuple(x.shape for x in operands))
+        with originating(step.nodes[-1] if step.nodes else ""):
+            values |= {name: ops.KernelCall(kernel, result)(*operands) for result, name in enumerate(step.writes)}
+    outputs = [_viewed_as(values[y.name], y.shape) if y.size else _empty(y.shape) for y in plan.outputs]
+    return FusedGraph(parameters, tuple(outputs), plan.name, tuple(y.label for y in plan.outputs), target)
+
+
+def _viewed_as(x: Value, shape: Shape) -> Value:
+    """`x` with the type and lengths that another reader of its buffer gives it."""
+    x = x if x.type is shape.type else ops.BitCast(shape.type)(x)
+    return x.reshape(shape.lens) if x.shape.elements == shape.elements else x.broadcast_to(shape.lens)
+
+
+def _empty(shape: Shape) -> Value:
+    return literal(np.empty(shape.lens, shape.type.dtype), shape.type)
+
+
+def fused_stage(module: Module, target: Target, fast_math: bool = True) -> Module:
+    """A module of nothing but parameters, literals and kernels, in which each output is a result of its own."""
+    if isinstance(module, MlirFunction):
+        return fuse_function(module, target, fast_math)
+    if isinstance(module, FusedGraph) and _can_stand(module, target):
+        return _Completion(target, fast_math).of(module)
+    return fuse_for(module, target, fast_math)
+
+
+def is_named(target: Target, name: str | None) -> bool:
+    """Whether a text that names this target, or none, is for `target`."""
+    with suppress(Error):
+        return name is None or str(get_target(name)) == str(target)
+    return False
+
+
+def _can_stand(graph: FusedGraph, target: Target) -> bool:
+    """No kernel can store a `pack_mxfp4`, which the passes expand."""
+    kernels = {value.op.module for value in graph.values if isinstance(value.op, ops.KernelCall)}
+    has_composite = any(isinstance(value.op, ops.PackMxfp4) for kernel in kernels for value in kernel.values)
+    return bool(kernels) and not has_composite and is_named(target, graph.target)
+
+
+class _Completion:
+    """Gives the operators that stand outside any kernel kernels of their own, and leaves the others alone."""
+
+    def __init__(self, target: Target, fast_math: bool) -> None:
+        self.target, self.fast_math = target, fast_math
+        self.stored, self.taking = cache(self._stored), cache(_taking)
+
+    def of(self, graph: FusedGraph) -> FusedGraph:
+        new: dict[Value, Value] = {}
+        for value in graph.values:
+            operands = [new[x] for x in value.inputs]
+            new[value] = self._call(value, operands) if _is_call(value) else with_inputs(value, operands)
+        outputs: list[Value] = []
+        for y in (self.stored(new[y]) for y in graph.outputs):
+            outputs.append(y if _is_call(y) and y not in outputs else self.stored(ops.Contiguous()(y)))
+        return replace(graph, outputs=tuple(outputs))
+
+    def _call(self, call: Value, operands: Sequence[Value]) -> Value:
+        assert isinstance(call.op, ops.KernelCall)
+        operands = list(map(self.stored, operands))
+        with originating(call.origin):
+            kernel = self.taking(call.op.module, tuple(x.shape for x in operands))
+            return ops.KernelCall(kernel, call.op.result)(*operands)
+
+    def _stored(self, value: Value) -> Value:
+        """`value` as something that lies in memory: an input, a literal or a kernel's result."""
+        if _is_call(value) or not value.inputs:
+            return value
+        copies: dict[Value, Value] = {}
+        arguments: list[Value] = []
+        for x in in_order([value], stop=_is_call):
+            if _is_call(x) or isinstance(x.op, ops.Parameter):
+                copies[x] = parameter(f"x{len(arguments)}", x.shape)
+                arguments.append(x)
+            else:
+                copies[x] = with_inputs(x, (copies[operand] for operand in x.inputs))
+        loose = Module(tuple(copies[x] for x in arguments), (copies[value],))
+        return fuse_for(loose, self.target, self.fast_math).inline(*arguments)[0]
+
+
+def _is_call(value: Value) -> bool:
+    return isinstance(value.op, ops.KernelCall)
+
+
+def _taking(kernel: Module, shapes: tuple[Shape, ...]) -> Module:
+    """`kernel` for operands with the strides of `shapes`, and with results that memory can hold."""
+    if shapes != tuple(x.shape for x in kernel.parameters):
+        parameters = tuple(map(parameter, kernel.named_parameters, shapes))
+        kernel = replace(kernel, parameters=parameters, outputs=tuple(kernel.inline(*parameters)))
+    outputs = tuple(y if _can_be_stored(y) else ops.Contiguous()(y) for y in kernel.outputs)
+    return kernel if outputs == kernel.outputs else kernel.returning(outputs)
+
+
+def _can_be_stored(value: Value) -> bool:
+    """Whether its strides were asked for, or else are those of a dense block."""
+    storage = Storage.of(value.lens, value.shape.strides)
+    return isinstance(value.op, ops.Restride) or bool(storage and storage.is_dense)
