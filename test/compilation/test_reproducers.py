@@ -47,7 +47,7 @@ def test_a_pass_that_fails_in_a_worker_is_replayed(model, monkeypatch, fault, fa
     assert failed.status == 3 and f"the pass {failing_pass} failed" in failed.errors and sign in failed.errors
     if fault == "abort":  # What came before it is not lost.
         assert failed.errors.count("IR Dump After migraphx-to-kernel") == 1
-        assert max(Path("stages").iterdir()).name == "3-kernel.mlir"
+        assert max(Path("stages").glob("*.mlir")).name == "3-kernel.mlir"
 
     reproducer = reproducer_in(failed.errors)
     assert f'nibble.stage = "{stage}"' in reproducer.read_text()

@@ -77,16 +77,16 @@ def test_an_input_that_matters_is_kept_and_cut_down_to_the_guilty_element(plant)
 
 
 def test_a_kernel_that_reads_out_of_bounds_stays_that_fault(monkeypatch):
-    def compile_module(module, *rest, honest=compiler.compile_module):
+    def assemble(*arguments, honest=compiler.assemble):
         """The constants of a kernel that takes a root are cut short."""
-        executable = honest(module, *rest)
+        executable = honest(*arguments)
         launches = [x for x in executable.launches if "sqrt" in x.kernel.symbol]
         short = {b.place for launch in launches for b in launch.arguments if b.space is Space.CONSTANT}
         return replace(
             executable, constants=tuple(c[:4] if i in short else c for i, c in enumerate(executable.constants))
         )
 
-    monkeypatch.setattr(compiler, "compile_module", compile_module)
+    monkeypatch.setattr(compiler, "assemble", assemble)
     root = ops.Sqrt()(ops.Abs()(tensor("x", "float", 256)) + literal(np.arange(256, dtype=np.float32)))
     outcome = succeed("reduce", written(module_of(ops.Neg()(root))), "--target=gfx950")
     assert operators(result()) == ["add", "sqrt"] and result().outputs[0].lens < (256,)

@@ -27,9 +27,9 @@ def test_fusing_twice_changes_nothing(model):
 
 def test_the_generic_form_and_debug_information_are_asked_for(model):
     plain = emitted(model, "migraphx", "--cpu")
-    assert b" = migraphx.dot " in plain and b"/MatMul" not in plain
+    assert b" = migraphx.dot " in plain and b"loc(" not in plain
     assert b' = "migraphx.dot"(' in emitted(model, "migraphx", "--cpu", "--mlir-print-op-generic")
-    assert b"/MatMul" in emitted(model, "migraphx", "--cpu", "-g")
+    assert b'loc("/MatMul")' in emitted(model, "migraphx", "--cpu", "-g")
 
 
 def test_fast_math_can_be_disabled():

@@ -25,10 +25,10 @@ def network():
 @pytest.fixture
 def plant(monkeypatch):
     """Makes the compiler spoil the constants of one node's kernel. `spoil` gets them as bytes, the largest first."""
-    honest = compiler.compile_module
+    honest = compiler.assemble
 
     def planting(node, spoil):
-        def compile_module(*arguments):
+        def assemble(*arguments):
             executable = honest(*arguments)
             constants = [constant.copy() for constant in executable.constants]
             for launch in executable.launches:
@@ -37,7 +37,7 @@ def plant(monkeypatch):
                     spoil(*sorted(own, key=len, reverse=True))
             return replace(executable, constants=tuple(constants))
 
-        monkeypatch.setattr(compiler, "compile_module", compile_module)
+        monkeypatch.setattr(compiler, "assemble", assemble)
 
     return planting
 

@@ -26,7 +26,7 @@ def grouped_launches(executable: Executable, detailed: bool) -> list[list[int]]:
 
 def print_counters(target: AmdGpu, executable: Executable, usages: Sequence[Usage], detailed: bool) -> None:
     """A row for each kernel, with the counts of its first launch; or for each launch, if `detailed`."""
-    launches, rows = executable.launches, [["launch" if detailed else "launches", *_HEADINGS, "kernel", "symbol"]]
+    launches, rows = executable.launches, [["launch" if detailed else "launches", *_HEADINGS, "number", "kernel"]]
     for first, *others in grouped_launches(executable, detailed):
         count, kernel = first + 1 if detailed else 1 + len(others), executable.kernel_numbers[first]
         cells = count, *_counts(target, launches[first], usages[first]), kernel, launches[first].kernel.symbol

@@ -192,13 +192,17 @@ def read_text(text: str, filename: str) -> StageContents:
         stage, functions, graphs = attribute(module, STAGE), external_functions.functions(module), {}
         if (plans := plans_of(module)) and not stage:
             raise Diagnostic(module.operation, f"has a plan, and so needs the attribute {STAGE}")
+        side_file = side_file_of(module)
+        lacks_weights = not side_file and any(x.data is None for plan in plans for x in plan.constants)
+        if lacks_weights and stage == "migraphx" and len(functions) == 1:
+            plans = ()  # A lone function still runs, with its weights as inputs.
         if plans and stage == "migraphx":
             called = {name for plan in checked_plans(module) for name in plan.kernel_numbers}
             graphs = {name: raise_function(op) for name, op in symbols(module).items() if name in called}
         elif stage in (None, "migraphx") and len(functions) == 1:
             graphs = {"": external_functions.meaning(functions[0], ours=bool(stage))}
         target = external_functions.named_target(module)
-        return StageContents(stage, target, plans, side_file_of(module), len(functions), graphs)
+        return StageContents(stage, target, plans, side_file, len(functions), graphs)
 
 
 def split_text(text: str, filename: str, target: Machine, debug: bool) -> tuple[Plan, list[KernelText]]:

@@ -1,13 +1,15 @@
 // RUN: nibble-opt %s --target gfx950 --migraphx-to-launches | FileCheck %s
 // RUN: nibble compile %s --target gfx950 --emit tiled | FileCheck %s --check-prefixes=LIST,TILED
 
-// The list outlives the functions, and each kernel says how large its grid is.
-// LIST: nibble.functions = [
-// LIST-SAME:  launches = [{arguments = [{place = 0 : i64, space = "input"}, {place = 1 : i64, space = "input"},
-// LIST-SAME:    {place = 0 : i64, space = "output"}], symbol = "one"}], name = "one"
-// LIST-SAME:  {place = 0 : i64, space = "workspace"}], symbol = "two_launch0"}
-// LIST-SAME:  {place = 0 : i64, space = "workspace"}, {place = 0 : i64, space = "output"}], symbol = "two_launch1"}
-// LIST-SAME:  workspace = 256 : i64
+// Each function has a plan, which outlives it, and each kernel says how large its grid is.
+// LIST:      nibble.plan = [{
+// LIST-NEXT:   name = "one",
+// LIST:        {name = "output_0", type = "float", lens = [4, 2], strides = [5, 1], declared = {element = "f32",
+// LIST:        {kernel = "one", reads = ["arg0", "arg1"], writes = ["output_0"]}
+// LIST:        name = "two",
+// LIST:        arena = 256,
+// LIST:        {kernel = "two_launch0", reads = ["arg0"], writes = ["t0"]},
+// LIST-NEXT:   {kernel = "two_launch1", reads = ["t0"], writes = ["output_0"]}
 // TILED:      memref.global "private" constant @one.table0 : memref<6xi32, 1>
 // TILED:      gpu.func @one({{.*}}nibble.launch = {block = {{[0-9]+}} : i64, grid = 1 : i64
 

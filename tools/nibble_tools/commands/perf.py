@@ -96,10 +96,10 @@ def perf(arguments: Namespace) -> Status:
 def _print_kernels(executable: Executable, times: Sequence[float], detailed: bool) -> None:
     """A row for each kernel, the slowest first; or for each launch, if `detailed`."""
     groups = [(sum(times[i] for i in group), group) for group in grouped_launches(executable, detailed)]
-    rows = [("ms", "share", "launch" if detailed else "launches", "kernel", "symbol", "last node")]
+    rows = [("ms", "share", "launch" if detailed else "launches", "kernel", "number", "last node")]
     for seconds, group in groups if detailed else sorted(groups, key=itemgetter(0), reverse=True):
         first, share = executable.launches[group[0]], f"{seconds / (sum(times) or 1):.1%}"
-        numbers = str(group[0] + 1 if detailed else len(group)), str(executable.kernel_numbers[group[0]])
+        count, number = group[0] + 1 if detailed else len(group), executable.kernel_numbers[group[0]]
         node = quote(first.origins[-1]) if first.origins else ""
-        rows.append((f"{seconds * 1e3:.4f}", share, *numbers, first.kernel.symbol, node))
+        rows.append((f"{seconds * 1e3:.4f}", share, str(count), first.kernel.symbol, str(number), node))
     output.table(rows)
