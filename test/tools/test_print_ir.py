@@ -49,8 +49,9 @@ def test_timing_lists_passes_inside_those_that_run_them(model):
 
 def test_each_dumped_stage_is_what_emit_prints(model):
     succeed("compile", model, GFX950, "--dump-stages=new/stages")
-    files = sorted(Path("new/stages").glob("*"))
-    assert files.pop(1).name == "0-program.mxt.data" and files.pop(2).name == "1-fused.mxt.data"
+    sides = sorted(Path("new/stages").glob("*.data"))
+    files = sorted({*Path("new/stages").iterdir()} - {*sides})
+    assert [side.stem for side in sides] == [file.name for file in files[:6]]
     for file, stage in zip(files, stages.between("program", "binary"), strict=True):
         succeed("compile", model, GFX950, "--emit", stage, "-o", file.name)
         assert file.read_bytes() == Path(file.name).read_bytes()
@@ -62,7 +63,8 @@ def test_a_dump_replaces_an_earlier_one_but_not_its_own_input_or_other_files(mod
     assert "would overwrite" in refusal("compile", "3-kernel.mlir", "--emit=asm", "--dump-stages=.")
     Path("3-kernel.mlir").rename("edited.mlir")
     succeed("compile", "edited.mlir", "--emit=kernel", "--dump-stages=.")
-    assert sorted(map(str, Path().iterdir())) == ["3-kernel.mlir", "edited.mlir", "m.onnx"]
+    assert sorted(map(str, Path().iterdir())) == ["3-kernel.mlir", "3-kernel.mlir.data", "edited.mlir", "m.onnx"]
+    succeed("verify", "edited.mlir")
     assert "cannot write the stages" in refusal("compile", model, "--dump-stages", model)
 
 

@@ -78,12 +78,12 @@ class StageText:
             raise Error(f"{self._ask('locate', (attribute, *path))}: {error}") from None
 
     @cached_property
-    def _side_file(self) -> MappedSideFile | None:
+    def side_file(self) -> MappedSideFile | None:
         with self._locating("nibble.data"):
             return MappedSideFile(stated, self.folder) if (stated := self.contents.side_file) else None
 
     def _with_weights(self, plan: Plan) -> Plan:
-        side_file = self._side_file
+        side_file = self.side_file
         with self._locating("nibble.plan"):
             return with_weights(plan, side_file)
 
@@ -101,7 +101,7 @@ class StageText:
     @cached_property
     def reference(self) -> Module | None:
         """What the text should compute: the graph in its side file, or else its own, if it has either."""
-        if side_file := self._side_file:
+        if side_file := self.side_file:
             with self._locating("nibble.data"):
                 return side_file.reference()
         return self.graph if self.has_graph else None
@@ -109,7 +109,7 @@ class StageText:
     def side_data(self, target: Target, fast_math: bool) -> SideData | None:
         """The contents of the side file of a later stage. For a function from outside, that is its fused graph."""
         if self.contents.plans:
-            return self._side_file.contents() if self._side_file else None
+            return self.side_file.contents() if self.side_file else None
         if self.contents.stage or not self.contents.graphs:
             return None
         with tracing.recording(None):  # The worker shows the same passes.

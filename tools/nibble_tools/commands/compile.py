@@ -120,6 +120,8 @@ def _stage(
     if (document.stage, stage) == ("fused", "program"):
         raise Error("the file is at stage fused, which comes after program")
     if isinstance(source, Mlir) and stage not in text.GRAPH_STAGES:
+        if folder:
+            _ = source.text.side_file  # It may be among the files that go, so it is mapped first.
         _prepare(folder, arguments)
         return stages.resume(source.text, target, stage, options, arguments.generic, folder, path)
     module, target = source.graph(), target or choose_target(arguments, document)
