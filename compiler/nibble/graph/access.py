@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
 from nibble.graph import ops
@@ -124,10 +125,12 @@ class Rows:
         """Whether a row's columns are neighbours in the result, and a whole number of blocks."""
         return self.columns % block == 0 and prod(self.lens[min(self.axes) :]) == self.columns
 
+    @lru_cache(maxsize=1 << 12)  # noqa: B019 - Equal layers ask the same, and a `Rows` is small.
     def result_point(self, row: Index, column: Index) -> Point:
         point = spread(unravel(row, self.row_lens), column, self.axes, self.lens)
         return unravel(ravel(point, self.lens), self.result_lens)
 
+    @lru_cache(maxsize=1 << 12)  # noqa: B019
     def is_own(self, position: Index) -> bool:
         """Whether `position`, in terms of the result's point, is the number of that point's row."""
         row = ravel(variables("row", self.row_lens), self.row_lens)

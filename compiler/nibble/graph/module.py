@@ -39,6 +39,8 @@ def with_inputs(value: Value, inputs: Iterable[Value]) -> Value:
     inputs = tuple(inputs)
     if inputs == value.inputs:
         return value
+    if [x.shape for x in inputs] == [x.shape for x in value.inputs]:  # The shape rule would give the same again.
+        return Value(value.op, inputs, value.shape, value.origin)
     with originating(value.origin):
         return value.op(*inputs)
 

@@ -1,6 +1,7 @@
 """How the results of one kernel lie in its iteration space. Fusion and lowering both decide by these functions."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from nibble.graph import ops
 from nibble.graph.access import Rows, reads
@@ -72,6 +73,7 @@ def own_point(value: Value, rows: Rows, row: Index, column: Index) -> Point:
     return reshaped(rows.result_point(row, column), rows.result_lens, value.lens)
 
 
+@lru_cache(maxsize=1 << 12)
 def reshaped(point: Point, lens: tuple[int, ...], new_lens: tuple[int, ...]) -> Point:
     """The point with the same row-major position under other lengths."""
     return point if lens == new_lens else unravel(ravel(point, lens), new_lens)

@@ -45,14 +45,13 @@ class Group:
 
     results: list[Value]
     members: set[Value] = field(default_factory=set)
+    operators: int = 0
+    """How many of the members are not free."""
     rows: Rows | None = None
     obstacles: dict[Value, Obstacle] = field(default_factory=dict)
     """For each argument that another group computes, why this one does not."""
     inputs: list["Group"] = field(default_factory=list)
-
-    @property
-    def operators(self) -> int:
-        return sum(not is_free(value) for value in self.members)
+    """The groups whose results it reads, once all are final."""
 
     def holds(self, *kinds: type[Op]) -> bool:
         return any(isinstance(value.op, kinds) for value in self.members)
@@ -211,12 +210,10 @@ class Grouping:
         return None if mxfp4_half(result) and not rows.are_blocks(ops.MX_BLOCK) else rows
 
     def _add(self, value: Value, group: Group, accesses: set[Access]) -> None:
-        if (
-            not group.rows
-            and not is_free(value)
-            and (isinstance(value.op, ops.Reduce) or _is_repeated(value, accesses))
-        ):
-            group.rows = self._shared_rows(value, group, accesses)
+        if not is_free(value):
+            group.operators += 1
+            if not group.rows and (isinstance(value.op, ops.Reduce) or _is_repeated(value, accesses)):
+                group.rows = self._shared_rows(value, group, accesses)
         group.members.add(value)
         one_to_one = isinstance(value.op, ops.Elementwise | ops.Bijection)
         for access in accesses:

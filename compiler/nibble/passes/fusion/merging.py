@@ -52,7 +52,7 @@ class _Merger:
             for result in producer.results:
                 self.readers[result].discard(consumer)
                 del self.owners[result]
-            consumer.results, consumer.members = merged.results, merged.members
+            consumer.results, consumer.members, consumer.operators = merged.results, merged.members, merged.operators
             consumer.obstacles |= producer.obstacles
             self.owners |= dict.fromkeys(consumer.results, consumer)
 
@@ -64,7 +64,9 @@ class _Merger:
             for x in producer.results
             if x in self.outputs or self.readers[x] - {consumer} or (mxfp4_half(x) and mxfp4_half(x) not in reshaped)
         ]
-        return Group([*kept, *consumer.results], producer.members | consumer.members)
+        return Group(
+            [*kept, *consumer.results], producer.members | consumer.members, producer.operators + consumer.operators
+        )
 
     def _is_between(self, producer: Group, consumer: Group) -> bool:
         """Whether a third group needs `producer` and is needed by `consumer`. Only a visited one can be."""

@@ -23,12 +23,13 @@ def fuse(module: Module) -> Module:
         outputs[value if value.inputs and value not in outputs else ops.Contiguous()(value)] = None
     module = module.returning(outputs)
     owners = merge(Grouping(module), outputs)
-    for group in set(owners.values()):
-        group.inputs = [owners[x] for x in group.arguments if x in owners]
+    arguments_of = {group: group.arguments for group in set(owners.values())}
+    for group, arguments in arguments_of.items():
+        group.inputs = [owners[x] for x in arguments if x in owners]
     calls: dict[Value, Value] = {}
     names: Counter[str] = Counter()
     for group in in_order(owners[value] for value in module.outputs):
-        body, arguments = group.outline()[0], group.arguments
+        body, arguments = group.outline()[0], arguments_of[group]
         name = kernel_name(body)
         symbol = f"{name}_{names[name]}" if names[name] else name
         names[name] += 1
