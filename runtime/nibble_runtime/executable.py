@@ -10,7 +10,7 @@ ALIGNMENT = 256
 """The buffers that Nibble places start on a multiple of this many bytes."""
 
 LEAST_ALIGNMENT = 16
-"""What kernels count on, of any buffer."""
+"""The alignment that kernels count on, of any buffer."""
 
 
 class Platform(StrEnum):
@@ -51,7 +51,7 @@ class Kernel:
     shared: int
     """Bytes of shared memory to ask for at launch."""
     maps: tuple[TensorMap, ...] = ()
-    """If there are any, the kernel takes one more argument: these, encoded, one after another."""
+    """TMA's tensor maps. If there are any, the kernel takes one more argument: these, encoded, one after another."""
     maps_by_value: bool = False
     """Whether that argument is the maps' bytes. Otherwise it is a pointer to them in the device's memory."""
 
@@ -120,7 +120,7 @@ class Executable:
     platform: Platform
     chip: str
     features: tuple[str, ...]
-    """What the code needs of the host's processor."""
+    """The features that the code needs of the host's processor."""
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     constants: tuple[Array, ...]

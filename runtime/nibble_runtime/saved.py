@@ -22,7 +22,7 @@ __all__ = ["MAGIC", "VERSION", "SavedGraph", "SavedProgram", "dumps", "load", "l
 
 FORMAT = "nibble-program"
 VERSION = 2
-"""The newest that is read. A file has the oldest version that describes it, so that older runtimes load it too."""
+"""The newest version that is read. A file has the oldest that describes it, so that older runtimes load it too."""
 
 MANIFEST = "manifest.json"
 
@@ -40,7 +40,7 @@ class SavedProgram:
     executables: tuple[Executable, ...] = ()
     graph: SavedGraph | None = None
     offload_copy: bool = True
-    """As it was given to `program.compile`."""
+    """The option as it was given to `program.compile`."""
 
 
 def save(program: SavedProgram, path: Path) -> None:

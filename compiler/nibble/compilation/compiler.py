@@ -15,7 +15,7 @@ from nibble.compilation.assembly import assemble
 from nibble.compilation.reproducers import COMPILE, Reproducer
 from nibble.graph import Module
 from nibble.passes import tracing
-from nibble.plan.fusing import FusedGraph, fused_stage
+from nibble.plan.fusing import FusedGraph, fused_stage, listing_of
 from nibble.plan.kernels import CompiledKernel, KernelSource, KernelText
 from nibble.plan.planner import PlannedGraph, plan_graph
 from nibble.targets import Machine, Target
@@ -143,9 +143,8 @@ def compile_kernel(source: KernelSource | KernelText, target: Machine) -> Compil
 
 
 def reproducer(module: Module, target: Target, fast_math: bool = True) -> Reproducer:
-    stage, named = ("fused", module.target) if isinstance(module, FusedGraph) else ("program", str(target))
-    text.write(text.Listing(module, stage, named), stream := BytesIO())
-    return Reproducer(COMPILE[fast_math], stream.getvalue().decode(), None if named == str(target) else str(target))
+    text.write(listing_of(module, target), stream := BytesIO())
+    return Reproducer(COMPILE[fast_math], stream.getvalue().decode())
 
 
 def with_progress(results: Iterator[Item], count: int) -> Iterable[Item]:

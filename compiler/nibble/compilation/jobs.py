@@ -1,4 +1,4 @@
-"""What a worker process is asked to do. Arguments and results are plain data."""
+"""The jobs of a worker process. Arguments and results are plain data."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext

@@ -19,17 +19,17 @@ class Reproducer:
     pipeline: str
     text: str
     target: str | None = None
-    """For a text that names none, or another."""
+    """The target, if the text names none or another."""
 
     @staticmethod
     def read(content: str, filename: str) -> "Reproducer":
-        """Its text keeps the comments, so that line numbers hold."""
+        """Reads a reproducer. Its text keeps the comments, so that line numbers hold."""
         if not (found := re.search(f"^(?:// nibble-opt .* --target (.+)\n)?{_PIPELINE}(.*)", content, re.MULTILINE)):
             raise Error(f"{filename} is not a reproducer: no line starts with {_PIPELINE!r}")
         return Reproducer(found[2].strip(), content, found[1] and found[1].strip())
 
     def save(self) -> Path | None:
-        """In the folder for temporary files. None if it cannot be written, which must not hide the fault."""
+        """Writes it to a temporary file. None if that fails, which must not hide the fault."""
         command = f"// nibble-opt --run-reproducer{f' --target {self.target}' if self.target else ''}"
         content = f"{command}\n{_PIPELINE}{' '.join(self.pipeline.split())}\n{self.text}"
         suffix = ".mxt" if text.is_graph_text(self.text) else ".mlir"

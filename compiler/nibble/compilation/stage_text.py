@@ -28,7 +28,7 @@ class StageContents:
     """What a worker finds in the text."""
 
     stage: str | None
-    """None for functions from outside."""
+    """The stage that it names; None for functions from outside."""
     target: str | None
     plans: tuple[Plan, ...]
     side_file: SideFile | None
@@ -59,7 +59,7 @@ class StageText:
 
     @property
     def plan(self) -> Plan | None:
-        """None for a function that is yet to be cut into launches. Raises `Error` if the text is no one program."""
+        """The plan, or None for a function not yet cut into launches. Raises `Error` unless it is one program."""
         plans, stage = self.contents.plans, self.contents.stage
         if not plans and not self.has_graph:
             reason = "has no program to run: it lacks the attribute nibble.plan"
@@ -89,7 +89,7 @@ class StageText:
 
     @cached_property
     def graph(self) -> Module:
-        """What the text computes as it stands."""
+        """The graph that the text computes as it stands."""
         if (plan := self.plan) is None:
             [function] = self.contents.graphs.values()
             return function

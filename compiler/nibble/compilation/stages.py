@@ -49,7 +49,7 @@ class Emission:
     side_file: SideFile | None = None
     """The side file that the result is to name."""
     dumped_side_files: Mapping[str, SideFile] = field(default_factory=dict)
-    """Those of the stages in `folder`."""
+    """The side files of the stages in `folder`."""
 
     @staticmethod
     def of(stage: str, options: Options, generic: bool, folder: Path | None) -> "Emission":
@@ -73,7 +73,7 @@ def file_name(stage: str, platform: Platform | None = None) -> str:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """What `emit` or `resume` may have written there, for any target."""
+    """The files that `emit` or `resume` may have written there, for any target."""
     names = {file_name(stage, platform) for stage in _ORDER for platform in Platform}
     names |= {f"{file_name(stage)}.data" for stage in (*graph_text.GRAPH_STAGES, *_MLIR_STAGES)}
     return [folder / name for name in sorted(names) if (folder / name).is_file()]
@@ -174,5 +174,5 @@ def resume(
 
 
 def unknown_passes(names: set[str]) -> list[str]:
-    """Those of `names` that are no pass on MLIR, of ours or of its own."""
+    """The `names` that are no pass on MLIR, of ours or of its own."""
     return workers.run("unknown_passes", sorted(names), reproducer=lambda: Reproducer(",".join(sorted(names)), ""))

@@ -16,7 +16,7 @@ LARGEST = 1 << 26
 """The most bytes that a tuning file may have."""
 
 Winners = dict[str, str]
-"""From a problem's key to its `perf_config`."""
+"""The fastest `perf_config` of each problem, by the problem's key."""
 
 
 def default_path() -> Path:

@@ -77,7 +77,7 @@ def _close_idle() -> None:
 
 
 def run(job: str, *arguments: object, reproducer: Callable[[], Reproducer]) -> Any:
-    """Raises the job's `Error`, and for any other failure an `InternalError` that names a reproducer.
+    """Runs a job in a worker. Raises its `Error`, or for any other failure an `InternalError` with a reproducer.
 
     That holds the pass that failed and its input. `reproducer` serves for a fault that is in no pass.
     """

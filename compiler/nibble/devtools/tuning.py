@@ -40,7 +40,7 @@ class Candidates:
     launches: list[GraphLaunch]
     problem: str
     compiled: dict[str, CompiledKernel]
-    """The default comes first."""
+    """The kernel of each `perf_config`, the default first."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class TuningResult:
 
 
 def compile_candidates(module: Module, target: Target, options: Options = DEFAULTS) -> list[Candidates]:
-    """Afterwards the kernel cache holds all that tuning needs, and all that the tuned program will."""
+    """Compiles every candidate. The kernel cache then holds all that tuning and the tuned program need."""
     if not isinstance(target, Machine):
         raise Error(f"the target {target} has no kernels to tune")
     planned = plan_graph(module, fused_stage(module, target, options.fast_math), target)
@@ -79,7 +79,7 @@ def compile_candidates(module: Module, target: Target, options: Options = DEFAUL
 
 
 def tune(module: Module, target: Target, path: Path, options: Options = DEFAULTS) -> Iterator[TuningResult]:
-    """Each winner is in the file at `path` by the time it is given, so that an interruption loses little."""
+    """Tunes each problem. A winner is in the file `path` before it is yielded, so an interruption loses little."""
     if isinstance(target, Gpu):
         _require_gpu(target)
     tuning_file.read(path, target)  # A damaged file is refused before the work, and not after.
@@ -104,7 +104,7 @@ def _require_gpu(target: Gpu) -> None:
 
 
 def _total_seconds(kernels: Sequence[Candidates], target: Machine) -> dict[str, float]:
-    """Kernels that differ only in their epilogue share a problem, and so a winner."""
+    """Each candidate's time over `kernels`, which differ only in their epilogues and so share a winner."""
     timed = [(len(kernel.launches), _seconds(kernel, target)) for kernel in kernels]
     common = [name for name in kernels[0].compiled if all(name in seconds for _, seconds in timed)]
     return {name: sum(launches * seconds[name] for launches, seconds in timed) for name in common}

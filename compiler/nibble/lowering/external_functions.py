@@ -11,7 +11,7 @@ from nibble.graph.access import under_views
 from nibble.graph.mx import is_fp4
 from nibble.lowering.kernel.perf_configs import perf_config_of, set_perf_config
 from nibble.lowering.module_attributes import STAGE, TARGET, attribute, set_attribute, target_of
-from nibble.lowering.plan_attribute import has_plan, set_plans
+from nibble.lowering.plan_attribute import FUNCTIONS, PLAN, set_plans
 from nibble.lowering.translate.from_mlir import raise_function
 from nibble.lowering.translate.function_attributes import chip_of, is_kernel
 from nibble.lowering.translate.to_mlir import add_function
@@ -48,7 +48,7 @@ def _cast_scales(value: Value) -> Value | None:
 
 
 def meaning(function: FuncOp, ours: bool) -> calling_convention.MlirFunction:
-    """In a kernel of rocMLIR's, the f32 scales of an fp4 product are cast to E8M0. Our own kernels spell that out."""
+    """The function's graph. In rocMLIR's kernels an fp4 product's f32 scales are cast to E8M0; ours spell it out."""
     graph = raise_function(function)
     graph = graph.returning(graph.inline(*map(_plainly_repeated, graph.parameters)))
     if is_kernel(function) and not ours:
@@ -62,8 +62,11 @@ def migraphx_to_launches(module: ir.Module, fast_math: bool = True) -> None:
     """The pass that leaves a function for each launch, and gives the module the plan that calls them."""
     if (stage := attribute(module, STAGE)) not in (None, "migraphx"):
         raise Diagnostic(module.operation, f"is at the stage {stage}, and cannot go back to migraphx")
-    if has_plan(module):
+    attributes = module.operation.attributes
+    if PLAN in attributes or (FUNCTIONS in attributes and not needs_launches(module)):
         return
+    if FUNCTIONS in attributes:
+        del attributes[FUNCTIONS]
     if not (written := functions(module)):
         raise Diagnostic(module.operation, "holds no function")
     target = target_of(module)
@@ -101,7 +104,7 @@ def _declared(port: Port, type: ir.Type) -> Port:
 
 def needs_launches(module: ir.Module) -> bool:
     """Whether the module's functions are not yet kernels: they are from outside, or end in the old `pack_mxfp4`."""
-    if (stage := attribute(module, STAGE)) != "migraphx" or has_plan(module):
+    if (stage := attribute(module, STAGE)) != "migraphx" or PLAN in module.operation.attributes:
         return not stage
     blocks = (block for function in functions(module) for block in function.body.blocks)
     return any(op.operation.name == "migraphx.pack_mxfp4" for block in blocks for op in block)

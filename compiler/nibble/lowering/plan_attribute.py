@@ -41,11 +41,6 @@ KEYS = {
 PLAN_KEYS = ("name", "inputs", "outputs", "constants", "arena", "temporaries", "steps")
 
 
-def has_plan(module: ir.Module) -> bool:
-    """Whether the module says how its kernels are launched, in either spelling."""
-    return PLAN in module.operation.attributes or FUNCTIONS in module.operation.attributes
-
-
 def set_plans(module: ir.Module, plans: Sequence[Plan]) -> None:
     described = list(map(_describe, plans))
     module.operation.attributes[PLAN] = _attribute(described[0] if len(plans) == 1 else described)

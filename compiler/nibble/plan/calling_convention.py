@@ -32,7 +32,7 @@ MOST_READS = 512
 """Reads at distinct indices that one element of a kernel's result may need. The kernel's code grows with them."""
 
 _ADD_LAUNCHES = (layout_convolution, split_k, widen_weights)
-"""These passes gain speed by storing more on the way."""
+"""The passes that gain speed by adding launches, which a function leaves out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class MlirFunction(Module):
 
 
 class NamedSource(KernelSource):
-    """A caller finds this kernel by its name, so the cache may not hand over an equal one of another name."""
+    """A kernel that its caller finds by name, so the cache may not hand over an equal one of another name."""
 
     @cached_property
     def structure(self) -> str:
@@ -79,7 +79,7 @@ def symbol_for(name: str, target: Target) -> str:
 
 
 def _laid_out_like(value: Value, declared: Value) -> Value:
-    """The passes keep the values of a result, but not its strides. An axis of stride 0 is stored once."""
+    """Gives a result its declared strides, which the passes do not keep. An axis of stride 0 is stored once."""
     if declared.shape.is_standard and value.shape.is_standard:
         return value
     return stored(value, declared.shape.strides)

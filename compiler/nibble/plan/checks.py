@@ -29,7 +29,7 @@ def within(*path: str | int, subject: str = "") -> Iterator[None]:
 
 
 def check_plan(plan: Plan) -> None:
-    """Raises `PlanError`. A temporary that has no offset yet overlaps nothing."""
+    """Raises `PlanError` at the plan's first mistake. A temporary that has no offset yet overlaps nothing."""
     names: set[str] = set()
     for key in BUFFER_LISTS:
         for position, buffer in enumerate(getattr(plan, key)):

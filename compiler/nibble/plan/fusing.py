@@ -42,6 +42,12 @@ def graph_of_listing(listing: Listing) -> Module:
     )
 
 
+def listing_of(module: Module, target: Target) -> Listing:
+    """A listing that compiles for `target` as `module` does."""
+    stands = isinstance(module, FusedGraph) and is_named(target, module.target)
+    return Listing(module, "fused" if stands else "program", str(target))
+
+
 def graph_of_plan(plan: Plan, kernels: Mapping[str, Module], target: str | None) -> FusedGraph:
     """The graph that `plan` computes, given the graph of each kernel and the data of each constant."""
     values = {x.name: parameter(x.label, x.shape) for x in plan.inputs}
@@ -84,7 +90,7 @@ def is_named(target: Target, name: str | None) -> bool:
 
 
 def _can_stand(graph: FusedGraph, target: Target) -> bool:
-    """No kernel can store a `pack_mxfp4`, which the passes expand."""
+    """Whether the kernels can be kept. None can store a `pack_mxfp4`, which the passes expand."""
     kernels = {value.op.module for value in graph.values if isinstance(value.op, ops.KernelCall)}
     has_composite = any(isinstance(value.op, ops.PackMxfp4) for kernel in kernels for value in kernel.values)
     return bool(kernels) and not has_composite and is_named(target, graph.target)

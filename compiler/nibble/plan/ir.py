@@ -41,7 +41,7 @@ class Port(PlanBuffer):
     """An input or an output, whose memory the caller supplies."""
 
     label: str
-    """What the caller calls it. That is its name, unless another buffer has taken the name."""
+    """The caller's name for it. That is `name`, unless another buffer has taken the name."""
     index_limit: int | None = None
     """For an input that indexes a table, the table's length."""
     declared: DeclaredType | None = None
@@ -52,7 +52,7 @@ class Constant(PlanBuffer):
     """A tensor that is known at compile time. A kernel gets its `data` rearranged by `packing`."""
 
     data: Array | None
-    """None while the data is left in a side file."""
+    """The elements; None while they are left in a side file."""
     offset: int | None = None
     """Where in the side file the data starts."""
     packing: Packing | None = None
@@ -67,7 +67,7 @@ class Temporary(PlanBuffer):
     """A value between launches, which lies `offset` bytes into the arena."""
 
     offset: int | None = None
-    """None until the arena is planned."""
+    """The offset in bytes; None until the arena is planned."""
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class KernelText:
 
     name: str
     text: str
-    """It carries the locations in the user's file, for errors."""
+    """The module, with its locations in the user's file, for errors."""
     structure: str
     """Everything that the code depends on."""
     debug: bool = False
@@ -74,11 +74,11 @@ def _plain(attribute: object) -> object:
 
 @dataclass(frozen=True)
 class Choices:
-    """What there is to tune in a kernel."""
+    """A kernel's tuning problem, and the tiles that it offers."""
 
     problem: str
     perf_configs: tuple[str, ...]
-    """The default comes first."""
+    """Every `perf_config`, the default first."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class PlannedGraph:
     launches: list[GraphLaunch]
     plan: Plan
     kernels: dict[str, KernelSource]
-    """By their names in the plan. Equal layers share a kernel, which has the name of the first."""
+    """The kernels, by their names in the plan. Equal layers share a kernel, which has the name of the first."""
 
 
 def plan_graph(module: Module, fused: Module, target: Machine, debug: bool = False) -> PlannedGraph:
@@ -72,7 +72,7 @@ class _Buffers:
         return name
 
     def read(self, value: Value) -> str:
-        """What no launch has written is a literal, or else has no elements."""
+        """The buffer of an operand. One that no launch has written is a literal, or else has no elements."""
         if value not in self.names:
             data = value.op.data if isinstance(value.op, ops.Literal) else np.empty(value.lens, value.type.dtype)
             self.constants.append(Constant(self._name(value, f"c{len(self.constants)}"), value.shape, data))
@@ -85,7 +85,7 @@ class _Buffers:
 
 
 def _check_sizes(launches: Sequence[GraphLaunch], target: Machine) -> None:
-    """A kernel counts elements, not bytes, in a signed integer; so a tensor of f32 may reach 8 GiB on a GPU."""
+    """Refuses tensors past the index type. It counts elements, so one of f32 may reach 8 GiB on a GPU."""
     most = (1 << target.index_bits - 1) - 1
     for launch in launches:
         for value in (*launch.inputs, *launch.results):

@@ -29,7 +29,7 @@ class Bound:
 
 
 def bound(target: AmdGpu, launch: Launch, usage: Usage) -> Bound:
-    """Memory is taken to move each byte once, whatever the caches hold; and a SIMD without a wave to do nothing."""
+    """A launch's least time. Each byte moves once, whatever the caches hold, and a SIMD without a wave is idle."""
     counters, simds = usage.counters, min(usage.counters.waves, target.compute_units * target.simd.count)
     read = min(counters.bytes_read["global"], sum(buffer.size for buffer in set(launch.reads)))
     moved = read + sum(buffer.size for buffer in launch.writes)
@@ -75,7 +75,7 @@ class Roof:
 
 @dataclass(frozen=True)
 class RooflinePoint:
-    """Where a kernel stands under its roof."""
+    """A kernel's point on the roofline chart."""
 
     roof: Roof
     operations: int
@@ -105,7 +105,7 @@ def roof(target: Machine, operands: Sequence[ElementType] = ()) -> Roof:
 
 
 def place(target: Machine, kernel: Module, operands: Sequence[ElementType], grid: int, block: int) -> RooflinePoint:
-    """`operands` are the types that its matrix instructions take. Beside a product, no other operator is counted."""
+    """Places a kernel whose matrix instructions take `operands`. Beside a product, no other operator is counted."""
     needed, busy = _needed_elements(kernel), 1.0
     products = [_product_operations(value) for value in kernel.values if isinstance(value.op, ops.Product)]
     elementwise = [needed[value] for value in kernel.values if isinstance(value.op, ops.Elementwise)]

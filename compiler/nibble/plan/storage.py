@@ -21,7 +21,7 @@ class Storage:
 
     @staticmethod
     def of(lens: Sequence[int], strides: Sequence[int]) -> Storage | None:
-        """None if the strides overlap or interleave."""
+        """The storage that has these strides. None if they overlap or interleave."""
         axes = range(len(lens))
         if 0 in lens:
             return Storage(tuple(lens), tuple(lens), tuple(axes))
@@ -55,7 +55,7 @@ class Storage:
 
 
 def held(x: Value, strides: tuple[int, ...]) -> Value:
-    """What of `x` lies in memory that has these strides: on an axis of stride 0, only the first element."""
+    """The part of `x` that lies in memory that has these strides: on an axis of stride 0, only the first element."""
     for axis, stride in enumerate(strides):
         x = x if stride else x.slice(axis, 0, min(x.lens[axis], 1))
     return x

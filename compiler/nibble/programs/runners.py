@@ -84,7 +84,7 @@ class Specializing:
 
     @cached_property
     def _halves(self) -> "tuple[Reference | Native, Specializing] | None":
-        """What comes before the data that decides a shape is compiled only once."""
+        """The parts before and after the data that decides a shape. The first is compiled only once."""
         if not (halves := self.source.model.halves()):
             return None
         head, tail = halves
@@ -132,7 +132,7 @@ def compile_graph(
 def compile_source(
     source: Source, target: Target, fast_math: bool, debug: bool = False, executor: Executor | None = None
 ) -> Runner:
-    """What is compiled later, during a run, does without the `executor`, which may be shut down by then."""
+    """Compiles any source. Compiling that waits for a run does without `executor`, which may be shut down."""
     if isinstance(source, Precompiled):
         return load_executables(selection.for_target(source.executables, str(target)), target.device)
     if isinstance(source, Dynamic):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Replayable(Protocol):
-    """What builds its graph anew for the values of some inputs. An ONNX `Model` is one."""
+    """A model that builds its graph anew for the values of some inputs. An ONNX `Model` is one."""
 
     inputs: dict[str, Shape]
     deciding: frozenset[str]
@@ -139,7 +139,7 @@ class Precompiled(Source):
     executables: tuple[Executable, ...]
     lens: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     offload_copy: bool = True
-    """As it was given to `program.compile` before the program was saved."""
+    """The option as it was given to `program.compile` before the program was saved."""
     device: int | None = None
     """The number of the GPU to run on, if the user named one."""
 

@@ -17,7 +17,7 @@ _PLAIN_NAME = re.compile(r"\w+(?:(?:[./-]|::?)\w+)*|(?:/[\w.-]+)+", re.ASCII)
 
 
 class TextError(Error):
-    """Its message starts with the file, the line and the column."""
+    """An error whose message starts with the file, the line and the column."""
 
 
 def string(text: str) -> str:

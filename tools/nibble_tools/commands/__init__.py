@@ -4,4 +4,4 @@ from argparse import ArgumentParser
 from collections.abc import Callable
 
 AddCommand = Callable[[str, str], ArgumentParser]
-"""From a command's name and summary to its parser."""
+"""Makes a command's parser from its name and summary."""

@@ -48,7 +48,7 @@ def _add_options(parser: ArgumentParser) -> None:
 
 
 def _subject(arguments: Namespace) -> tuple[Target, Runner, dict[str, Array]]:
-    """What really runs, and its inputs."""
+    """The target, the runner that really runs, and its inputs."""
     document, inputs = load_with_inputs(arguments)
     target = choose_target(arguments, document)
     formats.write_copy(document, arguments)

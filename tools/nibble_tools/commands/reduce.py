@@ -13,6 +13,7 @@ from nibble.devtools.reducer.search import Reducer
 from nibble.devtools.reducer.symptoms import Check, Examiner, succeeds
 from nibble.devtools.verification.comparison import Tolerance
 from nibble.graph import Module
+from nibble.plan.fusing import listing_of
 from nibble.targets import Target
 from nibble_runtime.atomic import atomic_file
 from nibble_tools import output, tensors
@@ -99,7 +100,7 @@ def _words(command: str) -> list[str]:
 
 def _save(case: Case, target: Target, destination: Path) -> list[str]:
     """Gives the flags that feed the program the inputs that matter. The side files of a larger case go."""
-    text.write_file(listing := text.Listing(case.module, target=str(target)), destination)
+    text.write_file(listing := listing_of(case.module, target), destination)
     if not text.render(listing)[1].size:
         Path(f"{destination}.data").unlink(missing_ok=True)
     archive = Path(f"{destination}.npz")

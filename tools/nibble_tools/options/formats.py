@@ -20,7 +20,7 @@ _BY_SUFFIX = {".nib": "binary", ".mxr": "binary", ".json": "json", ".py": "py"}
 
 
 def add_format_options(parser: ArgumentParser, compiled: bool = True) -> None:
-    """`-g` is short for `--graphviz` unless the command has a use of its own for it."""
+    """Adds the formats. `-g` is short for `--graphviz` unless the command has a use of its own for it."""
     graphviz = ["--graphviz"] if parser.get_default("debug") is not None else ["-g", "--graphviz"]
     formats = [
         (["--text"], "its launches" if compiled else "graph text"),
@@ -37,7 +37,7 @@ def add_format_options(parser: ArgumentParser, compiled: bool = True) -> None:
 
 
 def add_copy_options(parser: ArgumentParser, *flags: str, compiled: bool = True) -> None:
-    """For a command that writes its program only if asked to."""
+    """Adds the options of a command that writes its program only if asked to."""
     add_format_options(parser, compiled)
     parser.add_argument(*flags, dest="copy", metavar="OUT", help=f"also save the {'compiled ' * compiled}program")
     parser.set_defaults(write=write_compiled if compiled else write_uncompiled)

@@ -50,7 +50,7 @@ def _rate(place: RooflinePoint) -> float:
 
 
 def chart_of(places: Sequence[RooflinePoint]) -> Chart | None:
-    """Of those that compute anything, if any do."""
+    """The chart of the kernels that compute anything, if any do."""
     if not (places := [place for place in places if place.operations]):
         return None
     roofs = list(dict.fromkeys(place.roof for place in places))

@@ -38,7 +38,7 @@ class _MlirLexer(RegexLexer):
 
 
 class _AssemblyLexer(RegexLexer):
-    """For AMD, PTX and CPUs alike. Pygments' lexer for AMD does not know recent chips."""
+    """Highlights the assembly of AMD, PTX and CPUs alike. Pygments' lexer for AMD does not know recent chips."""
 
     tokens: ClassVar = {
         "root": [

@@ -46,7 +46,7 @@ class KernelReport:
 
     @property
     def unit(self) -> str:
-        """What multiplies: `MX`, `matrix` or `vector`. Nothing if there is no product."""
+        """The unit that multiplies: `MX`, `matrix` or `vector`. Nothing if there is no product."""
         if not (product := self.found.product):
             return ""
         return "MX" if product.mx.mnemonics else "matrix" if product.matrix.mnemonics else "vector"
@@ -84,7 +84,7 @@ class LaunchReport:
 
     @cached_property
     def chief_nodes(self) -> tuple[str, ...]:
-        """Those of the product, or else of the last step that does more than load."""
+        """The nodes of the product, or else of the last step that does more than load."""
         named = [value for value in reversed(self._steps) if value.origin]
         chief = min(named, key=lambda value: (not isinstance(value.op, ops.Product), is_free(value)), default=None)
         return chief.nodes if chief else ()

@@ -10,7 +10,7 @@ from nibble.targets.description import AmdGpu
 
 
 def resources(found: Inspection, target: Machine) -> dict[str, str]:
-    """By their labels."""
+    """The kernel's resources, by their labels."""
     if isinstance(target, Cpu):
         return _host(found, target)
     assert isinstance(target, Gpu)

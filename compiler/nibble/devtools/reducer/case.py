@@ -49,7 +49,7 @@ class Case:
 
 
 def inlined(case: Case, kernels: Collection[Value]) -> Case:
-    """With its operators in place of each of these kernels."""
+    """The case with each of these kernels inlined."""
     return replace(case, module=rewrite(case.module, lambda x: inline_kernel(x) if x in kernels else None))
 
 
@@ -58,7 +58,7 @@ def without_outputs(case: Case, outputs: Collection[Value]) -> Case:
 
 
 def without_values(case: Case, values: Collection[Value]) -> Case:
-    """Those that are still read become inputs with the same contents. What only they read becomes an output."""
+    """Removes `values`. Those still read become inputs with the same contents; what only they read, outputs."""
     module, gone = case.module, set(values)
     kept = [value for value in case.operators if value not in gone]
     outputs = [value for value in kept if value in module.outputs or gone.issuperset(module.users[value])]
@@ -89,5 +89,5 @@ def bypassed(case: Case, values: Collection[Value], place: int) -> Case:
 
 
 def made_up(case: Case, names: Collection[str]) -> Case:
-    """With these inputs left to be made up, as `nibble verify` does it."""
+    """The case with these inputs left to be made up, as `nibble verify` does it."""
     return replace(case, given={name: array for name, array in (case.given or {}).items() if name not in names})

@@ -14,6 +14,7 @@ from nibble.devtools.reducer.case import Case
 from nibble.devtools.verification.comparison import Tolerance
 from nibble.devtools.verification.oracles import reference_outputs
 from nibble.devtools.verification.verifier import Verifier
+from nibble.plan.fusing import listing_of
 from nibble.programs.runners import compile_graph
 from nibble.targets import Target
 from nibble_runtime.errors import Error, InternalError
@@ -23,7 +24,7 @@ _PARTICULARS = re.compile(r'node ".*": |"[^"]*"|<.*>|\[.*?\]|\w*\d\w*')
 
 
 class Check(Enum):
-    """In the order in which they are tried. A kernel's check is the tighter one, and so misleads a search less."""
+    """The checks, in the order of trial. A kernel's is the tighter one, and so misleads a search less."""
 
     COMPILING = "compiling"
     KERNELS = "checking each kernel"
@@ -44,11 +45,11 @@ class Symptom:
 class Examiner:
     target: Target
     tolerance: Tolerance
-    """That of the program as it came, which must not tighten as narrow types go."""
+    """The tolerance of the program as it came, which must not tighten as narrow types go."""
     fast_math: bool = True
 
     def first_symptom(self, case: Case) -> Symptom | None:
-        """Raises the `Error` of a program that is refused."""
+        """The symptom of the first check that fails. Raises the `Error` of a program that is refused."""
         return next((symptom for check in Check for symptom in self._symptoms(case, check)), None)
 
     def shows(self, symptom: Symptom, case: Case) -> bool:
@@ -98,7 +99,7 @@ def _crash(check: Check, report: str) -> Symptom:
 def succeeds(command: Sequence[str], target: Target, case: Case) -> bool:
     """Whether `command`, given the name of a file that holds the program, ends with status 0."""
     with TemporaryDirectory(prefix="nibble-reduce-") as folder:
-        text.write_file(text.Listing(case.module, target=str(target)), path := Path(folder, "candidate.mxt"))
+        text.write_file(listing_of(case.module, target), path := Path(folder, "candidate.mxt"))
         try:
             return not subprocess.run([*command, path], stdin=subprocess.DEVNULL, capture_output=True).returncode
         except OSError as error:

@@ -34,9 +34,9 @@ class Ranges:
     """By the name of an input, the number that its elements stay below."""
 
     indices: dict[str, int]
-    """Of inputs that index a table: more would be an error."""
+    """The limits of inputs that index a table: more would be an error."""
     lengths: dict[str, int]
-    """Of inputs that are compared with a table of positions, as a cache's length is: more would change nothing."""
+    """The limits of inputs that are compared with positions, as a cache's length is: more would change nothing."""
 
     @staticmethod
     def of(module: Module) -> "Ranges":

@@ -25,7 +25,7 @@ TOLERANCES = {ElementType.F64: 1e-6, ElementType.F32: 1e-4, ElementType.F16: 2e-
 FP8_TOLERANCE = 0.25
 
 NUDGE = 0.1
-"""As a share of the tolerance."""
+"""How far a decision's operand is nudged, as a share of the tolerance."""
 
 _STEPS = (ops.PackFp4, ops.MxScale, ops.Floor, ops.Ceil, ops.Nearbyint, ops.Sign, ops.Mod, ops.Fmod)
 _COMPARISONS = (ops.Equal, ops.Greater, ops.Less, ops.ArgExtreme)
@@ -36,7 +36,7 @@ _EXACT = (*_STEPS, *_COMPARISONS, *_CONVERSIONS, *_SELECTIONS, *_MOVES, ops.Dequ
 
 
 def judge(kernel: Module, inputs: Sequence[Array], got: Array, want: Array) -> Verdict:
-    """`want` is the reference's output for `kernel` on `inputs`, and `got` is the target's."""
+    """Compares the target's result `got` with the reference's, `want`, for a kernel of one output."""
     type = kernel.outputs[0].type
     actual, right = numbers(got, type), numbers(want, type)
     if np.array_equal(got, want):
@@ -56,7 +56,7 @@ def judge(kernel: Module, inputs: Sequence[Array], got: Array, want: Array) -> V
 
 
 def tolerance_of(kernel: Module) -> float:
-    """Set by the narrowest type that the kernel computes in."""
+    """The relative tolerance, which is set by the narrowest type that the kernel computes in."""
     floats = [value for value in kernel.values if value.type.is_float]
     computed = [value.type for value in floats if value.type in TOLERANCES or _is_arithmetic(value)]
     return max((TOLERANCES.get(type, FP8_TOLERANCE) for type in computed), default=0.0)

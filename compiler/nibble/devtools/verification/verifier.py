@@ -69,7 +69,7 @@ class Verifier:
         return Native(compile_planned(self._planned, self.target, Options(self.fast_math)), self.target.device)
 
     def outputs(self, right: Sequence[Array], runner: Runner | None = None) -> Iterator[Finding]:
-        """The whole program, as compiled now or as `runner` holds it, against the outputs that are right."""
+        """Checks the whole program, as compiled now or as `runner` holds it, against the outputs that are right."""
         runner = runner or self._compiled
         found = runner.run({name: self.inputs[name] for name in self.module.named_parameters})
         if len(found) != len(right):
@@ -78,7 +78,7 @@ class Verifier:
             yield Finding(f"output {quote(name)}", compare(numbers(got, type), numbers(want, type), self.tolerance))
 
     def kernels(self) -> Iterator[Finding]:
-        """Each launch of the compiled program alone, so that rounding elsewhere neither hides a fault nor mimics one.
+        """Checks each launch of the program alone, so that rounding elsewhere neither hides a fault nor mimics one.
 
         It runs the program's own code on the program's own packed constants. Nothing is compiled a second time.
         """
@@ -108,15 +108,15 @@ class Verifier:
         return [number for number, _ in enumerate(self.written[0].steps, 1) if number not in matched]
 
     def instructions(self) -> Iterator[Finding]:
-        """Each instruction compiled alone."""
+        """Checks each instruction, compiled alone."""
         return self._each(self.module, self._run_compiled_alone)
 
     def reduce(self) -> Iterator[Finding]:
-        """The program cut off after each instruction, from the last to the first."""
+        """Checks the program cut off after each instruction, from the last to the first."""
         return map(self._prefix, reversed(self._steps()))
 
     def bisect(self) -> Iterator[Finding]:
-        """As `reduce`, but by halves. The last failure is the earliest one found."""
+        """Searches the prefixes by bisection. The last failure is the earliest one found."""
         steps = self._steps()
         low, high = 0, len(steps)
         while low < high:
