@@ -150,10 +150,10 @@ def test_attention_that_is_spelt_out_is_one_launch():
     np.testing.assert_allclose(found, attention(*inputs)[0], atol=4e-3)
 
 
-def test_several_results_take_several_launches_and_a_workspace():
+def test_attention_with_its_log_sum_exp_is_one_launch():
     text = function(f"{ATTENTION}; l: 2x3x1xf16 = log sum; lse: 2x3x1xf16/1x4x1 = add top l; return y lse")
     binary = compiled(text, "gfx942")
-    assert len(binary.launches) > 1 and binary.workspace > 0
+    assert (len(binary.launches), binary.workspace) == (1, 0)
     inputs, outputs = inputs_and_outputs(binary)
     for found, wanted in zip(outputs, attention(*inputs), strict=True):
         np.testing.assert_allclose(found, wanted, atol=8e-3)

@@ -18,7 +18,7 @@ from support.mlir_functions import function
 
 PRODUCT = "a: 96x32xf16; b: 32x64xf16; y: 96x64xf16 = dot a b; return y"
 NEGATION = "x: 8xf32; y: 8xf32 = neg x; return y"
-TWICE = f"{NEGATION} y"
+TWO_LAUNCHES = "x: 4x4xf32; p: 4x4xf32 = dot x x; y: 4x4xf32 = dot p x; return y"
 NO_CHIP = 'rock.arch = "", rock.kernel = "mixr"'
 
 
@@ -150,7 +150,7 @@ def built_wrongly():
         (lambda: ir.Module.parse("", ir.Context()), {}, "call register_dialects"),
         (lambda: high_level(function(PRODUCT)), {"arch": "gfx942"}, "for gfx950, not gfx942"),
         (lambda: read(function(PRODUCT)), {"perf_config": "tile:m=1"}, "not one of this product's"),
-        (lambda: read(function(TWICE, name="f") + function(PRODUCT, name="f_launch0")), {}, "two kernels named"),
+        (lambda: read(function(TWO_LAUNCHES, name="f") + function(PRODUCT, name="f_launch0")), {}, "two kernels named"),
         (built_wrongly, {}, "needs one length K"),
     ],
 )

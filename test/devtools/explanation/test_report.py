@@ -1,5 +1,6 @@
 """What the page says of a kernel is what is compiled and run."""
 
+import re
 from itertools import combinations
 from types import SimpleNamespace
 
@@ -38,7 +39,8 @@ def test_stages_resources_and_work_are_those_of_the_compiled_kernel():
     [kernel] = report_on(module, GFX950).kernels
     assert list(kernel.stages) == ["fused", "migraphx", "kernel", "tiled", "llvm", "llvmir", "asm"]
     for stage in ("migraphx", "tiled", "asm"):
-        assert kernel.stages[stage] == stages.emit(module, GFX950, stage)
+        without_plan = re.sub(r"(?s)nibble\.plan = \{.*?\n\}, ", "", stages.emit(module, GFX950, stage))
+        assert kernel.stages[stage] == without_plan
 
     _, [usage] = emulate(executable := compile_module(module, GFX950), random_inputs(module))
     assert kernel.resources["vector registers"].split(",")[0] == str(usage.registers)
