@@ -1,4 +1,4 @@
-"""Runs each lit test as a case of its own, and sees that every pass has one."""
+"""Runs each lit test as a case of its own, and sees that every pass, schedule and AMD chip has one."""
 
 import os
 import re
@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from nibble.compilation.jobs import NAMED_PASSES
+from nibble.lowering.backends import schedule_forms
 from nibble.passes.migraphx_names import MIGRAPHX_PASSES, already_done
 from nibble.passes.pipeline import PASSES, graph_passes
 from nibble.targets.chips import CPUS, GPUS
+from nibble.targets.description import AmdGpu
 
 TESTS = Path(__file__).parent
 LIT = Path(sysconfig.get_path("scripts")) / "lit"
@@ -49,3 +51,34 @@ def test_a_mention_in_prose_or_a_run_without_checks_does_not_count():
 def test_every_graph_pass_that_runs_can_be_named():
     running = {getattr(run, "func", run) for target in (*CPUS, *GPUS) for run in graph_passes(target, fast_math=True)}
     assert running <= set(PASSES.values())
+
+
+def schedules_tested_in(test):
+    """Those that its `kernel` text names, if it checks what `--kernel-to-tiled` makes of that."""
+    code = re.sub(r"//.*", "", test)
+    return set(re.findall(r'schedule = "([\w.]+)"', code)) if "kernel-to-tiled" in passes_named_in(test) else set()
+
+
+def chips_tested_in(test):
+    """Those whose assembly a RUN line checks under a prefix that expects a matrix instruction."""
+    runs = re.findall(r"RUN:.*--target (\w+) --emit asm \| FileCheck %s --check-prefix=(\w+)", test)
+    return {chip for chip, prefix in runs if re.search(rf"{prefix}: +v_(mfma|wmma)_", test)}
+
+
+def untested(names, tested_in):
+    return set(names).difference(*(tested_in((TESTS / file).read_text()) for file in FILES))
+
+
+def test_every_schedule_has_a_lit_test():
+    assert untested(schedule_forms(), schedules_tested_in) == set()
+
+
+def test_every_amd_chip_has_a_lit_test():
+    assert untested([gpu.chip for gpu in GPUS if isinstance(gpu, AmdGpu)], chips_tested_in) == set()
+
+
+def test_a_schedule_or_a_chip_that_is_only_mentioned_does_not_count():
+    run = "// RUN: nibble-opt %s --kernel-to-tiled | FileCheck %s\n"
+    assert schedules_tested_in(run + '// CHECK: schedule = "a"\n{schedule = "b.c"}') == {"b.c"}
+    assert schedules_tested_in('// RUN: nibble-opt %s | FileCheck %s\n{schedule = "b.c"}') == set()
+    assert chips_tested_in("// RUN: nibble compile --target x --emit asm | FileCheck %s --check-prefix=X\n") == set()

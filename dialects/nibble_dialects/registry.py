@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from functools import cache
-from importlib.resources import files
 from threading import Lock
 
 from mlir import ir
@@ -11,39 +10,46 @@ from mlir.dialects import irdl
 
 from nibble_dialects import migraphx
 from nibble_dialects.diagnostics import Diagnostic, Message
+from nibble_dialects.kernel import operations, verifier
 from nibble_dialects.traversal import blocks, walk
 
 VERIFIERS: list[tuple[str, Callable[[ir.Operation], None]]] = [
     ("migraphx.", migraphx.verify_operation),
     ("func.func", migraphx.verify_signature),
+    ("kernel.", verifier.verify_operation),
+    ("arith.index_castui", verifier.verify_bound),
 ]
-"""Each verifier sees the operations whose name starts with its prefix, and raises `Diagnostic`."""
+"""The verifiers in Python. Each sees the operations whose name starts with its prefix, and raises `Diagnostic`."""
 
 _LOADING = Lock()
 
 
 @cache
 def _definitions(standalone: bool) -> list[str]:
-    written = sorted((file for file in files(__package__).iterdir() if file.name.endswith(".irdl")), key=str)
-    return [migraphx.definition(standalone), *(file.read_text(encoding="utf-8") for file in written)]
+    return [migraphx.definition(standalone), operations.definition()]
 
 
 def irdl_text() -> str:
-    """All our dialects, as a file for `mlir-opt --irdl-file`."""
+    """Prints all our dialects, as a file for `mlir-opt --irdl-file`."""
     return "\n".join(_definitions(standalone=True))
 
 
 def register(context: ir.Context) -> None:
-    """Load our dialects into `context`, unless it has them: loading one twice would abort the process."""
+    """Loads our dialects into `context`."""
     for definition in _definitions(standalone=False):
-        dialect, operation = re.findall(r"^\s*irdl\.(?:dialect|operation) @(\w+)", definition, re.MULTILINE)[:2]
-        with _LOADING:
-            if not context.is_registered_operation(f"{dialect}.{operation}"):
-                irdl.load_dialects(ir.Module.parse(definition, context))
+        load_dialect(context, definition)
+
+
+def load_dialect(context: ir.Context, definition: str) -> None:
+    """Loads an IRDL dialect unless `context` has it: loading one twice would abort the process."""
+    dialect, operation = re.findall(r"^\s*irdl\.(?:dialect|operation) @(\w+)", definition, re.MULTILINE)[:2]
+    with _LOADING:
+        if not context.is_registered_operation(f"{dialect}.{operation}"):
+            irdl.load_dialects(ir.Module.parse(definition, context))
 
 
 def create_context() -> ir.Context:
-    """A single-threaded context with the upstream dialects and ours."""
+    """Creates a single-threaded context with the upstream dialects and ours."""
     context = ir.Context()
     context.enable_multithreading(False)
     register(context)
@@ -70,6 +76,6 @@ def verify(module: ir.Module) -> None:
 def _verify_nested(root: ir.Operation) -> None:
     for op in walk(root):
         name = op.name
-        for prefix, verifier in VERIFIERS:
+        for prefix, check in VERIFIERS:
             if name.startswith(prefix):
-                verifier(op)
+                check(op)

@@ -6,8 +6,9 @@ from mlir import ir
 
 from nibble_dialects import migraphx
 from nibble_dialects.diagnostics import Diagnostic, Message
+from nibble_dialects.kernel import upgrade
 from nibble_dialects.limits import check_limits
-from nibble_dialects.registry import register, verify
+from nibble_dialects.registry import load_dialect, register, verify
 from nibble_dialects.source import Rewritten, SourceText
 from nibble_dialects.traversal import blocks, walk
 
@@ -16,15 +17,21 @@ _UNNAMED = "-"
 
 
 def parse(text: str, filename: str = "<stdin>") -> ir.Module:
-    """The verified module, in the current context, with locations in `filename`. Raises `Diagnostic`."""
+    """Parses and verifies a module in the current context, with locations in `filename`. Raises `Diagnostic`."""
     register(ir.Context.current)
     source = SourceText(text.removeprefix("\ufeff"), filename.encode(errors="replace").decode())
     check_limits(source)
     generic = migraphx.to_generic(source)
+    readable = upgrade.renamed(generic.result.text)
+    if is_old := readable != generic.result.text:
+        load_dialect(ir.Context.current, upgrade.LEGACY_DEFINITION)
     try:
-        module = ir.Module.parse(generic.result.text)
+        module = ir.Module.parse(readable)
         _relocate(module, generic)
+        if is_old:
+            upgrade.upgrade(module)
         verify(module)
+        upgrade.publish_scalar_functions(module)
     except ir.MLIRError as error:
         messages = Diagnostic.of(error).messages
         raise Diagnostic.joining([_as_written(message, generic) for message in messages]) from None
@@ -34,13 +41,13 @@ def parse(text: str, filename: str = "<stdin>") -> ir.Module:
 
 
 def to_text(module: ir.Module | ir.Operation, generic: bool = False, debug: bool = False) -> str:
-    """With `generic`, what stock MLIR reads once it has our IRDL file. With `debug`, locations too."""
+    """Prints a module: if `generic`, as stock MLIR reads it with our IRDL file; if `debug`, with locations."""
     text: str = module.operation.get_asm(print_generic_op_form=generic, enable_debug_info=debug)
     return (text if generic else migraphx.to_custom(text)).rstrip("\n") + "\n"
 
 
 def _as_written(message: Message, generic: Rewritten) -> Message:
-    """MLIR's message about the generic text, with the source's position and its spelling of types."""
+    """Restates MLIR's message about the generic text with the source's position and its spelling of types."""
     place = message.place
     if place.filename == _UNNAMED:
         place = generic.original(place.line, place.column)
@@ -49,7 +56,7 @@ def _as_written(message: Message, generic: Rewritten) -> Message:
 
 
 def _relocate(module: ir.Module, generic: Rewritten) -> None:
-    """Make the locations that MLIR took from the generic text point into the source."""
+    """Makes the locations that MLIR took from the generic text point into the source."""
 
     def moved(location: ir.Location) -> ir.Location:
         if not location.is_a_file() or location.filename != _UNNAMED:

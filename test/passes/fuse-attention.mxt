@@ -6,7 +6,7 @@
 // CHECK:     masked_attention[scale=0.25](q,k,v,mask,
 
 // FORM-NOT:  kernel.row
-// FORM:      "kernel.attention"() {{.*}}depth = 16 {{.*}}keys = 24 {{.*}}queries = 8
+// FORM:      "kernel.attention"{{.*}}depth = 16 {{.*}}keys = 24 {{.*}}queries = 8
 // FORM-NOT:  "kernel.
 
 q = @param:q -> float_type, {8, 16}

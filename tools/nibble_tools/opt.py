@@ -20,6 +20,8 @@ from nibble.targets import get_target
 from nibble_dialects import Diagnostic, create_context, irdl_text, parse
 from nibble_dialects.diagnostics import Message, SourceLocation, collecting
 from nibble_dialects.expectations import mismatches
+from nibble_dialects.kernel.operations import form_ops
+from nibble_dialects.kernel.upgrade import publish_scalar_functions
 from nibble_dialects.pipelines import Pass, PipelinePass, is_pass, parse_pipeline
 from nibble_tools.failures import Status, guarded
 from nibble_tools.options import print_ir
@@ -29,7 +31,7 @@ _SEPARATOR = "// -----"
 _SEPARATING_LINE = re.compile(f"^[ \t]*{_SEPARATOR}[ \t]*$", re.MULTILINE)
 _EXCERPT_WIDTH = 160
 _ORDERLY = 64
-"""A child process adds this to its exit status, which LLVM does not."""
+"""The number that a child process adds to its exit status, which LLVM does not."""
 
 _SWITCHES = {
     "split-input-file": f"treat the parts between lines of '{_SEPARATOR}' as separate inputs",
@@ -45,7 +47,7 @@ _SWITCHES = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """As a command, but not when it is given `argv`, it runs the passes in a child process."""
+    """Runs the tool. As a command, but not when it is given `argv`, it runs the passes in a child process."""
     words = list(sys.argv[1:] if argv is None else argv)
     options = _parser().parse_args(list(map(_canonical, words)))
     return guarded(lambda: _dispatch(options, forking=argv is None), ["nibble-opt", *words])
@@ -66,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _canonical(word: str) -> str:
-    """A long option with two dashes, and a pass's flag as a pipeline, so that all passes keep their order."""
+    """Spells a long option with two dashes, and a pass's flag as a pipeline, so that all passes keep their order."""
     if not (flag := re.fullmatch(r"--?([a-z][\w-]+)(?:=(.*))?", word, re.DOTALL)):
         return word
     if flag[1] in ("help", "target", "pass-pipeline", *_SWITCHES, *print_ir.FLAGS):
@@ -96,7 +98,7 @@ def _dispatch(options: argparse.Namespace, forking: bool) -> int:
 
 
 def _outliving_an_abort(work: Callable[[], int], reproducer: Callable[[], Path | None]) -> int:
-    """MLIR and LLVM abort or exit on misuse, and that leaves nobody but a parent process to report it."""
+    """Runs `work` in a child process. MLIR and LLVM abort or exit on misuse, which only a parent can report."""
     if not (child := os.fork()):
         os._exit(_ORDERLY + guarded(work, sys.argv))
     if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) < _ORDERLY:
@@ -138,7 +140,7 @@ class _Job:
         return Status.SUCCESS
 
     def parts(self) -> Iterator[str]:
-        """Blank lines stand in for the parts before, so that line numbers hold."""
+        """Splits the input. Blank lines stand in for the parts before, so that line numbers hold."""
         lines = 0
         for part in _SEPARATING_LINE.split(self.text) if self.options.split_input_file else [self.text]:
             yield "\n" * lines + part
@@ -165,8 +167,10 @@ class _Job:
             module.operation.attributes["nibble.target"] = ir.StringAttr.get(self.target)
         try:
             with self.reporting_faults(part), locating(part, self.filename):
+                _verify_schedules(module)
                 for step in self.steps:
                     run_pass(step.name, step.run, module)
+                    publish_scalar_functions(module)  # After `--symbol-privatize`, the next pass could abort.
         except Diagnostic:
             raise
         except Error as error:
@@ -195,7 +199,7 @@ class _Job:
         return Reproducer(self.pipeline, self.text if part is None else part, self.target).save()
 
     def describe(self, message: Message) -> str:
-        """The message, then the line that it is about, with a caret."""
+        """Formats the message, then the line that it is about, with a caret."""
         place, lines = message.place, self.text.split("\n")
         heading = f"{str(place) or self.filename}: {message.severity}: {message.text}"
         if place.filename != self.filename or not 0 < place.line <= len(lines):
@@ -204,6 +208,13 @@ class _Job:
         start = 0 if column < _EXCERPT_WIDTH else column - _EXCERPT_WIDTH // 2
         excerpt = "".join(c if c.isprintable() else "?" for c in line[start : start + _EXCERPT_WIDTH])
         return f"{heading}\n{excerpt}\n{' ' * (min(column, len(line)) - start)}^"
+
+
+def _verify_schedules(module: ir.Module) -> None:
+    if form_ops(module):  # The back ends take long to import.
+        from nibble.lowering.tiled.verification import verify_schedules
+
+        verify_schedules(module)
 
 
 def _steps(pipeline: str) -> list[PipelinePass]:

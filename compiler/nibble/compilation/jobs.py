@@ -22,6 +22,7 @@ from nibble.lowering.plan_attribute import DATA, PLAN, plans_of, set_plans, set_
 from nibble.lowering.plan_layout import locating, place_of, show
 from nibble.lowering.signatures import checked_plans, launch_sizes, packings_of, symbols
 from nibble.lowering.splitting import split
+from nibble.lowering.tiled.verification import verify_schedules
 from nibble.lowering.translate.from_mlir import raise_function
 from nibble.lowering.translate.realize_fp4 import realize_fp4
 from nibble.lowering.translate.to_mlir import add_function
@@ -165,6 +166,7 @@ def resume(text: str, filename: str, target: Target | None, emission: Emission) 
         if not (current := attribute(module, STAGE)) and emission.stage == "migraphx":
             return _finish(module, emission)
         _set_target(module, filename, target, emission.stage)
+        verify_schedules(module)
         checked_plans(module)
         with nullcontext() if current in (None, "migraphx") else _blaming_the_text():
             return _finish(module, emission)

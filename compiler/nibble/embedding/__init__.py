@@ -21,7 +21,7 @@ from nibble.compilation.reproducers import COMPILE, Reproducer
 from nibble.graph.shape import MAX_ELEMENTS, Shape
 from nibble.lowering import external_functions
 from nibble.lowering.emit import frame
-from nibble.lowering.kernel import forms, perf_configs
+from nibble.lowering.kernel import perf_configs
 from nibble.lowering.kernel.conversion import choices
 from nibble.lowering.module_attributes import STAGE, TARGET, attribute, set_attribute, target_of
 from nibble.lowering.plan_attribute import DATA, PLAN, function_plans
@@ -30,7 +30,7 @@ from nibble.lowering.translate.literals import from_dense, to_dense
 from nibble.plan.ir import Plan, Port, Step
 from nibble.plan.kernels import Choices
 from nibble.targets import Gpu, Machine, get_target
-from nibble_dialects import register, to_text, verify
+from nibble_dialects import records, register, to_text, verify
 from nibble_dialects.migraphx import Shaped
 from nibble_runtime.errors import Error, InternalError
 from nibble_runtime.executable import TensorMap
@@ -196,7 +196,7 @@ def _launch(step: Step, plan: Plan, kernels: ir.DictAttr) -> KernelLaunch:
     pointers = {x.name: Pointer("workspace", x.offset or 0) for x in plan.temporaries}
     for space, ports in (("input", plan.inputs), ("output", plan.outputs)):
         pointers |= {x.name: Pointer(space, position) for position, x in enumerate(ports)}
-    sizes = forms.from_attribute(kernels[step.kernel], frame.LaunchConfig, _KERNELS, least=0)
+    sizes = records.read(kernels[step.kernel], frame.LaunchConfig, _KERNELS, least=0)
     arguments = tuple(pointers[name] for name in step.arguments)
     return KernelLaunch(step.kernel, sizes.grid, sizes.block, arguments, sizes.shared, sizes.maps)
 
@@ -244,7 +244,7 @@ def _to_binary(module: ir.Module) -> None:
     for op in list(module.body.operations):
         op.erase()
     set_attribute(module, STAGE, "binary")
-    module.operation.attributes[_KERNELS] = ir.DictAttr.get({name: forms.to_attribute(sizes[name]) for name in sizes})
+    module.operation.attributes[_KERNELS] = ir.DictAttr.get({name: records.write(sizes[name]) for name in sizes})
     module.operation.attributes[_BINARY] = to_dense(np.frombuffer(code, np.uint8), "ui8")
 
 

@@ -7,10 +7,10 @@ from math import prod
 from mlir import ir
 from mlir.dialects.func import FuncOp
 
+from nibble.lowering.backends.gpu.frame import MOST_THREADS
 from nibble.lowering.emit.frame import LaunchConfig
 from nibble.lowering.emit.inlining import storage
-from nibble.lowering.kernel import forms
-from nibble.lowering.kernel.arithmetic import element_name
+from nibble.lowering.emit.ssa import element_name
 from nibble.lowering.kernel.writer import PACKING
 from nibble.lowering.module_attributes import STAGE, attribute, target_of
 from nibble.lowering.plan_attribute import PLAN, plans_of, set_plans
@@ -21,14 +21,13 @@ from nibble.plan.checks import within
 from nibble.plan.ir import Constant, Plan, PlanBuffer, Step
 from nibble.plan.packing import Packing
 from nibble.targets import Cpu, Machine
-from nibble_dialects import Diagnostic
+from nibble_dialects import Diagnostic, records
 from nibble_dialects.attributes import from_attribute
+from nibble_dialects.kernel.operations import WRITE
 from nibble_runtime.errors import Error
 
 BUFFERS = "nibble.buffers"
 """On a kernel of the `llvm` stage, the memrefs that its bare pointers stand for. A plan is checked against them."""
-
-MOST_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class FlatBuffer:
 class KernelSignature:
     arguments: tuple[FlatBuffer, ...]
     results: int | None = None
-    """How many of the arguments it writes, which only the `migraphx` stage states."""
+    """How many of the arguments it writes, which only the `migraphx` and `kernel` stages state."""
     packings: tuple[Packing | None, ...] | None = None
     """How it wants each argument, which only the `kernel` stage states."""
 
@@ -65,13 +64,13 @@ def launch_sizes(module: ir.Module) -> dict[str, LaunchConfig]:
 
 
 def _launch(kernel: ir.OpView) -> LaunchConfig:
-    return forms.from_attribute(kernel.attributes[LAUNCH], LaunchConfig, LAUNCH, least=0)
+    return records.read(kernel.attributes[LAUNCH], LaunchConfig, LAUNCH, least=0)
 
 
 def packings_of(kernel: FuncOp) -> tuple[Packing | None, ...]:
     """How a function of the `kernel` stage wants each of its arguments."""
     found = [argument_attribute(kernel, position, PACKING) for position in range(len(kernel.type.inputs))]
-    return tuple(None if x is None else forms.from_attribute(x, Packing, PACKING, least=0) for x in found)
+    return tuple(None if x is None else records.read(x, Packing, PACKING, least=0) for x in found)
 
 
 def checked_plans(module: ir.Module) -> tuple[Plan, ...]:
@@ -96,7 +95,8 @@ def _signature(kernel: ir.OpView, module: ir.Module) -> KernelSignature:
         if "function_type" not in kernel.attributes or not len(kernel.regions[0].blocks):
             raise Error("is no function with a body")
         if stage == "kernel":
-            return KernelSignature(tuple(map(_flat, _argument_types(kernel))), packings=packings_of(kernel))
+            written = sum(op.operation.name == WRITE for op in kernel.regions[0].blocks[0])
+            return KernelSignature(tuple(map(_flat, _argument_types(kernel))), written or None, packings_of(kernel))
         return KernelSignature(tuple(map(_flat, _buffer_types(kernel, target_of(module), stage == "llvm"))))
     except Error as error:
         raise Diagnostic(kernel, f"is called by the plan, but {error}") from None

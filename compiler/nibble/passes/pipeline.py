@@ -61,7 +61,7 @@ def graph_passes(target: Target, fast_math: bool) -> list[Pass]:
         decompose,
         *([fold_batch_norm] if fast_math else []),
         fuse_horizontal,
-        *([widen_weights] if target.has_tma else []),
+        *([partial(widen_weights, skinny_rows=target.skinny_rows)] if target.has_tma else []),
         partial(layout_convolution, copy_padded=isinstance(target, Cpu)),
         fuse_mx_packing,
         *([partial(split_k, compute_units=target.compute_units)] if isinstance(target, AmdGpu) and fast_math else []),

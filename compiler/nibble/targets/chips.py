@@ -100,13 +100,14 @@ GPUS = (
         shared_memory=227 * KIB,
         banks=32,
         matrix_instructions=_wgmma(16, 8, F16, BF16) + _wgmma(32, 8, I8),
+        skinny_rows=64,
     ),
 )
 
 
 def _cpu(machine: str, chip: str, flags: str, *, vector_bytes: int, registers: int, f16: bool = True) -> Cpu:
     triple, needs = f"{machine}-unknown-linux-gnu", (machine, *flags.split())
-    return Cpu("cpu", Platform.HOST, chip, triple, chip, "", f16, 64, needs, vector_bytes, registers)
+    return Cpu("cpu", Platform.HOST, chip, triple, chip, "", f16, 64, needs, vector_bytes, registers, skinny_rows=8)
 
 
 _V2 = "sse4_2 ssse3 popcnt"

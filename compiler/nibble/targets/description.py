@@ -12,6 +12,8 @@ class Target:
     name: str
     device: int | None = field(default=None, kw_only=True, compare=False, repr=False)
     """The number of the GPU to run on, if the user named one. It has no effect on the code."""
+    skinny_rows: int = field(default=0, kw_only=True, repr=False)
+    """The most rows for which a product is bound by its MXFP4 weights, and has a schedule that reads them packed."""
 
     def __str__(self) -> str:
         """The name in full, from which `get_target` gives this same target on any machine."""
@@ -63,7 +65,7 @@ class Cpu(Machine):
 
 
 class Family(StrEnum):
-    """A family of matrix instructions, which share the fragment layouts in `lowering.backends.gpu.matrix`."""
+    """A family of matrix instructions, which share the fragment layouts in `lowering.backends`."""
 
     MFMA = "mfma"
     SCALED_MFMA = "scaled_mfma"

@@ -2,12 +2,14 @@
 
 // Views become the index of a load.
 // CHECK:       #[[SOURCE:.*]] = affine_map<(d0, d1) -> (d0 * 8 + d1 + 2)>
-// CHECK-LABEL: func.func private @map.body(
+// CHECK-LABEL: func.func @map.body(
 // CHECK-SAME:    %[[X:.*]]: memref<48xf32>, %[[OUT:.*]]: memref<30xf32>, %[[I:.*]]: index, %[[J:.*]]: index)
 // CHECK-NEXT:    %[[AT:.*]] = affine.apply #[[SOURCE]](%[[J]], %[[I]])
 // CHECK-NEXT:    %[[ELEMENT:.*]] = memref.load %[[X]][%[[AT]]]
 // CHECK-NEXT:    math.exp %[[ELEMENT]]
-// CHECK:       "kernel.map"() {body = @map.body, inner = 6 : i64, lanes = 2 : i64, outer = 5 : i64}
+// CHECK:       %[[READ:.*]] = "kernel.read"(%arg0)
+// CHECK-NEXT:  %[[WRITTEN:.*]] = "kernel.write"(%arg1)
+// CHECK-NEXT:  "kernel.map"(%[[READ]], %[[WRITTEN]]) {body = @map.body, inner = 6 : i64, lanes = 2 : i64, outer = 5 : i64, schedule = "map"}
 func.func @map(%x: !migraphx.shaped<6x8xf32, 8x1>) -> !migraphx.shaped<5x6xf32, 6x1> {
   %0 = migraphx.transpose %x {permutation = [1, 0]} : <6x8xf32, 8x1> -> <8x6xf32, 1x8>
   %1 = migraphx.slice %0 {axes = [0], ends = [7], starts = [2]} : <8x6xf32, 1x8> -> <5x6xf32, 1x8>
@@ -19,7 +21,7 @@ func.func @map(%x: !migraphx.shaped<6x8xf32, 8x1>) -> !migraphx.shaped<5x6xf32, 
 
 // A softmax is two reductions in f32, and a wave shares each row.
 // CHECK-LABEL: func.func @row(
-// CHECK-NEXT:    "kernel.row"()
+// CHECK:         "kernel.row"
 // CHECK-SAME:    combine = "maximumf", element = @row.reduce0, length = 512
 // CHECK-SAME:    combine = "addf", element = @row.reduce1, length = 512
 // CHECK-SAME:    threads = 64
@@ -31,11 +33,11 @@ func.func @row(%x: !migraphx.shaped<3x512xf16, 512x1>) -> !migraphx.shaped<3x512
 // -----
 
 // Packed fp4 reaches the product as the bytes that it is stored in, with one scale for each 32 elements.
-// CHECK-LABEL: func.func private @scaled.a(
+// CHECK-LABEL: func.func @scaled.a(
 // CHECK-NEXT:    affine.apply
 // CHECK-NEXT:    %[[BYTE:.*]] = memref.load {{.*}} : memref<128xi8>
 // CHECK-NEXT:    return %[[BYTE]] : i8
-// CHECK:       "kernel.contraction"() {a = {{.*}}scales = [@scaled.a_scale]{{.*}}, k = 32 : i64, m = 4 : i64, n = 4 : i64
+// CHECK:       "kernel.contraction"({{.*}}) {a = {{.*}}scales = [@scaled.a_scale]{{.*}}, k = 32 : i64, m = 4 : i64, n = 4 : i64, {{.*}}schedule = "amd.staged"
 func.func @scaled(%p: !migraphx.shaped<4x32xf8E4M3FN, 32x1>, %s: !migraphx.shaped<4x2x1xf8E8M0FNU, 2x1x1>) -> !migraphx.shaped<4x4xf32, 4x1> {
   %a = migraphx.unpack %p {axis = 1 : i64} : <4x32xf8E4M3FN, 32x1> -> <4x64xf8E4M3FN, 64x1>
   %b = migraphx.transpose %a {permutation = [1, 0]} : <4x64xf8E4M3FN, 64x1> -> <64x4xf8E4M3FN, 1x64>
@@ -59,7 +61,7 @@ func.func @packed(%a: !migraphx.shaped<4x6xf16, 6x1>, %b: !migraphx.shaped<6x5xf
 // -----
 
 // CHECK-LABEL: func.func @serial(
-// CHECK-NEXT:    "kernel.serial"() {items = 3 : i64, phases = [{body = @serial.first, steps = 1 : i64}, {body = @serial.accumulate, steps = 6 : i64}]}
+// CHECK:         "kernel.serial"({{.*}}) {items = 3 : i64, phases = [{body = @serial.first, steps = 1 : i64}, {body = @serial.accumulate, steps = 6 : i64}], schedule = "serial"}
 func.func @serial(%x: !migraphx.shaped<3x7xf32, 7x1>) -> !migraphx.shaped<3x7xf32, 7x1> {
   %0 = migraphx.prefix_scan_sum %x {axis = 1 : i64} : <3x7xf32, 7x1> -> <3x7xf32, 7x1>
   return %0 : !migraphx.shaped<3x7xf32, 7x1>

@@ -21,9 +21,9 @@ func.func @rows_and_columns(%x: !migraphx.shaped<4x4xf32, 4x1>) -> !migraphx.sha
 
 // -----
 
-// expected-error @below {{a kernel has one result}}
-func.func @two_results(%x: !migraphx.shaped<4xf32, 1>) -> (!migraphx.shaped<4xf32, 1>, !migraphx.shaped<4xf32, 1>) {
+// expected-error @below {{must have equally many elements}}
+func.func @unequal_results(%x: !migraphx.shaped<4xf32, 1>, %y: !migraphx.shaped<5xf32, 1>) -> (!migraphx.shaped<4xf32, 1>, !migraphx.shaped<5xf32, 1>) {
   %0 = migraphx.exp %x : <4xf32, 1> -> <4xf32, 1>
-  %1 = migraphx.neg %x : <4xf32, 1> -> <4xf32, 1>
-  return %0, %1 : !migraphx.shaped<4xf32, 1>, !migraphx.shaped<4xf32, 1>
+  %1 = migraphx.neg %y : <5xf32, 1> -> <5xf32, 1>
+  return %0, %1 : !migraphx.shaped<4xf32, 1>, !migraphx.shaped<5xf32, 1>
 }

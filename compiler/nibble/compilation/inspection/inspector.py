@@ -5,7 +5,6 @@ from mlir import ir
 from nibble.compilation.inspection import verdicts
 from nibble.compilation.inspection.findings import Inspection
 from nibble.lowering.integers import round_up
-from nibble.lowering.kernel import forms
 from nibble.lowering.kernel.conversion import writer_for
 from nibble.lowering.kernel.perf_configs import spelling
 from nibble.lowering.llvm.codegen import Code
@@ -14,7 +13,8 @@ from nibble.lowering.pipeline import STAGE_PASSES, lower
 from nibble.lowering.signatures import launch_sizes
 from nibble.lowering.translate.from_mlir import raise_function
 from nibble_dialects import to_text
-from nibble_dialects.traversal import walk
+from nibble_dialects.kernel import forms
+from nibble_dialects.kernel.operations import form_of, form_ops
 
 
 def inspect(module: ir.Module) -> Inspection:
@@ -26,25 +26,26 @@ def inspect(module: ir.Module) -> Inspection:
         lower(module, stage)
         stages[stage] = to_text(module)
         if stage == "kernel":
-            [form] = [forms.read(op) for op in walk(module.operation) if op.name in forms.FORMS]
+            [form] = map(form_of, form_ops(module))
     [launch], code = launch_sizes(module).values(), Code(module)
     stages |= {"llvmir": code.llvmir(), "asm": code.asm()}
     name, product = type(form).__name__.lower(), verdicts.judge(kernel, writer, stages["asm"])
-    return Inspection(name, _plan(form), product, launch.grid, launch.block, launch.shared, stages)
+    plan = {"schedule": form.schedule} | _plan(form)
+    return Inspection(name, plan, product, launch.grid, launch.block, launch.shared, stages)
 
 
 def _plan(form: forms.Form) -> dict[str, str]:
     match form:
-        case forms.Map(outer, inner, lanes):
+        case forms.Map(_, outer, inner, lanes):
             return {"outer × inner": _times(outer, inner), "lanes": str(lanes)}
-        case forms.Row(outer, inner, columns, threads, lanes, across, reductions):
+        case forms.Row(_, outer, inner, columns, threads, lanes, across, reductions):
             return {
                 "rows × columns": _times(outer * inner, columns),
                 "reductions": ", ".join(f"{x.combine} of {x.length}" for x in reductions),
                 "threads a row": str(threads),
                 "lanes": f"{lanes}, {'across rows' if across else 'along a row'}",
             }
-        case forms.Contraction(batch, m, n, k, tile, a, b):
+        case forms.Contraction(_, batch, m, n, k, tile, a, b):
             pack = 2 if a.scales else 1  # The form counts a scaled product's k in pairs.
             padded = round_up(m, tile.m) * round_up(n, tile.n) * round_up(k, tile.k)
             return {
@@ -56,14 +57,14 @@ def _plan(form: forms.Form) -> dict[str, str]:
                 "B": _operand(b),
                 "perf_config": spelling(tile),
             }
-        case forms.Attention(batch, queries, keys, depth, width, tile):
+        case forms.Attention(_, batch, queries, keys, depth, width, tile):
             return {
                 "batch × queries × keys": _times(batch, queries, keys),
                 "depth, width": f"{depth}, {width}",
                 "tile, queries × keys": _times(tile.m, tile.k),
                 "queries a wave": str(tile.part_m),
             }
-        case forms.Serial(items, phases):
+        case forms.Serial(_, items, phases):
             return {"independent items": str(items), "steps of each": " + ".join(str(x.steps) for x in phases)}
 
 
@@ -72,5 +73,4 @@ def _times(*lens: int) -> str:
 
 
 def _operand(operand: forms.Operand) -> str:
-    loading = "staged" if operand.staged else "plain loads"
-    return f"{loading}, {'along' if operand.along_k else 'across'} K{', scaled' if operand.scales else ''}"
+    return f"{operand.load}, {'along' if operand.along_k else 'across'} K{', scaled' if operand.scales else ''}"

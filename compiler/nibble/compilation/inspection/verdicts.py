@@ -10,9 +10,9 @@ from nibble.compilation.inspection.wording import listed, type_name
 from nibble.graph import ElementType, Module, Value, mx, ops
 from nibble.graph.module import in_order
 from nibble.graph.mx import data_and_scale
-from nibble.lowering.kernel.contractions import problem_of
-from nibble.lowering.kernel.problem import Factor
+from nibble.lowering.kernel.contractions import tilings
 from nibble.lowering.kernel.writer import KernelWriter
+from nibble.lowering.schedules.matmul import Factor
 from nibble.targets import Gpu, Machine
 
 _MATRIX = re.compile(r"^\t*(v_(?:mfma|wmma)_\w+|wgmma\.mma_async[\w.]+|mma\.sync[\w.]+) ", re.MULTILINE)
@@ -35,7 +35,7 @@ def judge(kernel: Module, writer: KernelWriter, assembly: str) -> ProductFacts |
         multiplied, how = (product.type,), f"Both products run in {type_name(product.type)}."
         without_mx = "The attention kernel takes no block scales."
     else:
-        problem = problem_of(writer, product)
+        problem = tilings(writer, product)[0].matmul
         multiplied = tuple(dict.fromkeys(side.type or problem.operand for side in (problem.a, problem.b)))
         how = f"The product, {_held(problem.a)} × {_held(problem.b)}, runs in {' × '.join(map(type_name, multiplied))}."
         convolves = any(isinstance(value.op, ops.Convolution) for value in kernel.values)

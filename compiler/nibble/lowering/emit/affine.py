@@ -1,6 +1,7 @@
-"""Symbolic indices to and from MLIR's affine maps."""
+"""Converts symbolic indices to and from MLIR's affine maps."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from mlir import ir
 
@@ -9,7 +10,7 @@ from nibble_runtime.errors import Error
 
 
 def to_affine_map(index: Index) -> tuple[ir.AffineMap, list[Variable | Clamp]]:
-    """A map of one result, and what its dimensions stand for: the atoms that are not affine themselves."""
+    """Builds a map of one result, and lists what its dimensions stand for: the atoms that are not affine themselves."""
     dimensions: dict[Variable | Clamp, int] = {}
 
     def expression(index: Index) -> ir.AffineExpr:
@@ -28,18 +29,22 @@ def to_affine_map(index: Index) -> tuple[ir.AffineMap, list[Variable | Clamp]]:
     return ir.AffineMap.get(len(dimensions), 0, [result]), list(dimensions)
 
 
-def from_affine(expression: ir.AffineExpr, dimensions: Sequence[Index]) -> Index:
+def from_affine(expression: ir.AffineExpr, dimensions: Sequence[Index], symbols: Sequence[Index]) -> Index:
+    """Evaluates an affine expression. `--canonicalize` turns dimensions into symbols, so both are read."""
+    evaluate = partial(from_affine, dimensions=dimensions, symbols=symbols)
     match expression:
         case ir.AffineConstantExpr():
             return Index.of(expression.value)
         case ir.AffineDimExpr():
             return dimensions[expression.position]
+        case ir.AffineSymbolExpr():
+            return symbols[expression.position]
         case ir.AffineAddExpr():
-            return from_affine(expression.lhs, dimensions) + from_affine(expression.rhs, dimensions)
+            return evaluate(expression.lhs) + evaluate(expression.rhs)
         case ir.AffineMulExpr(rhs=ir.AffineConstantExpr(value=factor)):
-            return from_affine(expression.lhs, dimensions) * factor
+            return evaluate(expression.lhs) * factor
         case ir.AffineFloorDivExpr(rhs=ir.AffineConstantExpr(value=divisor)) if divisor > 0:
-            return from_affine(expression.lhs, dimensions) // divisor
+            return evaluate(expression.lhs) // divisor
         case ir.AffineModExpr(rhs=ir.AffineConstantExpr(value=divisor)) if divisor > 0:
-            return from_affine(expression.lhs, dimensions) % divisor
+            return evaluate(expression.lhs) % divisor
     raise Error(f"{expression} is not made of sums, and of products, floordiv and mod by positive constants")

@@ -1,12 +1,14 @@
 """The body of a kernel as it is written: symbolic indices, loops, guards and memory."""
 
+from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from itertools import count
 from math import gcd
+from typing import ClassVar
 
 from mlir import ir
 from mlir.dialects import arith, memref, scf, vector
@@ -21,7 +23,7 @@ LANE = "lane"
 
 
 def lane(lanes: int) -> Index:
-    """Adding this to an index makes it `lanes` neighbouring indices, and whatever depends on it a vector."""
+    """Gives the lane variable. Added to an index, it makes `lanes` neighbours, and what depends on them a vector."""
     return Index.below(LANE, lanes)
 
 
@@ -30,7 +32,7 @@ def lanes_of(index: Index) -> int:
 
 
 def window(start: Index, lanes: int, extent: int) -> Index:
-    """`lanes` indices from `start` on. Those past `extent` are moved back inside it, if possible all together."""
+    """Gives `lanes` indices from `start` on. Those past `extent` are moved back inside it, if possible all together."""
     if gcd(extent, start.divisor) % lanes == 0:
         return (start // lanes).clamp(0, extent // lanes - 1) * lanes + lane(lanes)
     return (start + lane(lanes)).clamp(0, extent - 1)
@@ -38,32 +40,63 @@ def window(start: Index, lanes: int, extent: int) -> Index:
 
 @dataclass(frozen=True)
 class LaunchConfig:
+    """How a kernel is launched: its workgroups or tasks, their threads, dynamic shared memory and tensor maps."""
+
     grid: int
     block: int = 1
     shared: int = 0
     maps: tuple[TensorMap, ...] = ()
 
 
-class Frame:
-    """Subclasses say how work is shared out, and set `launch` when they do."""
+class Frame(ABC):
+    """The body of one kernel. A subclass for each kind of machine shares out the work, and sets `launch` as it does."""
 
+    function: ir.OpView
     launch: LaunchConfig
 
-    def __init__(self, target: Machine) -> None:
-        self.target = target
+    mx_lanes: ClassVar[int]
+    """The numbers that one thread quantises in `kernel.store_mxfp4`."""
+
+    table_space: ClassVar[int | None] = None
+    """The address space of a kernel's constant tables."""
+
+    def __init__(self, target: Machine, module: ir.Module) -> None:
+        self.target, self.module = target, module
         self._names = count()
         self._emitted: ChainMap[Index, Val] = ChainMap()
 
+    @staticmethod
+    def container(module: ir.Module) -> ir.Block:
+        """Gives the block in which the module's kernels are to stand."""
+        return module.body
+
+    @abstractmethod
+    def kernel(self, name: str, buffers: Sequence[ir.Type]) -> AbstractContextManager[list[ir.Value]]:
+        """Creates `function`. Its body is written inside this context, which gives its buffers."""
+
+    @abstractmethod
     def items(self, extent: int, cost: int) -> Iterator[Index]:
-        """One of `extent` independent items, each of which handles about `cost` elements."""
-        raise NotImplementedError
+        """Shares out `extent` independent work items, each of which handles about `cost` elements, and yields one."""
 
     def combine_across(self, value: Val, threads: int, combine: Callable[[Val, Val], Val]) -> Val:
-        """The combination of `value` over each group of `threads` neighbouring items."""
-        raise NotImplementedError
+        """Combines `value` over each group of `threads` neighbouring work items."""
+        assert threads == 1
+        return value
+
+    def after_previous_kernel(self) -> AbstractContextManager[None]:
+        """Waits for the kernel ahead, where launches overlap. Global memory may be touched only inside this."""
+        return nullcontext()
+
+    def guarded_operands(self, op: ir.Operation, operands: list[Val]) -> list[Val]:
+        """Hides those operands of a scalar function's op that would lead LLVM into a fault on this machine."""
+        return operands
+
+    def convert_to_fp4(self, numbers: Val, scale: Val) -> Val | None:
+        """Divides by the E8M0 `scale` and packs the nibbles, if the machine has an instruction for that."""
+        return None
 
     def variable(self, value: Val, extent: int) -> Index:
-        """`value`, which is known to be below `extent`, as a symbol."""
+        """Wraps `value`, which is known to be below `extent`, as a symbolic index."""
         index = Index.below(f"v{next(self._names)}", extent)
         if index.terms:
             self._emitted[index] = value.cast(self._type_for(index))
@@ -73,21 +106,21 @@ class Frame:
         return "i64" if max(index.high, -index.low) >> self.target.index_bits - 1 else "index"
 
     def emit(self, index: Index | Atom) -> Val:
-        """The value of an offset or a counter, which must fit MLIR's `index`. A vector if its lanes differ."""
+        """Emits an offset or a counter, which must fit MLIR's `index`. It is a vector if its lanes differ."""
         index = Index.of(index)
         if self._type_for(index) != "index":
             raise Error(f"an index of {index.high} does not fit in the {self.target.index_bits} bits of {self.target}")
         return self.exact(index)
 
     def exact(self, index: Index | Atom) -> Val:
-        """The value of any index, in `i64` if it needs that: a place in a broadcast or a pad may pass every offset."""
+        """Emits any index, in `i64` if it needs that: a position in a broadcast or a pad may pass every offset."""
         index = Index.of(index)
         if index not in self._emitted:
             self._emitted[index] = self._evaluate(index).cast(self._type_for(index), signed=True)
         return self._emitted[index]
 
     def _evaluate(self, index: Index) -> Val:
-        """The constant is added last, where addressing can fold it."""
+        """Emits the terms of an index. The constant is added last, where addressing can fold it."""
 
         def combined(build: Callable[..., ir.Value], *operands: Index | Atom | int) -> Val:
             values = same_width(*(self.exact(Index.of(x)) for x in operands), wide=self._type_for(index) == "i64")
@@ -123,7 +156,7 @@ class Frame:
         self._emitted = self._emitted.parents
 
     def loop(self, extent: int) -> Iterator[Index]:
-        """For use in a `for` statement, whose body runs once and writes the loop's."""
+        """Emits a loop. Use it in a `for` statement, whose body runs once and writes the loop's."""
         if extent == 1:
             yield Index()
         elif extent:
@@ -133,7 +166,7 @@ class Frame:
                 scf.yield_([])
 
     def fold(self, extent: int, carried: list[Val], step: Callable[[Index, list[Val]], list[Val]]) -> list[Val]:
-        """A loop that hands values on from each step to the next."""
+        """Emits a loop that hands values on from each step to the next."""
         if extent < 2:
             return step(Index(), carried) if extent else carried
         op = scf.ForOp(*(self.emit(Index.of(number)).ir for number in (0, extent, 1)), [x.ir for x in carried])
@@ -143,7 +176,7 @@ class Frame:
         return list(map(Val, op.results))
 
     def when_below(self, *limits: tuple[Index, int]) -> Iterator[None]:
-        """For use in a `for` statement: its body is written where every index is below its limit, if that can be."""
+        """Guards the body of a `for` statement: it runs where every index is below its limit, if that can be."""
         if any(index.low >= limit for index, limit in limits):
             return
         if not (tests := [self.emit(index) < limit for index, limit in limits if index.high >= limit]):
@@ -154,7 +187,7 @@ class Frame:
             scf.yield_([])
 
     def either(self, condition: Val) -> Iterator[bool]:
-        """For use in a `for` statement, whose body writes the branch for true and then the one for false."""
+        """Emits a branch. Use it in a `for` statement, whose body writes the side for true and then that for false."""
         op = scf.IfOp(condition.ir, has_else=True)
         for truth, block in ((True, op.then_block), (False, op.else_block)):
             with self._inside(block):
@@ -162,7 +195,7 @@ class Frame:
                 scf.yield_([])
 
     def choose(self, condition: Val, like: list[Val], branch: Callable[[bool], list[Val]]) -> list[Val]:
-        """As `either`, for branches that give values of the types in `like`."""
+        """Emits a branch whose sides give values of the types in `like`."""
         op = scf.IfOp(condition.ir, [x.ir.type for x in like], has_else=True)
         for truth, block in ((True, op.then_block), (False, op.else_block)):
             with self._inside(block):
@@ -170,7 +203,7 @@ class Frame:
         return list(map(Val, op.results))
 
     def vectors(self, number: Index, lanes: int, extent: int) -> Iterator[Index]:
-        """The indices in vector `number` of an axis: a full vector, or the shorter last one, each under its guard."""
+        """Yields the indices in vector `number` of an axis: a full one or the shorter last, each under its guard."""
         full, rest = divmod(extent, lanes)
         for _ in self.when_below((number, full)):
             yield number * lanes + lane(lanes)
@@ -178,7 +211,7 @@ class Frame:
             yield lane(rest) + full * lanes
 
     def unless_past(self, index: Index, limit: int, value: Val, otherwise: float) -> Val:
-        """`value` where `index` is below `limit`."""
+        """Selects `value` where `index` is below `limit`, and `otherwise` elsewhere."""
         if index.high < limit:
             return value
         lanes = lanes_of(index)
@@ -187,7 +220,7 @@ class Frame:
         return select(self.emit(start + index.constant if together else index) < limit, value, otherwise)
 
     def load(self, buffer: ir.Value, offset: Index) -> Val:
-        """One load if the lanes lie close together, and one for each otherwise."""
+        """Emits one load if the lanes lie close together, and one for each otherwise."""
         if (pattern := self._pattern(offset)) and (span := max(pattern[1]) + 1) <= 2 * len(pattern[1]):
             start, places = pattern
             if span == 1:
@@ -215,7 +248,7 @@ class Frame:
         return any(name.name != LANE and self.exact(name).lanes for name in offset.variables)
 
     def _pattern(self, offset: Index) -> tuple[Index, list[int]] | None:
-        """The least of the lanes' offsets and each lane's distance from it, if those distances are constants."""
+        """Finds the least of the lanes' offsets and each lane's distance from it, if those distances are constants."""
         varying, uniform = offset.partition(lambda atom, _: lanes_of(Index.of(atom)) > 1)
         if self._is_gathered(offset) or len(varying.variables) > 1:
             return None
@@ -235,7 +268,7 @@ def _per_lane(index: Index) -> Sequence[Index]:
 
 
 def same_width(*indices: Val, wide: bool = False) -> list[Val]:
-    """Values from `Frame.exact` in one type: `i64` if any has it or if `wide`, and otherwise `index`."""
+    """Casts values from `Frame.exact` to one type: `i64` if any has it or if `wide`, and otherwise `index`."""
     wide = wide or any(x.element == "i64" for x in indices)
     return [x.cast("i64", signed=True) if wide else x for x in indices]
 
@@ -243,3 +276,8 @@ def same_width(*indices: Val, wide: bool = False) -> list[Val]:
 def _alignment(buffer: ir.Value, offset: Index) -> int:
     size = bits_of(str(buffer.type.element_type)) // 8
     return gcd(offset.divisor * size, LEAST_ALIGNMENT)
+
+
+def distinct(count: int) -> list[ir.Attribute]:
+    """Gives the attributes of a kernel's buffers: no result overlaps another buffer, and inputs are only read."""
+    return [ir.DictAttr.get({"llvm.noalias": ir.UnitAttr.get()})] * count

@@ -5,27 +5,24 @@ lane stays scalar. Narrow floats become their bits, and `numerics` converts them
 """
 
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from typing import TypeAlias
 
 from mlir import ir
-from mlir.dialects import arith, memref
+from mlir.dialects import memref
 
 from nibble.graph.index import Index
-from nibble.lowering.backends.amd import workarounds
 from nibble.lowering.emit import numerics
-from nibble.lowering.emit.affine import from_affine
 from nibble.lowering.emit.frame import Frame, same_width
-from nibble.lowering.emit.ssa import Val, bits_of, constant, is_zero, select, type_of, unify
-from nibble.lowering.tiled.mx_store import store_mxfp4
+from nibble.lowering.emit.mx_store import store_mxfp4
+from nibble.lowering.emit.scalar_function import ScalarFunction, index_result
+from nibble.lowering.emit.ssa import Val, bits_of, constant, select, type_of, unify
 from nibble_dialects import Diagnostic
+from nibble_dialects.kernel.operations import BELOW
 from nibble_runtime.errors import Error
-from nibble_runtime.executable import Platform
 
 Known: TypeAlias = Val | Index | ir.Value
 """A number, an index or a buffer."""
-
-_UNBOUNDED = 1 << 62
 
 
 def is_narrow(element: str) -> bool:
@@ -38,7 +35,7 @@ def storage(element: str) -> str:
 
 
 def maximum(a: Val, b: Val) -> Val:
-    """NaN propagates. Unlike `arith.maximumf` it does not order the zeros, which is slow on x86."""
+    """Emits a maximum that propagates NaN. `arith.maximumf` also orders the zeros, which is slow on x86."""
     return select((a > b) | a.is_nan(), a, b)
 
 
@@ -50,26 +47,19 @@ FUNCTIONS = numerics.FUNCTIONS | {"arith.maximumf": maximum, "arith.minimumf": m
 
 
 def apply(name: str, *operands: Val) -> Val:
-    """The op `name`, whose result has the type of its operands."""
+    """Emits the op `name`, whose result has the type of its operands."""
     operands = tuple(unify(*operands))
     if name in FUNCTIONS:
         return FUNCTIONS[name](*operands)
     return Val(ir.Operation.create(name, [operands[0].ir.type], [x.ir for x in operands]))
 
 
-class Inliner:
+class Inliner(ScalarFunction):
     """A scalar function, to be called with indices and values. Its buffers are the kernel's."""
 
     def __init__(self, frame: Frame, function: ir.OpView, buffers: Sequence[ir.Value]) -> None:
-        self.frame, self.function, self.buffers = frame, function, list(buffers)
-        self.block = function.regions[0].blocks[0]
-
-    @property
-    def element(self) -> str:
-        """The type that the function returns, as it was before this stage."""
-        if len(results := self.function.type.results) != 1:
-            raise Diagnostic(self.function, "must return one value")
-        return str(results[0])
+        super().__init__(function)
+        self.frame, self.buffers = frame, list(buffers)
 
     def __call__(self, *arguments: Index | Val) -> Val:
         return self._run(arguments)[0]
@@ -78,38 +68,12 @@ class Inliner:
         """Calls a function that stores, and returns nothing."""
         self._run(arguments)
 
-    @cached_property
-    def _copied(self) -> tuple[ir.Value, list[ir.Value]]:
-        """The function gives this value where these conditions hold, and zero elsewhere."""
-        [value], conditions = self.block.operations[len(self.block.operations) - 1].operands, []
-        while isinstance(value.owner, arith.SelectOp) and is_zero(value.owner.false_value):
-            conditions.append(value.owner.condition)
-            value = value.owner.true_value
-        while isinstance(value.owner, arith.BitcastOp):
-            [value] = value.owner.operands
-        return value, conditions
-
-    @property
-    def only_loads(self) -> bool:
-        """Whether the function gives an element straight from memory, or zero, at an offset that needs no data."""
-        loads = [op for op in self.block.operations if isinstance(op, memref.LoadOp)]
-        return len(loads) == 1 and loads[0].result == self._copied[0]
-
-    @property
-    def is_conditional(self) -> bool:
-        return bool(self._copied[1])
-
     def source(self, *indices: Index) -> tuple[ir.Value, Index]:
-        """The buffer and the offset that such a function loads from. Nothing is emitted."""
-        if not self.only_loads:
-            raise Diagnostic(self.function, "must only load, as its operand is not staged")
-        known = self._bind(indices)
-        buffer, offset = (self._demand(operand, known) for operand in self._copied[0].owner.operands)
-        assert isinstance(offset, Index)
-        return buffer, offset
+        """Finds the kernel's buffer and the offset from which a function that `only_loads` takes its element."""
+        return self._demand(self.loaded_buffer, self._bind(indices)), self.offset(*indices)
 
     def condition(self, *indices: Index) -> Val | None:
-        """Whether such a function loads at all; None if it always does."""
+        """Emits the condition under which a function that `only_loads` loads at all; None if it always does."""
         known = self._bind(indices)
         tests = [self._value(self._demand(test, known)) for test in self._copied[1]]
         return reduce(Val.__and__, tests) if tests else None
@@ -121,10 +85,7 @@ class Inliner:
         return known[value]
 
     def _bind(self, arguments: Sequence[Index | Val]) -> dict[ir.Value, Known]:
-        given: list[Known] = [*self.buffers, *arguments]
-        if len(given) != len(self.block.arguments):
-            raise Diagnostic(self.function, f"must take {len(given)} arguments")
-        return dict(zip(self.block.arguments, given, strict=True))
+        return dict(zip(self.block.arguments, [*self.buffers, *arguments], strict=True))
 
     def _run(self, arguments: Sequence[Index | Val]) -> list[Val]:
         known = self._bind(arguments)
@@ -161,17 +122,9 @@ class Inliner:
 
     def _index(self, op: ir.Operation, operands: list[Known]) -> Index:
         match op.name, operands:
-            case "arith.constant", []:
-                return Index.of(op.attributes["value"].value)
-            case "affine.apply", _:
-                return from_affine(op.attributes["map"].value.results[0], [x for x in operands if isinstance(x, Index)])
-            case "arith.maxsi", [Index() as index, Index((), bound)]:
-                return index.clamp(bound, _UNBOUNDED)
-            case "arith.minsi", [Index() as index, Index((), bound)]:
-                return index.clamp(-_UNBOUNDED, bound)
-            case "arith.index_castui", [Val() as number] if "below" in op.attributes:
-                return self.frame.variable(number, op.attributes["below"].value)
-        raise Error("gives an index that is not affine, clamped, or cast with a bound")
+            case "arith.index_castui", [Val() as number] if BELOW in op.attributes:
+                return self.frame.variable(number, op.attributes[BELOW].value)
+        return index_result(op, [x for x in operands if isinstance(x, Index)])
 
     def _number(self, op: ir.Operation, element: str, operands: list[Known]) -> Val:
         target = self.frame.target
@@ -179,8 +132,7 @@ class Inliner:
         values = [self.frame.exact(x) if isinstance(x, Index) else x for x in operands]
         if source == "index":
             values = same_width(*values)
-        if target.platform is Platform.AMD:
-            values = workarounds.guarded_operands(op, values)
+        values = self.frame.guarded_operands(op, values)
         match op.name, values:
             case "arith.constant", [] if is_narrow(element):
                 return numerics.narrow(constant(op.attributes["value"].value, "f32"), element, target)

@@ -14,6 +14,25 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import arith, llvm, vector
 
+from nibble.graph import ElementType
+
+_FLOAT_NAMES = {
+    ElementType.F16: "f16",
+    ElementType.BF16: "bf16",
+    ElementType.F32: "f32",
+    ElementType.F64: "f64",
+    ElementType.E4M3FN: "f8E4M3FN",
+    ElementType.E4M3FNUZ: "f8E4M3FNUZ",
+    ElementType.E5M2: "f8E5M2",
+    ElementType.E5M2FNUZ: "f8E5M2FNUZ",
+    ElementType.E8M0: "f8E8M0FNU",
+}
+
+
+def element_name(type: ElementType) -> str:
+    """Spells a type of the graph in MLIR. Integers lose their sign; booleans and packed fp4 are bytes."""
+    return _FLOAT_NAMES.get(type, f"i{8 * type.size}")
+
 
 def type_of(element: str, lanes: int | None = None) -> ir.Type:
     return ir.Type.parse(f"vector<{lanes}x{element}>" if lanes else element)
@@ -52,7 +71,7 @@ class Val:
         return self if self.lanes == lanes else Val(vector.broadcast(type_of(self.element, lanes), self.ir))
 
     def __getitem__(self, lane: int) -> Val:
-        """One lane. Every lane of a scalar is the scalar."""
+        """Extracts one lane. Every lane of a scalar is the scalar."""
         return Val(vector.extract(self.ir, [], [lane])) if self.lanes else self
 
     def shuffle(self, lanes: Sequence[int]) -> Val:
@@ -61,7 +80,7 @@ class Val:
         return Val(vector.shuffle(self.ir, self.ir, list(lanes)))
 
     def bitcast(self, element: str) -> Val:
-        """The same bits as elements of another type, and so perhaps as another number of lanes."""
+        """Reinterprets the bits as elements of another type, and so perhaps as another number of lanes."""
         if element == self.element:
             return self
         if bits_of(element) == self.bits:
@@ -70,7 +89,7 @@ class Val:
         return Val(vector.bitcast(type_of(element, lanes), self.splat(self.lanes or 1).ir))
 
     def cast(self, element: str, *, signed: bool = False) -> Val:
-        """The same number in another native type. `signed` says how to read the integer side."""
+        """Converts the number to another native type. `signed` says how to read the integer side."""
         if element == self.element:
             return self
         to_float = not element.startswith("i")
@@ -138,7 +157,7 @@ class Val:
     __rmul__ = __mul__
 
     def compare(self, predicate: str, other: Val | float) -> Val:
-        """By one of the predicates of `arith.cmpf` or `arith.cmpi`, such as `"ult"`."""
+        """Compares by one of the predicates of `arith.cmpf` or `arith.cmpi`, such as `"ult"`."""
         a, b = unify(self, other)
         if self.is_float:
             return Val(arith.cmpf(arith.CmpFPredicate[predicate.upper()], a.ir, b.ir))
@@ -164,7 +183,7 @@ class Val:
 
 
 def constant(number: float, element: str, lanes: int | None = None) -> Val:
-    """An integer may be given in its signed or its unsigned reading."""
+    """Emits a constant. An integer may be given in its signed or its unsigned reading."""
     type = type_of(element)
     if element.startswith("i"):
         half = 1 << bits_of(element) - 1
@@ -183,40 +202,40 @@ def is_zero(value: ir.Value) -> bool:
 
 
 def unify(*operands: Val | float) -> list[Val]:
-    """The operands with one number of lanes. A plain number takes the type of the last `Val` among them."""
+    """Broadcasts the operands to one number of lanes. A plain number takes the type of the last `Val` among them."""
     values = [operand for operand in operands if isinstance(operand, Val)]
     lanes = max(value.lanes or 0 for value in values) or None
     return [x.splat(lanes) if isinstance(x, Val) else constant(x, values[-1].element, lanes) for x in operands]
 
 
 def binary(build: Callable[..., Any], a: Val | float, b: Val | float) -> Val:
-    """Any two-operand builder of `arith`, applied."""
+    """Applies any two-operand builder of `arith`."""
     return Val(build(*(operand.ir for operand in unify(a, b))))
 
 
 def select(condition: Val, a: Val | float, b: Val | float) -> Val:
-    """At least one of `a` and `b` must be a `Val`."""
+    """Emits `arith.select`. At least one of `a` and `b` must be a `Val`."""
     return Val(arith.select(*(operand.ir for operand in unify(condition, a, b))))
 
 
 def maximum(a: Val, b: Val | float) -> Val:
-    """Integers are signed. A NaN in `a` gives NaN; `b` must not be NaN. That is one instruction on x86."""
+    """Emits a maximum that is one instruction on x86: integers are signed, and only `a` may be NaN, which gives NaN."""
     return select(a < b, b, a) if a.is_float else binary(arith.maxsi, a, b)
 
 
 def minimum(a: Val, b: Val | float) -> Val:
-    """As `maximum`."""
+    """Emits a minimum, under the rules of `maximum`."""
     return select(a > b, b, a) if a.is_float else binary(arith.minsi, a, b)
 
 
 def multiply_add(a: Val | float, b: Val | float, c: Val | float) -> Val:
-    """`a * b + c`, rounded once where the chip has such an instruction and twice elsewhere."""
+    """Emits `a * b + c`, rounded once where the chip has such an instruction and twice elsewhere."""
     x, y, z = unify(a, b, c)
     return intrinsic("llvm.fmuladd", x, y, z) if x.is_float else x * y + z
 
 
 def intrinsic(name: str, *operands: Val | float, result: ir.Type | None = None) -> Val:
-    """An LLVM intrinsic, by default of its operands' type. The `math` dialect would call libraries that are absent."""
+    """Calls an LLVM intrinsic, by default of its operands' type. The `math` dialect would call absent libraries."""
     values = list(operands) if result else unify(*operands)
     arguments = [value.ir for value in values if isinstance(value, Val)]
     return Val(llvm.call_intrinsic(result or arguments[0].type, name, arguments, [], []))

@@ -8,30 +8,13 @@ from mlir import ir
 from mlir.dialects import arith
 
 from nibble.graph import ElementType, Op, ops
-from nibble.lowering.emit.ssa import Val, binary, constant, select
+from nibble.lowering.emit.ssa import Val, binary, constant, element_name, select
 
 FP4 = "f4E2M1FN"
 
-_FLOAT_NAMES = {
-    ElementType.F16: "f16",
-    ElementType.BF16: "bf16",
-    ElementType.F32: "f32",
-    ElementType.F64: "f64",
-    ElementType.E4M3FN: "f8E4M3FN",
-    ElementType.E4M3FNUZ: "f8E4M3FNUZ",
-    ElementType.E5M2: "f8E5M2",
-    ElementType.E5M2FNUZ: "f8E5M2FNUZ",
-    ElementType.E8M0: "f8E8M0FNU",
-}
-
-
-def element_name(type: ElementType) -> str:
-    """Integers lose their sign here; booleans and packed fp4 are bytes."""
-    return _FLOAT_NAMES.get(type, f"i{8 * type.size}")
-
 
 def wide(x: Val) -> Val:
-    """Arithmetic on narrow floats happens in f32."""
+    """Widens a narrow float to f32, in which its arithmetic happens."""
     return x.cast("f32") if x.is_float and x.bits < 32 else x
 
 

@@ -1,41 +1,30 @@
-"""The attention form."""
+"""Writes the attention form."""
 
 from collections.abc import Sequence
 from functools import partial
 
 from nibble.graph import Value, ops
 from nibble.graph.index import Index, unravel
-from nibble.lowering.backends.gpu.plan import ROW_BYTES
 from nibble.lowering.emit.ssa import Val, select
-from nibble.lowering.integers import ceil_div, round_up
-from nibble.lowering.kernel import epilogue, forms
+from nibble.lowering.kernel import epilogue
 from nibble.lowering.kernel.contractions import operand
-from nibble.lowering.kernel.problem import Factor
 from nibble.lowering.kernel.scalars import Scalars
 from nibble.lowering.kernel.writer import KernelWriter
-from nibble.targets import Gpu
+from nibble.lowering.schedules.matmul import AttentionProblem, AttentionTiling, Factor
+from nibble_dialects.kernel import forms
 from nibble_runtime.errors import Error
-
-WAVES = 4
-
-
-def _tile(target: Gpu, v: Value, batch: int, queries: int) -> forms.Tile:
-    """A wave takes 32 queries if its registers have room and there is work for every compute unit, and otherwise 16."""
-    width = v.lens[-1]
-    is_large = width <= 64 and batch * ceil_div(queries, WAVES * 32) >= 2 * target.compute_units
-    rows, columns = 32 if is_large else 16, round_up(width, 32)
-    return forms.Tile(WAVES * rows, columns, ROW_BYTES // v.type.size, rows, columns)
 
 
 def attention(writer: KernelWriter, products: Sequence[Value]) -> forms.Attention:
-    """The form for a `masked_attention`, its `attention_lse`, or both."""
+    """Writes the form for a `masked_attention`, its `attention_lse`, or both."""
     value = products[0]
     assert isinstance(value.op, ops.Attention)
     (q, k, v, bias, keep), scale = value.inputs, value.op.scale
-    if not isinstance(writer.target, Gpu) or v.type not in writer.target.attention_types:
+    heads = AttentionProblem(Factor(q), Factor(k.swapped), Factor(v.swapped))
+    if not (candidates := writer.backend.candidates(forms.Attention, heads)):
         raise Error(f"{writer.target} has no attention kernel for {v.type}")
-    factors = {"q": Factor(q), "k": Factor(k.swapped), "v": Factor(v.swapped)}
-    (batch, queries, depth), (_, width, keys) = factors["q"].extents, factors["v"].extents
+    tiling: AttentionTiling = candidates[0]
+    (batch, queries, depth), (_, width, keys) = heads.q.extents, heads.v.extents
 
     def score(scalars: Scalars, batch: Index, query: Index, key: Index, product: Val) -> Val:
         point = *unravel(batch, value.lens[:-2]), query, key
@@ -49,17 +38,17 @@ def attention(writer: KernelWriter, products: Sequence[Value]) -> forms.Attentio
     def finish_row(scalars: Scalars, batch: Index, query: Index, number: Val) -> None:
         epilogue.store(writer, lse, lse.type, scalars, batch, query, Index(), number)
 
-    left, middle, right = (operand(writer, name, x, v.type, staged=name != "q") for name, x in factors.items())
     return forms.Attention(
+        tiling.schedule,
         batch,
         queries,
         keys,
         depth,
         width,
-        _tile(writer.target, v, batch, queries),
-        q=left,
-        k=middle,
-        v=right,
+        tiling.tile,
+        q=operand(writer, "q", heads.q, v.type, tiling.loads[0]),
+        k=operand(writer, "k", heads.k, v.type, tiling.loads[1]),
+        v=operand(writer, "v", heads.v, v.type, tiling.loads[2]),
         score=writer.function("score", (batch, queries, keys), score, ["f32"]),
         body=writer.function("body", (batch, queries, width), finish, ["f32"]),
         per_row=(writer.function("per_row", (batch, queries), finish_row, ["f32"]),) if lse in products else (),

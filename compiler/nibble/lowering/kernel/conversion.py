@@ -4,9 +4,9 @@ from mlir import ir
 from mlir.dialects.func import FuncOp
 
 from nibble.graph import Module, ops
-from nibble.lowering.kernel import epilogue, forms
+from nibble.lowering.kernel import epilogue
 from nibble.lowering.kernel.attention import attention
-from nibble.lowering.kernel.contractions import contraction, problem_of, tiles
+from nibble.lowering.kernel.contractions import contraction, tilings
 from nibble.lowering.kernel.loops import map_form, row_form, serial_form
 from nibble.lowering.kernel.perf_configs import perf_config_of, problem_key, spelling
 from nibble.lowering.kernel.writer import KernelWriter
@@ -19,11 +19,12 @@ from nibble.passes.rewriting import rewrite
 from nibble.plan.kernels import Choices
 from nibble.targets import Machine
 from nibble_dialects import Diagnostic
+from nibble_dialects.kernel import forms
 from nibble_runtime.errors import Error
 
 
 def migraphx_to_kernel(module: ir.Module) -> None:
-    """Each function must fit one form, as those that fusion makes do."""
+    """Replaces each function by a form and its scalar functions. It must fit one form, as fusion's kernels do."""
     target = target_of(module)
     for function in [op for op in module.body.operations if isinstance(op, FuncOp)]:
         writer = writer_for(function, target)
@@ -37,12 +38,12 @@ def migraphx_to_kernel(module: ir.Module) -> None:
 
 
 def choices(function: FuncOp, target: Machine) -> Choices | None:
-    """What a `perf_config` may choose for a function that fits one form. None unless that is a contraction."""
+    """Lists what a `perf_config` may choose for a function that fits one form; None unless that is a contraction."""
     writer = writer_for(function, target)
     if not (products := [value for value in writer.graph.values if isinstance(value.op, ops.Dot | ops.QuantDot)]):
         return None
-    problem = problem_of(writer, products[-1])
-    return Choices(problem_key(problem), tuple(dict.fromkeys(map(spelling, tiles(target, problem)))))
+    offered = tilings(writer, products[-1])
+    return Choices(problem_key(offered[0].matmul), tuple(dict.fromkeys(spelling(x.tile) for x in offered)))
 
 
 def writer_for(function: FuncOp, target: Machine) -> KernelWriter:

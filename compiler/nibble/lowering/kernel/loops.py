@@ -1,4 +1,4 @@
-"""The map, row and serial forms."""
+"""Writes the map, row and serial forms."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,12 +8,17 @@ from nibble.graph import Value, ops
 from nibble.graph.access import spread
 from nibble.graph.index import Index, Point, offset, ravel, unravel
 from nibble.graph.results import computed, find_rows, mxfp4_half, own_point
-from nibble.lowering.emit.ssa import Val
-from nibble.lowering.integers import power_of_two_within
-from nibble.lowering.kernel import arithmetic, forms, thread_mapping
+from nibble.lowering.emit.ssa import Val, element_name
+from nibble.lowering.kernel import arithmetic
 from nibble.lowering.kernel.scalars import Scalars
 from nibble.lowering.kernel.writer import KernelWriter
-from nibble.targets import Gpu
+from nibble.lowering.schedules import strides
+from nibble.lowering.schedules.map import MapCandidate, MapProblem
+from nibble.lowering.schedules.row import RowCandidate
+from nibble.lowering.schedules.serial import SerialProblem
+from nibble.lowering.schedules.threads import RowProblem
+from nibble_dialects.kernel import forms
+from nibble_dialects.records import SymbolRef
 from nibble_runtime.errors import Error
 
 # For floats, signed integers and unsigned integers.
@@ -24,14 +29,13 @@ _COMBINERS = {
     ops.ReduceMin: ("minimumf", "minsi", "minui"),
 }
 
-_LEAST_WAVE = 32
 _FIRST = Index()
 
 _UPDATES = {"add": ops.Add(), "mul": ops.Mul(), "min": ops.Min(), "max": ops.Max()}
 
 
 def _accesses(result: Value, point: Point) -> list[Index]:
-    return [*thread_mapping.offsets(result, point), offset(point, result.shape.strides)]
+    return [*strides.offsets(result, point), offset(point, result.shape.strides)]
 
 
 def _store(scalars: Scalars, results: Mapping[int, Value], point_of: Callable[[Value], Point]) -> None:
@@ -57,16 +61,17 @@ def map_form(writer: KernelWriter) -> forms.Map:
     main = computed(max(writer.results, key=lambda result: bool(mxfp4_half(result))))  # Its last axis holds blocks.
     if any(value.shape.elements != main.shape.elements for value in values):
         raise Error("the results of a kernel without a reduction or a product must have equally many elements")
-    outer, inner = thread_mapping.split_domain(
+    outer, inner = strides.split_domain(
         main.lens, lambda position: [x for value in values for x in _accesses(value, unravel(position, value.lens))]
     )
 
     def body(scalars: Scalars, i: Index, j: Index) -> None:
         _store(scalars, dict(enumerate(writer.results)), lambda value: unravel(i * inner + j, value.lens))
 
-    target = writer.target
-    lanes = forms.mx_lanes(target) if _stores_mxfp4(writer) else thread_mapping.lanes_for(target, inner, main.type)
-    return forms.Map(outer, inner, lanes, writer.function("body", (outer, inner), body))
+    chosen: MapCandidate = writer.backend.candidates(
+        forms.Map, MapProblem(outer, inner, main.type, _stores_mxfp4(writer))
+    )[0]
+    return forms.Map(chosen.schedule, outer, inner, chosen.lanes, writer.function("body", (outer, inner), body))
 
 
 def _column_point(reduction: Value, row: Index, column: Index) -> Point:
@@ -75,16 +80,17 @@ def _column_point(reduction: Value, row: Index, column: Index) -> Point:
 
 
 def _is_contiguous(reduction: Value, rows: int, length: int) -> bool:
-    """Judged at both ends, since in padding every column reads the same element."""
+    """Whether the first and last rows are contiguous. Both count, as in padding all columns read one element."""
     column = Index.below("column", length)
     ends = (_column_point(reduction, Index.of(row), column) for row in (0, rows - 1))
-    largest = [position for point in ends for position in thread_mapping.offsets(reduction.inputs[0], point)[:1]]
-    return all(thread_mapping.stride_along(position, column) <= 1 for position in largest)
+    largest = [position for point in ends for position in strides.offsets(reduction.inputs[0], point)[:1]]
+    return all(strides.stride_along(position, column) <= 1 for position in largest)
 
 
-def _combiner(reduction: Value) -> str:
+def _combiner(reduction: Value) -> forms.Combiner:
     on_floats, on_signed, on_unsigned = _COMBINERS[type(reduction.op)]  # type: ignore[index]
-    return on_floats if reduction.type.is_float else on_unsigned if reduction.type.is_unsigned else on_signed
+    on_integers = on_unsigned if reduction.type.is_unsigned else on_signed
+    return forms.Combiner(on_floats if reduction.type.is_float else on_integers)
 
 
 def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
@@ -98,14 +104,14 @@ def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
     values = list(map(computed, per_column.values()))
     lengths = [reduction.inputs[0].shape.elements // rows.count for reduction in reductions]
     any_column = Index.below("place", rows.columns)
-    outer, inner = thread_mapping.split_domain(
+    outer, inner = strides.split_domain(
         rows.row_lens, lambda row: [x for y in values for x in _accesses(y, own_point(y, rows, row, any_column))]
     )
 
     def function(
         role: str, columns: tuple[int, ...], known: list[Value], write: Callable[..., Val | None]
-    ) -> forms.ScalarFunction:
-        """A hole that takes a row, then a column if `columns` has its extent, then the `known` reductions."""
+    ) -> SymbolRef:
+        """Writes a hole that takes a row, then a column if `columns` has its extent, then the `known` reductions."""
 
         def body(scalars: Scalars, i: Index, j: Index, *rest: Any) -> Val | None:
             row = i * inner + j
@@ -113,7 +119,7 @@ def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
                 scalars.give(reduction, element, row)
             return write(scalars, row, *rest[: len(columns)])
 
-        return writer.function(role, (outer, inner, *columns), body, [arithmetic.element_name(x.type) for x in known])
+        return writer.function(role, (outer, inner, *columns), body, [element_name(x.type) for x in known])
 
     def element(reduction: Value, scalars: Scalars, row: Index, column: Index) -> Val:
         return scalars.element(reduction.inputs[0], _column_point(reduction, row, column))
@@ -125,16 +131,14 @@ def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
         forms.Reduction(length, _combiner(x), function(f"reduce{i}", (length,), reductions[:i], partial(element, x)))
         for i, (x, length) in enumerate(zip(reductions, lengths, strict=True))
     )
-    if _stores_mxfp4(writer):
-        lanes, most_threads = forms.mx_lanes(writer.target), _LEAST_WAVE if isinstance(writer.target, Gpu) else 1
-        mapping = power_of_two_within(min(rows.columns // lanes, most_threads)), lanes, False
-    else:
-        contiguous = _is_contiguous(reductions[0], rows.count, lengths[0])
-        walked = [*lengths, *[rows.columns] * (rows.columns > 1)]
-        mapping = thread_mapping.row_mapping(writer.target, inner, walked, contiguous, values[-1].type)
+    contiguous = _is_contiguous(reductions[0], rows.count, lengths[0])
+    problem = RowProblem(outer, inner, rows.columns, tuple(lengths), contiguous, values[-1].type, _stores_mxfp4(writer))
+    chosen: RowCandidate = writer.backend.candidates(forms.Row, problem)[0]
     body = function("body", (rows.columns,), reductions, partial(store, per_column))
     once = (function("per_row", (), reductions, partial(store, per_row)),) if per_row else ()
-    return forms.Row(outer, inner, rows.columns, *mapping, steps, body, once)
+    return forms.Row(
+        chosen.schedule, outer, inner, rows.columns, chosen.threads, chosen.lanes, chosen.across, steps, body, once
+    )
 
 
 def serial_form(writer: KernelWriter) -> forms.Serial:
@@ -146,7 +150,8 @@ def serial_form(writer: KernelWriter) -> forms.Serial:
         case _:
             raise Error("a scatter or a scan must be the last operator of its kernel, and its only result")
     written = [forms.Phase(n, writer.function(body.__name__, (items, n), body)) for n, body in phases if n]
-    return forms.Serial(items, tuple(written))
+    chosen = writer.backend.candidates(forms.Serial, SerialProblem(items, sum(x.steps for x in written)))[0]
+    return forms.Serial(chosen.schedule, items, tuple(written))
 
 
 Phases = list[tuple[int, Callable[[Scalars, Index, Index], None]]]

@@ -9,12 +9,12 @@ from mlir.dialects.func import FuncOp
 
 from nibble.graph import ops
 from nibble.graph.module import in_order
-from nibble.lowering.kernel.arithmetic import element_name
-from nibble.lowering.kernel.forms import Tile
-from nibble.lowering.kernel.problem import Factor, Problem
-from nibble.lowering.kernel.thread_mapping import offsets, stride_along
+from nibble.lowering.emit.ssa import element_name
+from nibble.lowering.schedules.matmul import Factor, Matmul, Tiling
+from nibble.lowering.schedules.strides import offsets, stride_along
 from nibble_dialects import Diagnostic
 from nibble_dialects.attributes import attributes_of, to_attribute
+from nibble_dialects.kernel.forms import Tile
 from nibble_runtime.errors import Error
 
 ATTRIBUTE = "perf_config"
@@ -24,19 +24,20 @@ _PRODUCTS = {
     for name in ("dot", "quant_dot", "convolution", "quant_convolution", "backwards_data_convolution")
 }
 _OF_ROCMLIR = re.compile(r"((gemm|attn):.*|(v[0-9]+:)?[-0-9,]*)")
-"""Such a string describes another compiler's kernel, and chooses nothing here."""
+"""Matches rocMLIR's own strings, which describe another compiler's kernels and choose nothing here."""
 
 
 def spelling(tile: Tile) -> str:
     return "tile:" + ",".join(f"{name}={value}" for name, value in asdict(tile).items())
 
 
-def chosen_tile(tiles: Sequence[Tile], perf_config: str) -> Tile:
-    """With no `perf_config`, the first."""
-    by_spelling = {spelling(tile): tile for tile in tiles}
-    if perf_config:
-        check_offered(perf_config, by_spelling)
-    return by_spelling.get(perf_config, tiles[0])
+def chosen_tiling(tilings: Sequence[Tiling], perf_config: str) -> Tiling:
+    """Picks the cheapest tiling with the tile that `perf_config` names, or with no `perf_config` the first."""
+    if not perf_config:
+        return tilings[0]
+    spellings = [spelling(tiling.tile) for tiling in tilings]
+    check_offered(perf_config, dict.fromkeys(spellings))
+    return tilings[spellings.index(perf_config)]
 
 
 def check_offered(perf_config: str, offered: Collection[str]) -> None:
@@ -49,7 +50,7 @@ def _products(function: FuncOp) -> list[ir.Operation]:
 
 
 def perf_config_of(function: FuncOp) -> str:
-    """Empty if the function's product has none."""
+    """Reads the `perf_config` of the function's product; it is empty if there is none."""
     products = _products(function)
     for product in products:
         if not _OF_ROCMLIR.fullmatch(found := attributes_of(product).get(ATTRIBUTE, "")):
@@ -65,24 +66,24 @@ def set_perf_config(function: FuncOp, perf_config: str) -> None:
     products[0].attributes[ATTRIBUTE] = to_attribute(perf_config)
 
 
-def problem_key(problem: Problem) -> str:
-    """In the manner of rocMLIR's keys. Products with one key are taken to have the same best tile."""
+def problem_key(matmul: Matmul) -> str:
+    """Names a product as rocMLIR's keys do. Products with one key are taken to have the same best tile."""
     settings = {
-        "t": element_name(problem.operand) if problem.a.scale is None else "f4E2M1FN",
-        "transA": str(not _is_along_k(problem.a)).lower(),
-        "transB": str(_is_along_k(problem.b)).lower(),
-        "g": problem.batch,
-        "m": problem.m,
-        "n": problem.n,
-        "k": problem.a.extents[2],
+        "t": element_name(matmul.operand) if matmul.a.scale is None else "f4E2M1FN",
+        "transA": str(not _is_along_k(matmul.a)).lower(),
+        "transB": str(_is_along_k(matmul.b)).lower(),
+        "g": matmul.batch,
+        "m": matmul.m,
+        "n": matmul.n,
+        "k": matmul.a.extents[2],
     }
     hidden = (ops.Parameter, ops.Literal, ops.Bijection, ops.Broadcasting)
-    fused = {x.op.name for x in in_order([problem.a.data, problem.b.data]) if not isinstance(x.op, hidden)}
+    fused = {x.op.name for x in in_order([matmul.a.data, matmul.b.data]) if not isinstance(x.op, hidden)}
     words = [f"-{name} {value}" for name, value in settings.items()]
     return " ".join([*words, f"-inputFusions={','.join(sorted(fused))}"] if fused else words)
 
 
 def _is_along_k(factor: Factor) -> bool:
-    _, row, k = factor.anywhere
-    positions = offsets(factor.data, factor.point(*factor.anywhere))
+    _, row, k = factor.symbolic_point
+    positions = offsets(factor.data, factor.point(*factor.symbolic_point))
     return not positions or stride_along(positions[0], k) <= stride_along(positions[0], row)

@@ -11,15 +11,16 @@ from nibble.graph import ElementType, Shape, Value, ops
 from nibble.graph.access import operand_points, through_views
 from nibble.graph.index import Clamp, Index, Point, Variable, offset, ravel
 from nibble.lowering.emit.affine import to_affine_map
-from nibble.lowering.emit.ssa import Val, binary, constant, select
+from nibble.lowering.emit.ssa import Val, binary, constant, element_name, select
 from nibble.lowering.kernel import arithmetic
-from nibble.lowering.kernel.arithmetic import FP4, as_float, element_name
+from nibble.lowering.kernel.arithmetic import FP4, as_float
 from nibble.passes.expand_elementwise import expansion
 from nibble.plan.packing import Packing
+from nibble_dialects.kernel.operations import BELOW, STORE_MXFP4
 from nibble_runtime.errors import Error
 
 MOST_CHOICES = 4
-"""A literal of more elements is loaded from a table."""
+"""The most elements of a literal that are picked by `select`. A larger one is loaded from a table."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Scalars:
         self.given: dict[Value, tuple[Index | None, Val]] = {}
 
     def give(self, value: Value, element: Val, position: Index | None = None) -> None:
-        """The form supplies `value`, at one flat `position` if that is to be checked."""
+        """Records an element of `value` that the form supplies, at one flat `position` if that is to be checked."""
         self.given[value] = position, element
 
     def index(self, index: Index | Variable | Clamp) -> Val:
@@ -76,11 +77,11 @@ class Scalars:
         return self.indices[index]
 
     def chosen(self, indices: Value, point: Point, length: int) -> Index:
-        """The place on an axis of `length` that `indices` names at `point`. It is kept in range, whatever the data."""
+        """Loads the index that `indices` holds at `point`, and keeps it below `length`, whatever the data."""
         number = arithmetic.convert(self.element(indices, point), indices.type, ElementType.I64)
         number = select(number < 0, number + length, number)
         cast = binary(arith.minui, number, length - 1).cast("index")
-        cast.ir.owner.attributes["below"] = ir.Attribute.parse(str(length))
+        cast.ir.owner.attributes[BELOW] = ir.Attribute.parse(str(length))
         index = Index.below(f"chosen{len(self.indices)}", length)
         self.indices.setdefault(index, cast)
         return index
@@ -97,15 +98,15 @@ class Scalars:
         """Quantises the number at a flat `position` into the two results named."""
         into = self.buffers[elements][1], self.index(position).ir
         scale_into = self.buffers[scales][1], self.index(position // ops.MX_BLOCK).ir
-        ir.Operation.create("kernel.store_mxfp4", [], [number.ir, *into, *scale_into])
+        ir.Operation.create(STORE_MXFP4, [], [number.ir, *into, *scale_into])
 
     def element(self, value: Value, point: Point) -> Val:
-        """In the value's own type."""
+        """Emits one element of `value`, in the value's own type."""
         found = self._element(value, point)
         return as_float(found, element_name(value.type)) if value.type.is_float else found
 
     def fp4_pair(self, value: Value, first: Point, second: Point) -> Val:
-        """Two elements rounded to fp4, in a byte. If they were unpacked from one byte, it is that one."""
+        """Packs two elements, rounded to fp4, in a byte. If they were unpacked from one byte, it is that one."""
         (source, low), (_, high) = through_views(value, first), through_views(value, second)
         if isinstance(source.op, ops.UnpackFp4):
             axis, [(packed, byte)] = source.op.axis, operand_points(source, low)
@@ -167,7 +168,7 @@ class Scalars:
         raise Error(f"one kernel cannot hold this {value.op.name} beside the rest of the function")
 
     def _literal(self, literal: ops.Literal, point: Point) -> Val:
-        """A model passes all but single numbers as arguments, so only a function from outside has a table."""
+        """Emits an element of a literal. A model passes all but single numbers as arguments, and so has no tables."""
         data, element = literal.data, element_name(literal.type)
         if data.tobytes() == data.flat[:1].tobytes() * data.size:
             return constant(data.flat[0].item(), element)

@@ -9,12 +9,15 @@ from mlir.dialects import func, memref
 
 from nibble.graph import Module, Value, ops
 from nibble.graph.index import Index
+from nibble.lowering.backends import backend_for
 from nibble.lowering.emit.ssa import Val, type_of
-from nibble.lowering.kernel import forms
 from nibble.lowering.kernel.scalars import BufferLayout, Scalars
 from nibble.lowering.kernel.tables import add_table
-from nibble.plan.packing import Packing
+from nibble.lowering.schedules.matmul import Packings
+from nibble.lowering.schedules.schedule import Backend
 from nibble.targets import Machine
+from nibble_dialects import records
+from nibble_dialects.kernel import forms, operations
 
 PACKING = "nibble.packing"
 
@@ -25,32 +28,33 @@ class KernelWriter:
     target: Machine
     constants: Collection[Value]
     perf_config: str = ""
-    packings: dict[Value, Packing] = field(default_factory=dict)
-    """Must be settled before the first function is written."""
+    packings: Packings = field(default_factory=dict)
+    """How constant arguments are rearranged. It must be settled before the first function is written."""
     tables: dict[ops.Literal, memref.GlobalOp] = field(default_factory=dict)
+
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.target)
 
     @property
     def results(self) -> tuple[Value, ...]:
         return self.graph.outputs
 
-    def storage(self, parameter: Value) -> BufferLayout:
-        return BufferLayout(parameter.shape, self.packings.get(parameter))
-
     def _layouts(self) -> dict[Value | int, BufferLayout]:
         """The layout of each of the kernel's buffers: under its parameter, or under the number of its result."""
-        layouts: dict[Value | int, BufferLayout] = {x: self.storage(x) for x in self.graph.parameters}
-        return layouts | {place: BufferLayout(result.shape) for place, result in enumerate(self.results)}
+        inputs = [(x, BufferLayout(x.shape, self.packings.get(x))) for x in self.graph.parameters]
+        return dict([*inputs, *((number, BufferLayout(result.shape)) for number, result in enumerate(self.results))])
 
     def function(
         self, role: str, extents: Sequence[int], write: Callable[..., Val | None], values: Sequence[str] = ()
-    ) -> forms.ScalarFunction:
-        """A scalar function of one index for each of `extents`, and of further `values` of the types named.
+    ) -> records.SymbolRef:
+        """Writes a scalar function of one index for each of `extents`, and of further `values` of the types named.
 
         `write(scalars, *indices, *values)` writes the body, and returns the result if there is one.
         """
         buffers = self._layouts()
         inputs = [*(layout.type for layout in buffers.values()), *map(type_of, ["index"] * len(extents) + [*values])]
-        function = func.FuncOp(f"{self.graph.name}.{role}", (inputs, []), visibility="private")
+        function = func.FuncOp(f"{self.graph.name}.{role}", (inputs, []))
         block = function.add_entry_block()
         arguments = list(map(Val, list(block.arguments)[len(buffers) :]))
         indices = [Index.below(f"d{place}", extent) for place, extent in enumerate(extents)]
@@ -64,13 +68,13 @@ class KernelWriter:
             results = [] if result is None else [result.ir]
             func.return_(results)
         function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, [x.type for x in results]))
-        return forms.ScalarFunction(function.name.value)
+        return records.SymbolRef(function.name.value)
 
     def _table(self, user: func.FuncOp, literal: ops.Literal) -> ir.Value:
         if literal not in self.tables:
             with ir.InsertionPoint(user):
                 name = f"{self.graph.name}.table{len(self.tables)}"
-                self.tables[literal] = add_table(name, literal.data, self.target)
+                self.tables[literal] = add_table(name, literal.data, self.backend.frame.table_space)
         table = self.tables[literal]
         return memref.get_global(table.attributes["type"].value, table.sym_name.value)
 
@@ -78,8 +82,9 @@ class KernelWriter:
         storages = self._layouts().values()
         function = func.FuncOp(self.graph.name, ([storage.type for storage in storages], []))
         if self.packings:
-            packed = [{PACKING: forms.to_attribute(s.packing)} if s.packing else {} for s in storages]
+            packed = [{PACKING: records.write(s.packing)} if s.packing else {} for s in storages]
             function.arg_attrs = [ir.DictAttr.get(attributes) for attributes in packed]
-        with ir.InsertionPoint(function.add_entry_block()):
-            forms.create(form)
+        with ir.InsertionPoint(block := function.add_entry_block()):
+            buffers, inputs = list(block.arguments), len(self.graph.parameters)
+            operations.create(form, buffers[:inputs], buffers[inputs:])
             func.return_([])

@@ -1,4 +1,4 @@
-"""From the `llvm` dialect to LLVM IR, assembly and a linked binary."""
+"""Compiles the `llvm` dialect to LLVM IR, assembly and a linked binary."""
 
 import subprocess
 from functools import cache
@@ -27,7 +27,7 @@ _CODE_OBJECT_VERSION = """
 !llvm.module.flags = !{!0}
 !0 = !{i32 1, !"amdhsa_code_object_version", i32 500}
 """
-"""Version 5, which all of ROCm 6 loads. LLVM's default is 6, which ROCm 6.0 and 6.1 reject."""
+"""Asks for code objects of version 5, which all of ROCm 6 loads. LLVM's default is 6, which ROCm 6.0 and 6.1 reject."""
 
 
 @cache
@@ -39,7 +39,7 @@ def _initialize() -> None:
 
 
 def _features(target: Machine, llvmir: str) -> str:
-    """LLVM's target features. A driver refuses PTX newer than itself, so PTX names the lowest version that serves."""
+    """Lists LLVM's target features. A driver refuses PTX newer than itself, so this names the lowest that serves."""
     added: tuple[str, ...] = ()
     if target.platform is Platform.AMD:
         added = workarounds.DISABLED_FEATURES
@@ -91,7 +91,7 @@ class Code:
             return self.machine.emit_assembly(self.module)
 
     def binary(self) -> bytes:
-        """CUDA's driver takes PTX as it is."""
+        """Emits and links the machine code; for NVIDIA that is PTX, which CUDA's driver takes as it is."""
         if self.target.platform is Platform.NVIDIA:
             return self.asm().encode()
         with tracing.timed("emit"):
@@ -101,7 +101,7 @@ class Code:
 
 
 def codegen(module: ir.Module) -> None:
-    """As a pass, which puts the binary in the module's attribute `nibble.binary`."""
+    """Generates code as a pass, which puts the binary in the module's attribute `nibble.binary`."""
     module.operation.attributes["nibble.binary"] = ir.StringAttr.get(Code(module).binary())
 
 
@@ -121,7 +121,7 @@ def _translate(module: ir.Module, target: Machine) -> str:
 
 
 def _link(code: bytes) -> bytes:
-    """`--no-undefined`, as a call to a library that is not there would otherwise link silently."""
+    """Links a shared object. Without `--no-undefined`, a call to a library that is not there would link silently."""
     with TemporaryDirectory(prefix="nibble-") as folder:
         Path(folder, "kernels.o").write_bytes(code)
         command = [str(files("ziglang") / "zig"), "ld.lld", "-shared", "--no-undefined", "--threads=1", "kernels.o"]

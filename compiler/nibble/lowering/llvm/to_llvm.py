@@ -5,11 +5,11 @@ from mlir.dialects import llvm
 
 from nibble.lowering.emit.frame import LaunchConfig
 from nibble.lowering.emit.ssa import type_of
-from nibble.lowering.kernel import forms
 from nibble.lowering.module_attributes import MAPS_BY_VALUE, STAGE, set_attribute, target_of
 from nibble.lowering.pass_runner import run_native
 from nibble.lowering.tiled.conversion import LAUNCH
 from nibble.targets import Machine
+from nibble_dialects import records
 from nibble_dialects.traversal import walk
 from nibble_runtime.executable import TENSOR_MAP_BYTES, Platform
 
@@ -42,17 +42,15 @@ def tiled_to_llvm(module: ir.Module) -> None:
 
 def _take_maps_by_value(kernel: ir.Operation) -> None:
     """Makes the kernel's tensor maps a `__grid_constant__` parameter, which a `gpu.func` cannot express."""
-    if (
-        size := len(forms.from_attribute(kernel.attributes[LAUNCH], LaunchConfig, LAUNCH, least=0).maps)
-        * TENSOR_MAP_BYTES
-    ):
+    launch = records.read(kernel.attributes[LAUNCH], LaunchConfig, LAUNCH, least=0)
+    if size := len(launch.maps) * TENSOR_MAP_BYTES:
         maps = ir.Attribute.parse(f"{{llvm.byval = !llvm.array<{size} x i8>, llvm.align = 64, nvvm.grid_constant}}")
         *buffers, _ = kernel.attributes["arg_attrs"]
         kernel.attributes["arg_attrs"] = ir.ArrayAttr.get([*buffers, maps])
 
 
 def _add_entry_point(kernel: llvm.LLVMFuncOp) -> None:
-    """`void name(void **buffers, int64_t task)`, which is how the scheduler calls every kernel."""
+    """Adds `void name(void **buffers, int64_t task)`, which is how the scheduler calls every kernel."""
     name, pointer = kernel.sym_name.value, type_of("!llvm.ptr")
     entry = llvm.LLVMFuncOp(name, ir.TypeAttr.get(type_of("!llvm.func<void (ptr, i64)>")))
     entry.attributes[LAUNCH] = kernel.attributes[LAUNCH]

@@ -1,8 +1,9 @@
 // RUN: nibble compile %s --target gfx950 --emit asm -o %t.s
 // RUN: FileCheck %s < %t.s
-// RUN: %python %S/../../../../benchmarks/amd.py --loop %t.s | FileCheck %s --check-prefix=RATIO
 
-// RATIO: {{^0\.[0-9]+}} other instructions for each of 128 MFMAs, {{[0-9]+}} registers, 0 bytes of scratch
+// The main loop has 128 MFMAs, and fewer than 128 other instructions.
+// RUN: sed -n '/^.LBB0_1:/,/s_cbranch_scc1 .LBB0_1/p' %t.s \
+// RUN:   | awk '/v_mfma/ {mfma++; next} $1 ~ /^[a-z]/ {other++} END {exit !(mfma == 128 && other < 128)}'
 
 // Nothing is written to LDS from registers, the sums never move, and one barrier serves a step.
 // CHECK:          {{^}}.LBB0_1:
@@ -20,6 +21,7 @@
 // CHECK:          s_cbranch_scc1 .LBB0_1
 // CHECK-COUNT-32: global_store_dwordx4
 // CHECK-NOT:      global_store
+// CHECK:          .private_segment_fixed_size: 0
 
 module: "main"
 a = @param:a -> half_type, {8192, 8192}, {8192, 1}

@@ -1,9 +1,11 @@
 // RUN: nibble compile %s --target gfx950 --emit asm -o %t.s
 // RUN: FileCheck %s < %t.s
-// RUN: %python %S/../../../../benchmarks/amd.py --loop %t.s | FileCheck %s --check-prefix=RATIO
-// RUN: nibble compile %s --target gfx950 --emit tiled | FileCheck %s --check-prefix=ORDER
 
-// RATIO: {{^(0\.|1\.[0-4])[0-9]+}} other instructions for each of 128 MFMAs, {{[0-9]+}} registers, 0 bytes of scratch
+// The main loop has 128 MFMAs, and fewer than 192 other instructions.
+// RUN: sed -n '/^.LBB0_1:/,/s_cbranch_scc1 .LBB0_1/p' %t.s \
+// RUN:   | awk '/v_mfma/ {mfma++; next} $1 ~ /^[a-z]/ {other++} END {exit !(mfma == 128 && other < 192)}'
+
+// RUN: nibble compile %s --target gfx950 --emit tiled | FileCheck %s --check-prefix=ORDER
 
 // The second round takes its scales from the next byte of the same registers. Scales too go straight to LDS.
 // CHECK:     {{^}}.LBB0_1:
@@ -14,6 +16,7 @@
 // CHECK:     buffer_load_dword v{{.*}} offen lds
 // CHECK-NOT: {{ds_write|v_accvgpr}}
 // CHECK:     s_cbranch_scc1 .LBB0_1
+// CHECK:     .private_segment_fixed_size: 0
 
 // Each of the eight dies gets 128 neighbouring tiles of the 1024.
 // ORDER: %[[ID:.+]] = gpu.block_id x

@@ -5,7 +5,7 @@
 // The activations are never stored: 256 of them become 128 bytes of pairs and 8 of scales.
 // CHECK-NOT: memref.store
 // CHECK:     "kernel.store_mxfp4"({{.*}}) : (f32, memref<128xi8>, index, memref<8xf8E8M0FNU>, index) -> ()
-// CHECK:     "kernel.map"() {{.*}} lanes = 8
+// CHECK:     "kernel.map"{{.*}} lanes = 8
 // ASM-COUNT-4: v_cvt_scalef32_pk_fp4_f32
 
 module: "main"

@@ -50,7 +50,7 @@ def test_mxfp4_weights_in_several_slabs_or_as_an_input(type, k, constant):
 def test_patches_are_read_in_place(target, channels, window, dilation):
     filters = literal(np.random.default_rng(0).standard_normal((20, channels, window, window), np.float32))
     result = ops.Convolution((1, 1), (2, 1), (dilation,) * 2)(tensor("x", "float", 2, channels, 9, 10), filters)
-    assert "staged = true" not in stages.emit(module_of(result), get_target(target), "kernel")
+    assert 'load = "staged"' not in stages.emit(module_of(result), get_target(target), "kernel")
     assert_right(target, result)
 
 

@@ -11,15 +11,17 @@ from mlir import ir
 from mlir.dialects import builtin, llvm, rocdl
 
 from nibble.graph.index import Index
-from nibble.lowering.backends.amd.plan import LARGEST_BUFFER
+from nibble.lowering.backends.amd.packing import LARGEST_BUFFER
 from nibble.lowering.backends.gpu.staging import CHUNKS, OperandSource, StagedTile
+from nibble.lowering.backends.gpu.workgroup import require_runs
 from nibble.lowering.emit.ssa import Val, bits_of, constant, select, type_of
+from nibble.lowering.schedules.schedule import Functions, require
 from nibble.targets.description import AmdGpu
-from nibble_runtime.errors import Error
+from nibble_dialects.kernel import forms
 
 
 def pointer_to(buffer: ir.Value) -> ir.Value:
-    """`memref` has no op for this: it gives a pointer only as an index, which has 32 bits here."""
+    """Takes a memref's pointer. `memref` has no op for this: it gives one only as an index, which has 32 bits here."""
     pointer = "ptr<3>" if buffer.type.memory_space else "ptr"
     descriptor = type_of(f"!llvm.struct<({pointer}, {pointer}, i32, array<1 x i32>, array<1 x i32>)>")
     fields = builtin.unrealized_conversion_cast([descriptor], [buffer])
@@ -27,14 +29,21 @@ def pointer_to(buffer: ir.Value) -> ir.Value:
 
 
 @dataclass(frozen=True)
-class Address:
+class BufferAddress:
     descriptor: ir.Value
     by_lane: Val
     by_wave: Val
 
 
-def locate(source: OperandSource, step: Index, depth: int, row: Index, k: Index) -> Address:
-    """Of the run that starts at `k` within `step`, which is `depth` deep. Where it is zeros, it is out of bounds."""
+def verify_buffer_loads(name: str, operand: forms.Operand, functions: Functions) -> None:
+    require_runs(name, operand, functions)
+    for function in map(functions, (operand.element, *operand.scales)):
+        size = function.loaded_buffer.type.shape[0] * bits_of(function.element) // 8
+        require(size <= LARGEST_BUFFER, f"at most {LARGEST_BUFFER} bytes in {name}, unless it is staged", size)
+
+
+def locate(source: OperandSource, step: Index, depth: int, row: Index, k: Index) -> BufferAddress:
+    """Addresses the run at `k` within `step`, which is `depth` deep. Where it is zeros, it is out of bounds."""
     frame = source.element.frame
     assert isinstance(frame.target, AmdGpu)
     step = frame.variable(frame.emit(step), step.high + 1)  # Opaque, so that none of it moves to the lane's offset.
@@ -44,9 +53,7 @@ def locate(source: OperandSource, step: Index, depth: int, row: Index, k: Index)
     by_wave, rest = (offset * element_bytes).partition(lambda atom, _: Index.of(atom).variables <= step.variables)
     if min(by_wave.low, rest.low) < 0:
         by_wave, rest = Index(), by_wave + rest
-    if (size := buffer.type.shape[0] * element_bytes) > LARGEST_BUFFER:
-        raise Error(f"an operand that is not staged may have {LARGEST_BUFFER} bytes, not {size}")
-
+    size = buffer.type.shape[0] * element_bytes
     by_lane, valid = frame.emit(rest).cast("i32"), constant(size, "i64")
     if source.depth % depth:
         by_lane = frame.unless_past(point[2], source.depth, by_lane, LARGEST_BUFFER)
@@ -56,7 +63,7 @@ def locate(source: OperandSource, step: Index, depth: int, row: Index, k: Index)
         by_lane = select(is_loaded, by_lane, LARGEST_BUFFER)
     fields = constant(0, "i16"), valid, constant(frame.target.buffer_format, "i32")
     descriptor = rocdl.make_buffer_rsrc(type_of("!llvm.ptr<8>"), pointer_to(buffer), *(x.ir for x in fields))
-    return Address(descriptor, by_lane, frame.emit(by_wave).cast("i32"))
+    return BufferAddress(descriptor, by_lane, frame.emit(by_wave).cast("i32"))
 
 
 class BufferedTile(StagedTile):
@@ -68,6 +75,6 @@ class BufferedTile(StagedTile):
         return [_load_chunk(locate(self.source, step, self.depth, row, k)) for row in rows]
 
 
-def _load_chunk(address: Address) -> Val:
+def _load_chunk(address: BufferAddress) -> Val:
     offsets, cached = (address.by_lane.ir, address.by_wave.ir), constant(0, "i32").ir
     return Val(rocdl.raw_ptr_buffer_load(type_of("i32", 4), address.descriptor, *offsets, cached))

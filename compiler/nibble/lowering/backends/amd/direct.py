@@ -1,127 +1,205 @@
-"""Tiles that go from global memory straight into LDS, with no registers between.
+"""The schedule `amd.direct`: a product whose tiles go from global memory straight into LDS.
 
-The lanes of such a load land side by side. So each lane works out which bytes belong in its place, and the swizzle
-and every other permutation happen in the global address.
-
-In a scaled product a step has eight blocks of 32 and takes two instructions. The first takes the even blocks and the
-second the odd ones, so a lane's two scales are neighbours: one read fetches both, and `op_sel` picks between them.
+A step along K takes one or two rounds of matrix instructions, and the fragments of each round are read during the one
+before. So ahead of a step's last round its stage is already in registers. The step's one barrier stands there; after
+it the stage is refilled, and the next stage is read. LLVM would bunch the matrix instructions together, so the loads
+are dealt out among them here, and the order is pinned.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import product
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice, product
 
 from mlir import ir
-from mlir.dialects import llvm, rocdl
+from mlir.dialects import rocdl
 
 from nibble.graph.index import Index
-from nibble.lowering.backends.amd.buffers import Address, locate, pointer_to
-from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, StagedTile
-from nibble.lowering.emit.frame import lane
-from nibble.lowering.emit.ssa import Val, constant, type_of
+from nibble.lowering.backends.amd.direct_tiles import DirectLoad, DirectScales, DirectTile, packs_row_pairs
+from nibble.lowering.backends.amd.frame import AmdFrame
+from nibble.lowering.backends.amd.matrix import VECTOR_REGISTERS, MatrixCores, fill_the_registers, pinned
+from nibble.lowering.backends.amd.tilings import (
+    SMALL_SHAPES,
+    amd_matmul,
+    can_load_directly,
+    double_buffered,
+    multiplier_for,
+    verify_contraction,
+)
+from nibble.lowering.backends.gpu.multipliers import Fragment, SharedOperand
+from nibble.lowering.backends.gpu.staging import ROW_BYTES
+from nibble.lowering.backends.gpu.tilings import family_of, slabs_of
+from nibble.lowering.backends.gpu.workgroup import Workgroup
+from nibble.lowering.emit.ssa import Val
+from nibble.lowering.integers import ceil_div
+from nibble.lowering.schedules.matmul import ContractionProblem, Tiling
+from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
+from nibble.targets.description import AmdGpu
+from nibble_dialects.kernel import forms
+from nibble_dialects.kernel.forms import Load
 
-Copy = Callable[[], None]
-"""Issues one load."""
+ROUNDS = 2
+"""The rounds in one iteration. Two sets of fragments then take turns; with more, LLVM moves the accumulators about."""
 
-WORD = 4
+_MOST_LOADS = 63
 
-_IN_FLIGHT = '[#llvm.alias_scope<id = "direct loads", domain = <id = "nibble">>]'
-"""The loop waits for its own loads. Unless told that reads do not alias them, LLVM waits for all before any read."""
+_SHAPES = [(256, 256, 128, 128), (128, 256, 64, 128), (128, 128, 64, 64), (128, 64, 64, 32), *SMALL_SHAPES]
 
 
 @dataclass
-class DirectTile(StagedTile):
-    """Laid out in LDS as any staged tile is."""
+class Direct(Schedule):
+    target: AmdGpu
 
-    scaled: bool = False
+    name = "amd.direct"
+    form = forms.Contraction
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._number_the_wave()
+    def candidates(self, problem: ContractionProblem) -> Iterator[Tiling]:
+        matmul = amd_matmul(self.target, problem)
+        for tiling in double_buffered(self.name, self.target, matmul, _SHAPES):
+            if can_load_directly(self.target, family_of(self.target, matmul), tiling.loads):
+                rows = slabs_of(matmul.a) * tiling.tile.m + slabs_of(matmul.b) * tiling.tile.n
+                stages = direct_stages(self.target, rows, ceil_div(matmul.k, tiling.tile.k))
+                yield replace(tiling, loads=(Load.DIRECT, Load.DIRECT), stages=stages)
 
-    def _number_the_wave(self) -> None:
-        """LLVM cannot see through `base`, so reads share one address and differ in the 16 bits of their offsets."""
-        wave = self.frame.target.wave
-        self.first_thread = self._of_first_lane(self.thread // wave) * wave
-        self.base = self._of_first_lane(self.thread % wave + self.start)
+    def verify(self, form: forms.Contraction, functions: Functions) -> None:
+        require(form.stages >= 2, "2 stages or more", form.stages)
+        verify_contraction(self.target, form, functions, (Load.DIRECT,))
+        has_cores = multiplier_for(self.target, form, functions) is MatrixCores
+        require(has_cores, "operands that MFMA takes", functions(form.a.element).element)
+        if form.b.scales and packs_row_pairs(functions(form.b.scales[0])):
+            require(form.paired, "paired = true for scales that are packed in pairs of rows", "false")
 
-    def _of_first_lane(self, index: Index) -> Index:
-        uniform = Val(rocdl.readfirstlane(type_of("i32"), self.frame.emit(index).cast("i32").ir))
-        return self.frame.variable(uniform.cast("index"), index.high + 1)
-
-    def copies(self, memory: ir.Value, step: Index, stage: Index) -> list[Copy]:
-        return [
-            partial(self._copy, memory, step, stage, *place) for place in product(range(self.slabs), range(self.share))
-        ]
-
-    def _copy(self, memory: ir.Value, step: Index, stage: Index, slab: int, i: int) -> None:
-        row = self._row(i)
-        chunk = self.swizzled(row, self.thread % CHUNKS) + slab * CHUNKS
-        if self.scaled:
-            instruction, block = chunk // self.slabs // 4, chunk // self.slabs % 4
-            chunk = (block * 2 + instruction) * self.slabs + chunk % self.slabs
-        address = locate(self.source, step, self.depth, self.source.row(row), chunk * self.chunk)
-        place = self.first_thread + (slab * self.rows + i * self.rows_at_once) * CHUNKS
-        self._issue(address, memory, stage * self.stage_bytes + place * CHUNK_BYTES + self.start, CHUNK_BYTES)
-
-    def read(self, memory: ir.Value, stage: Index, row: Index, chunk: Index) -> Val:
-        offset = self.offset(stage, row, chunk) - lane(CHUNK_BYTES) - self.start + self.base
-        return self._read(memory, offset, type_of("i32", 4), CHUNK_BYTES)
-
-    def _pointer(self, memory: ir.Value, offset: Index) -> ir.Value:
-        """The constant is added last and cannot wrap, so that it fits in the instruction."""
-        pointer, flags = pointer_to(memory), ir.Attribute.parse("7 : i32")
-        for part in (offset - offset.constant, Index.of(offset.constant)):
-            distance = self.frame.emit(part).cast("i32").ir
-            pointer = llvm.getelementptr(pointer.type, pointer, [distance], [-(2**31)], type_of("i8"), flags)
-        return pointer
-
-    def _issue(self, address: Address, memory: ir.Value, offset: Index, size: int) -> None:
-        zero, scope = constant(0, "i32").ir, ir.Attribute.parse(_IN_FLIGHT)
-        operands = self._pointer(memory, offset), constant(size, "i32").ir, address.by_lane.ir, address.by_wave.ir
-        rocdl.raw_ptr_buffer_load_lds(address.descriptor, *operands, zero, zero, alias_scopes=scope)
-
-    def _read(self, memory: ir.Value, offset: Index, type: ir.Type, size: int) -> Val:
-        scope = ir.Attribute.parse(_IN_FLIGHT)
-        return Val(llvm.load(type, self._pointer(memory, offset), alignment=size, noalias_scopes=scope))
+    def write(self, frame: AmdFrame, form: forms.Contraction, functions: Inliners) -> None:
+        workgroup = Workgroup(
+            frame, form, functions, MatrixCores, lambda x: (partial(DirectTile, scaled=bool(x.scales)), DirectScales)
+        )
+        workgroup.store(DirectLoop(workgroup).run())
 
 
-class DirectScales(DirectTile):
-    """Scales, moved as words. A word has four blocks of one row or, in a packed constant, two blocks of two rows."""
+def direct_stages(target: AmdGpu, rows: int, steps: int) -> int:
+    """Chooses four stages of `rows` rows if there are steps for them and a second workgroup still fits; else two."""
+    return 4 if steps > 2 and 2 * 4 * rows * ROW_BYTES < target.shared_memory else 2
 
-    def __post_init__(self) -> None:
-        self._number_the_wave()
-        self.words = self.rows * CHUNKS // WORD
-        self.share = -(-self.words // self.frame.launch.block)
 
-    @cached_property
-    def rows_in_word(self) -> int:
-        first, second = (self.source.element.source(Index(), Index.of(row), Index())[1] for row in range(2))
-        return 2 if self.source.paired and second - first == 2 else 1
+@dataclass(frozen=True)
+class Registers:
+    """The sums, and what the next round multiplies: fragments and words of scales, those of A first."""
 
-    @property
-    def stage_bytes(self) -> int:
-        """Every thread loads a word, even if that repeats some."""
-        return self.share * self.frame.launch.block * WORD
+    sums: list[Val]
+    data: list[Val]
+    scales: list[Val]
 
-    def copies(self, memory: ir.Value, step: Index, stage: Index) -> list[Copy]:
-        return [partial(self._copy, memory, step, stage, 0, i) for i in range(self.share)]
+    def flat(self) -> list[Val]:
+        return self.sums + self.data + self.scales
 
-    def _copy(self, memory: ir.Value, step: Index, stage: Index, slab: int, i: int) -> None:
-        source, first = self.source, i * self.frame.launch.block
-        word = (self.thread + first) % self.words
-        if self.rows_in_word == 2:
-            pair = source.first // 2 + word // 64 * 16 + word % 16
-            row, block = pair.clamp(0, (source.extent - 1) // 2) * 2, word // 16 % 4 * 2
-        else:
-            row, block = source.row(word // 2), word % 2 * WORD
-        offset = stage * self.stage_bytes + (self.first_thread + first) * WORD + self.start
-        self._issue(locate(source, step, self.depth, row, block), memory, offset, WORD)
+    def holding(self, values: list[Val]) -> "Registers":
+        """Regroups `values`, as the inverse of `flat`."""
+        rest = iter(values)
+        return Registers(*(list(islice(rest, len(x))) for x in (self.sums, self.data, self.scales)))
 
-    def read(self, memory: ir.Value, stage: Index, row: Index, chunk: Index) -> Val:
-        """The scales of both instructions for lane group `chunk`, for `row` and perhaps for the row 16 after it."""
-        start = stage * self.stage_bytes + self.base
-        if self.rows_in_word == 2:
-            return self._read(memory, start + (row // 32 * 64 + chunk * 16 + row % 16) * WORD, type_of("i32"), WORD)
-        return self._read(memory, start + row * CHUNKS + chunk * 2, type_of("i16"), 2).cast("i32")
+
+class DirectLoop:
+    """Writes the main loop of a workgroup."""
+
+    def __init__(self, workgroup: Workgroup) -> None:
+        assert isinstance(workgroup.multiplier, MatrixCores)
+        self.multiplier, self.stages, self.steps = workgroup.multiplier, workgroup.form.stages, workgroup.steps
+        self.tiles = [tile for tile in workgroup.tiles if isinstance(tile, DirectTile)]
+        self.loads = len(self._copies(Index()))
+
+    def run(self) -> list[Val]:
+        """Gives the accumulators. Steps past the end of K load zeros, which takes no memory traffic and no branch."""
+        for step in range(self.stages):
+            for copy in self._copies(Index.of(step)):
+                copy()
+        self._await(later_steps=self.stages - 1)
+        data, scales = ([read() for read in reads] for reads in self._reads(Index(), 0))
+        start = Registers(self._zeros(), data, scales)
+        _wait()
+        unroll = ROUNDS // self.multiplier.rounds
+
+        def iteration(count: Index, carried: list[Val]) -> list[Val]:
+            registers = start.holding(carried)
+            for i in range(unroll):
+                registers = self._step(count * unroll + i, registers)
+            return registers.flat()
+
+        last = self.multiplier.frame.rolled(ceil_div(self.steps, unroll), start.flat(), iteration)
+        _wait(loads_left=0)
+        return start.holding(last).sums
+
+    def _zeros(self) -> list[Val]:
+        """Starts the accumulators in the AGPRs if they need those, or LLVM moves them in and out of the VGPRs."""
+        if not fill_the_registers(zeros := self.multiplier.zeros()):
+            return zeros
+        kernel = self.multiplier.frame.function
+        kernel.attributes["passthrough"] = ir.Attribute.parse(f'[["amdgpu-agpr-alloc", "{VECTOR_REGISTERS}"]]')
+        return pinned(zeros)
+
+    def _step(self, step: Index, registers: Registers) -> Registers:
+        for number in range(self.multiplier.rounds):
+            copies: list[DirectLoad] = []
+            if number + 1 < self.multiplier.rounds:
+                data, scales = self._reads(step, number + 1)
+            else:
+                self._await(later_steps=self.stages - 2)
+                copies, (data, scales) = self._copies(step + self.stages), self._reads(step + 1, 0)
+            sums, loaded = self._round(number, registers, [*data, *scales, *copies])
+            registers = Registers(sums, loaded[: len(data)], loaded[len(data) :] or registers.scales)
+        _wait()  # One wait, where LLVM would put one before each first use.
+        return registers
+
+    def _round(
+        self, number: int, registers: Registers, loads: Sequence[Callable[[], Val | None]]
+    ) -> tuple[list[Val], list[Val]]:
+        """Gives the new sums and what `loads` give. Those follow the first instructions, so that they end in time."""
+        multiplier, data, scales = self.multiplier, iter(registers.data), iter(registers.scales)
+        a, b = (
+            self._fragments(operand, len(rows), number, data.__next__, scales.__next__)
+            for operand, rows in multiplier.sides
+        )
+        waiting, share = iter(loads), ceil_div(len(loads), len(registers.sums))
+        sums, loaded = [], []
+        for (x, y), total in zip(product(a, b), registers.sums, strict=True):
+            sums.append(multiplier.issue(x, y, total))
+            loaded += [value for load in islice(waiting, share) if (value := load()) is not None]
+            rocdl.sched_barrier(0)
+        return sums, loaded
+
+    def _fragments(
+        self, operand: SharedOperand, count: int, number: int, data: Callable[[], Val], scales: Callable[[], Val]
+    ) -> list[Fragment]:
+        if not isinstance(operand.scales, DirectScales):
+            return [Fragment(data(), None, operand.tile.element) for _ in range(count)]
+        rows = operand.scales.rows_in_word
+        words = [scales() for _ in range(count // rows)]
+        return [Fragment(data(), words[i // rows], operand.tile.element, i % rows * 2 + number) for i in range(count)]
+
+    def _reads(self, step: Index, number: int) -> tuple[list[Callable[[], Val]], list[Callable[[], Val]]]:
+        """Lists the reads of a round's fragments, and with a step's first round those of the whole step's scales."""
+        multiplier, stage = self.multiplier, step % self.stages
+        data: list[Callable[[], Val]] = []
+        scales: list[Callable[[], Val]] = []
+        for operand, rows in multiplier.sides:
+            data += [partial(multiplier.read, operand, stage, row, Index.of(number)) for row in rows]
+            if isinstance(operand.scales, DirectScales) and number == 0:
+                read, [group] = partial(operand.scales.read, multiplier.memory, stage), multiplier.layout.chunks
+                scales += [partial(read, row, group) for row in rows[:: operand.scales.rows_in_word]]
+        return data, scales
+
+    def _copies(self, step: Index) -> list[DirectLoad]:
+        memory, stage = self.multiplier.memory, step % self.stages
+        return [copy for tile in self.tiles for copy in tile.copies(memory, step, stage)]
+
+    def _await(self, later_steps: int) -> None:
+        """Waits until every wave has read this step's tiles, and the next step's have landed. Later ones fly on."""
+        _wait(loads_left=later_steps * self.loads)
+        rocdl.s_barrier()
+        rocdl.sched_barrier(0)
+
+
+def _wait(loads_left: int = _MOST_LOADS) -> None:
+    """Waits for every LDS read, and for all but the last loads, whose count is split over bits 3:0 and 15:14."""
+    count, any_exports = min(loads_left, _MOST_LOADS), 7 << 4
+    rocdl.s_waitcnt(count & 15 | any_exports | count >> 4 << 14)
+    rocdl.sched_barrier(0)

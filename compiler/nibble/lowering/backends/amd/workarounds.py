@@ -24,7 +24,7 @@ OPTIONS = (
     # This pass folds a 16-bit arithmetic shift into a 32-bit user, which then sees sign bits where there were zeros.
     "--amdgpu-sdwa-peephole=false",
 )
-"""For LLVM's command line. They hold for the whole process, and touch no other back end."""
+"""Options for LLVM's command line. They hold for the whole process, and touch no other back end."""
 
 _SAME_REGISTER = "=v,0"
 
@@ -34,7 +34,7 @@ _ROUNDING = re.compile(_INSTRUCTION.format(op="fptrunc", scalar="|float") + r"(?
 
 
 def guarded_operands(op: ir.Operation, operands: list[Val]) -> list[Val]:
-    """The operands for an op of a scalar function, with those that a faulty combine would match made opaque."""
+    """Makes opaque those operands of a scalar function's op that a faulty combine would match."""
     match op.name, operands:
         case "arith.ori", [a, b] if a.bits > 8:
             # The combine that forms `v_perm` from an `or` takes the sign bytes of an arithmetic shift for zeros.
@@ -51,7 +51,7 @@ def guarded_operands(op: ir.Operation, operands: list[Val]) -> list[Val]:
 
 
 def guarded_ir(llvmir: str) -> str:
-    """Optimised LLVM IR, with an opaque operand for each instruction that would be combined wrongly with it.
+    """Gives an opaque operand to each instruction of optimised LLVM IR that would be combined wrongly with its own.
 
     The optimiser makes these instructions out of others, so they can be found only after it.
     """
@@ -63,7 +63,7 @@ def guarded_ir(llvmir: str) -> str:
 
 
 def _with_opaque_operand(found: re.Match[str]) -> str:
-    """The start of an instruction on an f32 or a vector of them, after lines that do what `_opaque` does."""
+    """Rewrites the start of an instruction on an f32 or a vector of them, after lines that do what `_opaque` does."""
     type, x, name = found["type"], found["x"], f"%opaque.{found['result']}"
     hide = f'call float asm "", "{_SAME_REGISTER}"'
     lines = [] if found["lanes"] else [f"{name} = {hide}(float {x})"]
@@ -79,7 +79,7 @@ def _with_opaque_operand(found: re.Match[str]) -> str:
 
 
 def _opaque(x: Val) -> Val:
-    """The same value, behind an empty inline assembly that LLVM cannot see through."""
+    """Hides a value behind an empty inline assembly that LLVM cannot see through."""
     if x.lanes:
         return from_lanes([_opaque(x[lane]) for lane in range(x.lanes)])
     return Val(llvm.inline_asm(x.ir.type, [x.ir], "", _SAME_REGISTER))

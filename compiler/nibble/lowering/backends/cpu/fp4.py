@@ -1,25 +1,44 @@
-"""The CPU's product of a few rows and MXFP4 weights, whose speed is that of widening the weights.
+"""The schedule `cpu.fp4`: a few rows times MXFP4 weights, at the speed of widening the weights.
 
 One byte shuffle looks up a whole vector of nibbles, so two give the halves of their bf16, which is the top of their
 f32. x86 shuffles only within 16 bytes, so columns come out in another order. The sums keep it until they are stored.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import ml_dtypes
 import numpy as np
 from mlir.dialects import vector
 
+from nibble.graph import ElementType
 from nibble.graph.index import Index
 from nibble.graph.ops import MX_BLOCK
-from nibble.lowering.backends.cpu.contraction import CpuContraction, CpuFrame
+from nibble.lowering.backends.cpu.frame import CpuFrame
+from nibble.lowering.backends.cpu.panels import (
+    ENOUGH_TASKS,
+    MOST_COLUMNS,
+    PanelLoops,
+    in_panels,
+    is_read_in_place,
+    verify_panels,
+)
 from nibble.lowering.emit import numerics
 from nibble.lowering.emit.frame import lane, window
 from nibble.lowering.emit.ssa import Val, concatenate, constant, from_lanes, intrinsic, multiply_add
-from nibble.lowering.kernel import forms
-from nibble.lowering.tiled.loops import Functions
-from nibble_runtime.errors import Error
+from nibble.lowering.integers import ceil_div, divisors, round_up
+from nibble.lowering.schedules.matmul import ContractionProblem, Factor, Matmul, Tiling, mxfp4_weights, require_loads
+from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
+from nibble.targets import Cpu
+from nibble_dialects.kernel import forms
+from nibble_dialects.kernel.forms import Load, Tile
+
+MOST_BLOCKS = 256
+"""The most blocks of 32 in one slab."""
+
+_WIDENING_CYCLES = 4
+"""The estimated time to widen one vector of nibbles."""
 
 _SHUFFLES = {16: "llvm.x86.ssse3.pshuf.b.128", 32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}
 
@@ -28,19 +47,67 @@ _AS_BF16 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(ml
 _BYTES_A_BLOCK = MX_BLOCK // 2
 
 
+@dataclass
+class Fp4Weights(Schedule):
+    target: Cpu
+
+    name = "cpu.fp4"
+    form = forms.Contraction
+
+    def candidates(self, problem: ContractionProblem) -> list[Tiling]:
+        a, b, *scales = problem.inputs
+        rows, depth = a.lens[-2:]
+        suits = (
+            a.type in (ElementType.F32, ElementType.BF16) and rows <= self.target.skinny_rows and depth % MX_BLOCK == 0
+        )
+        if scales or not suits or not (weights := mxfp4_weights(b)):
+            return []
+        matmul = Matmul(Factor(a), weights, ElementType.F32, problem.constants)
+
+        # A panel is one vector of bytes wide, and is read once, from end to end.
+        width, slab = (
+            self.target.vector_bytes,
+            MX_BLOCK * next(x for x in divisors(depth // MX_BLOCK) if x <= MOST_BLOCKS),
+        )
+        n = round_up(min(ceil_div(matmul.n, ENOUGH_TASKS), MOST_COLUMNS), width)
+        packings, is_packed = in_panels(matmul, width)
+        a_load = Load.IN_PLACE if is_read_in_place(matmul, slab) else Load.STAGED
+        loads = a_load, Load.PADDED if is_packed else Load.IN_PLACE
+
+        def tiling(part_m: int) -> Tiling:
+            steps = matmul.batch * ceil_div(rows, part_m) * ceil_div(matmul.n, width) * depth
+            tile = Tile(round_up(rows, part_m), n, slab, part_m, width)
+            return Tiling(self.name, steps * (_WIDENING_CYCLES + 2 * part_m), matmul, tile, loads, packings)
+
+        return [tiling(part_m) for part_m in range(min(rows, self.target.vector_registers // 8), 0, -1)]
+
+    def verify(self, form: forms.Contraction, functions: Functions) -> None:
+        require_loads({"b": form.b}, (Load.IN_PLACE, Load.PADDED), scaled=True)
+        types = " by ".join(functions(x.element).element for x in (form.a, form.b))
+        require(types == "f32 by i8", "f32 by i8, which holds two fp4 numbers", types)
+        require(
+            form.tile.part_n == self.target.vector_bytes, f"tile.part_n = {self.target.vector_bytes}", form.tile.part_n
+        )
+        require(form.tile.k % MX_BLOCK == 0, f"tile.k to be whole blocks of {MX_BLOCK}", form.tile.k)
+        verify_panels(self.target, form, functions)
+
+    def write(self, frame: CpuFrame, form: forms.Contraction, functions: Inliners) -> None:
+        Fp4Loops(frame, form, functions).write()
+
+
 def _look_up(table: Sequence[int], codes: Val, width: int) -> Val:
-    """MLIR's shuffles take only constant lanes."""
+    """Looks nibbles up with `pshufb`. MLIR's shuffles take only constant lanes."""
     entries = from_lanes([constant(table[place % 16], "i8") for place in range(width)])
     return intrinsic(_SHUFFLES[width], entries, codes)
 
 
 def _half(width: int, upper: int) -> list[int]:
-    """The lower or the upper eight of each 16 lanes."""
+    """Lists the lower or the upper eight of each 16 lanes."""
     return [place for place in range(width) if place // 8 % 2 == upper]
 
 
 def _columns(width: int) -> list[list[int]]:
-    """Which column each lane of each vector of `_widen` holds."""
+    """Lists the column that each lane of each vector of `_widen` holds."""
     return [_half(width, upper)[odd::2] for upper in (0, 1) for odd in (0, 1)]
 
 
@@ -54,21 +121,20 @@ def _widen(codes: Val, width: int) -> list[Val]:
     return widened
 
 
-class CpuFp4Contraction(CpuContraction):
-    """A block's products are summed first, and scaled once."""
+class Fp4Loops(PanelLoops):
+    """Writes the loops of one task. A block's products are summed first, and scaled once."""
 
-    def __init__(self, frame: CpuFrame, form: forms.Contraction, functions: Functions) -> None:
+    def __init__(self, frame: CpuFrame, form: forms.Contraction, functions: Inliners) -> None:
         super().__init__(frame, form, functions)
         self.scale, self.width = functions(form.b.scales[0]), frame.target.vector_bytes
-        self.b_panel = None
-        if not frame.target.shuffles_bytes or self.tile.part_n != self.width or self.element != "f32":
-            raise Error(f"fp4 weights need x86, f32 and parts of {self.width} columns")
-        if self.tile.k % MX_BLOCK or form.k % self.tile.k:
-            raise Error(f"fp4 weights need equal slabs of whole blocks, not of {self.tile.k}")
 
     def _multiply(self, slab: Index, row: Index, column: Index, resume: bool) -> None:
         frame, tile, width = self.frame, self.tile, self.width
-        n = window(self.n + column, width, self.form.n) if self.form.b.staged else self.n + column + lane(width)
+        n = (
+            self.n + column + lane(width)
+            if self.form.b.load is Load.PADDED
+            else window(self.n + column, width, self.form.n)
+        )
         zeros = [constant(0, "f32", self.lanes)] * 4 * tile.part_m
 
         def pair(block: Index, count: Index, sums: list[Val]) -> list[Val]:

@@ -1,30 +1,66 @@
 """How a wave, or a group of waves, multiplies its part of the tiles in shared memory."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 
 from mlir import ir
 
 from nibble.graph.index import Index
-from nibble.lowering.backends.gpu import matrix
 from nibble.lowering.backends.gpu.frame import GpuFrame
-from nibble.lowering.backends.gpu.plan import ROW_BYTES
-from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, StagedTile
-from nibble.lowering.backends.nvidia import instructions
-from nibble.lowering.emit.ssa import Val, concatenate, constant, from_lanes
-from nibble.lowering.kernel.arithmetic import element_name
-from nibble.lowering.kernel.forms import Tile
-from nibble.targets.description import Family, MatrixInstruction
-from nibble_runtime.errors import Error
+from nibble.lowering.backends.gpu.staging import CHUNKS, StagedTile
+from nibble.lowering.emit.ssa import Val, concatenate, constant, element_name, from_lanes, multiply_add
+from nibble.lowering.schedules.schedule import require
+from nibble.targets import Gpu
+from nibble.targets.description import MatrixInstruction
+from nibble_dialects.kernel.forms import Tile
 
-WARPGROUP = 128
+MOST_ACCUMULATORS = 512
+"""The most accumulators of one lane: all of its registers."""
+
+
+def require_accumulators(count: int) -> None:
+    require(count <= MOST_ACCUMULATORS, f"a part of at most {MOST_ACCUMULATORS} accumulators for each lane", count)
 
 
 @dataclass(frozen=True)
-class Part:
-    """One side of a part: the rows of `tile`, and of `scales` if any, from `first` on."""
+class Fragment:
+    """A lane's share of an operand for one step along K, as bytes, with its scale if it has one."""
+
+    data: Val
+    scale: Val | None
+    element: str | None = None
+    """The operand's own type, as A and B may be different 8-bit floats, or fp8 and fp4."""
+    byte: int = 0
+    """The byte of `scale` that is meant."""
+
+    def pieces(self, element: str, size: int) -> list[Val]:
+        """Cuts it up for several instructions. A and B are cut alike, so the same elements still meet."""
+        data = self.data.bitcast(self.element or element)
+        return [data.shuffle(range(i, i + size)) if size > 1 else data[i] for i in range(0, data.lanes or 1, size)]
+
+
+@dataclass(frozen=True)
+class LaneLayout:
+    """Which elements of an instruction, `step` chunks of 16 bytes deep, belong to a lane.
+
+    The matrix cores give a lane several rows of one column. So B goes in as their left operand, and a lane gets
+    several columns of one row instead, which it can store together.
+    """
+
+    step: int
+    a_row: Index
+    b_row: Index
+    chunks: Sequence[Index]
+    columns: Sequence[Index]
+    """The column at which each run of the lane's results starts, in row `a_row`."""
+    run: int
+
+
+@dataclass(frozen=True)
+class SharedOperand:
+    """One side of a part in shared memory: the rows of `tile`, and of `scales` if any, from `first` on."""
 
     tile: StagedTile
     scales: StagedTile | None
@@ -32,17 +68,24 @@ class Part:
 
 
 @dataclass
-class Multiplier:
+class Multiplier(ABC):
     frame: GpuFrame
     memory: ir.Value
     instruction: MatrixInstruction
     tile: Tile
-    a: Part
-    b: Part
+    a: SharedOperand
+    b: SharedOperand
     lane: Index
 
-    def __post_init__(self) -> None:
-        """Checks that the instruction can make up a part."""
+    @staticmethod
+    def team(target: Gpu) -> int:
+        """Counts the threads that share a part."""
+        return target.wave
+
+    @classmethod
+    @abstractmethod
+    def verify_part(cls, target: Gpu, tile: Tile) -> None:
+        """Checks that whole instructions make up a part."""
 
     @property
     def element(self) -> str:
@@ -52,58 +95,83 @@ class Multiplier:
     def accumulator(self) -> str:
         return element_name(self.instruction.operand.accumulator)
 
+    @abstractmethod
     def zeros(self) -> list[Val]:
-        raise NotImplementedError
+        """Emits a lane's accumulators, as they start."""
 
+    @abstractmethod
     def multiply(self, stage: Index, sums: list[Val]) -> list[Val]:
-        raise NotImplementedError
+        """Adds the products of one stage to the accumulators."""
 
     def synchronize(self) -> None:
-        """After this, the stage just multiplied may be overwritten, and the one just written may be multiplied."""
+        """Waits until the stage just multiplied may be overwritten, and the one just written may be multiplied."""
         self.frame.barrier()
 
+    @abstractmethod
     def results(self, sums: list[Val]) -> Iterator[tuple[Index, Index, Val]]:
-        """Runs of neighbouring columns: the row and first column in the tile, and the sums."""
-        raise NotImplementedError
+        """Yields runs of neighbouring columns: the row and first column in the tile, and the sums."""
 
 
+@dataclass
 class FromRegisters(Multiplier):
-    """Each lane reads fragments of both operands, and every fragment of A meets every fragment of B."""
+    """Each lane reads fragments of both operands, and every fragment of A meets every fragment of B.
+
+    This class multiplies with plain FMA, one result for each lane. A subclass puts a matrix instruction in its place.
+    """
 
     def __post_init__(self) -> None:
-        self.layout = layout = matrix.layout(self.instruction.family, self.lane, self.frame.target.wave)
-        if self.tile.part_m % layout.m or self.tile.part_n % layout.n:
-            raise Error(f"a part must be made of whole instructions of {layout.m} by {layout.n}")
-        self.rows = [self.a.first + layout.a_row + i for i in range(0, self.tile.part_m, layout.m)]
-        self.columns = [self.b.first + j for j in range(0, self.tile.part_n, layout.n)]
-        self.sides = [(self.a, self.rows), (self.b, [column + layout.b_row for column in self.columns])]
-        self.rounds = self.a.tile.slabs * CHUNKS // (layout.step * self._runs(self.a))
+        self.layout, (m, n) = self.lane_layout(), self.shape(self.frame.target)
+        self.rows = [self.a.first + self.layout.a_row + i for i in range(0, self.tile.part_m, m)]
+        self.columns = [self.b.first + j for j in range(0, self.tile.part_n, n)]
+        self.sides = [(self.a, self.rows), (self.b, [column + self.layout.b_row for column in self.columns])]
+        self.rounds = self.a.tile.slabs * CHUNKS // (self.layout.step * self.runs(self.a))
 
-    def _runs(self, part: Part) -> int:
-        """Of fp8, the scaled instruction takes two runs that lie half of its depth apart."""
-        return 2 if self.instruction.family is Family.SCALED_MFMA and part.tile.element != "i8" else 1
+    @staticmethod
+    def shape(target: Gpu) -> tuple[int, int]:
+        """Gives the rows and the columns that a wave computes with one instruction."""
+        return target.wave // 8, 8
 
-    def read(self, part: Part, stage: Index, row: Index, number: Index) -> Val:
-        """The lane's share of `row` for round `number` of the stage."""
-        runs, layout = self._runs(part), self.layout
+    @classmethod
+    def verify_part(cls, target: Gpu, tile: Tile) -> None:
+        m, n = cls.shape(target)
+        is_whole = tile.part_m % m == tile.part_n % n == 0
+        require(is_whole, f"parts of whole instructions of {m} by {n}", f"{tile.part_m} by {tile.part_n}")
+
+    def lane_layout(self) -> LaneLayout:
+        return LaneLayout(1, self.lane // 8, self.lane % 8, [Index()], [self.lane % 8], run=1)
+
+    def runs(self, operand: SharedOperand) -> int:
+        """Counts the separate runs along k that make up a fragment."""
+        return 1
+
+    def issue(self, a: Fragment, b: Fragment, total: Val) -> Val:
+        number = total[0]
+        for x, y in zip(a.pieces(self.element, 1), b.pieces(self.element, 1), strict=True):
+            number = multiply_add(x, y, number)
+        return from_lanes([number])
+
+    def pinned(self, sums: list[Val]) -> list[Val]:
+        """Finishes the accumulators ahead of a branch, where the instruction needs that."""
+        return sums
+
+    def read(self, operand: SharedOperand, stage: Index, row: Index, number: Index) -> Val:
+        """Reads the lane's share of `row` for round `number` of the stage."""
+        runs, layout = self.runs(operand), self.layout
         chunks = [(number * runs + run) * layout.step + chunk for run in range(runs) for chunk in layout.chunks]
-        return concatenate([part.tile.read(self.memory, stage, row, chunk) for chunk in chunks])
-
-    def issue(self, a: matrix.Fragment, b: matrix.Fragment, total: Val) -> Val:
-        return matrix.ISSUE[self.instruction.family](self.element, self.instruction.k, a, b, total)
+        return concatenate([operand.tile.read(self.memory, stage, row, chunk) for chunk in chunks])
 
     def zeros(self) -> list[Val]:
         lanes = self.layout.run * len(self.layout.columns)
         return [constant(0, self.accumulator, lanes)] * (len(self.rows) * len(self.columns))
 
     def multiply(self, stage: Index, sums: list[Val]) -> list[Val]:
-        def fragment(part: Part, row: Index, number: Index) -> matrix.Fragment:
+        def fragment(operand: SharedOperand, row: Index, number: Index) -> Fragment:
             block = number * self.layout.step + self.layout.chunks[0]
-            scale = part.scales.read(self.memory, stage, row, block) if part.scales else None
-            return matrix.Fragment(self.read(part, stage, row, number), scale, part.tile.element)
+            scale = operand.scales.read(self.memory, stage, row, block) if operand.scales else None
+            return Fragment(self.read(operand, stage, row, number), scale, operand.tile.element)
 
         def round(number: Index, sums: list[Val]) -> list[Val]:
-            a, b = ([fragment(part, row, number) for row in rows] for part, rows in self.sides)
+            a, b = ([fragment(operand, row, number) for row in rows] for operand, rows in self.sides)
             return [self.issue(x, y, total) for (x, y), total in zip(product(a, b), sums, strict=True)]
 
         if self.rounds > 4:
@@ -113,45 +181,10 @@ class FromRegisters(Multiplier):
         return sums
 
     def results(self, sums: list[Val]) -> Iterator[tuple[Index, Index, Val]]:
-        """If B's rows are paired, two instructions have the even and the odd columns of a run twice as long."""
+        """Yields the runs. If B is paired, two instructions have the even and the odd columns of one twice as long."""
         run, width = self.layout.run, 2 if self.b.tile.source.paired else 1
-        pinned = partial(matrix.pinned, self.instruction.family)
-        if matrix.fill_the_registers(sums):  # Run by run they then leave the accumulator registers.
-            sums = pinned(sums)
         for place, (row, column) in enumerate(product(self.rows, self.columns[::width])):
-            total = concatenate(pinned(sums[place * width : (place + 1) * width]))
+            total = concatenate(self.pinned(sums[place * width : (place + 1) * width]))
             for i, start in enumerate(self.layout.columns):
                 lanes = [i * run + j + side * run for j in range(run) for side in range(width)]
                 yield row, column + start * width, total.shuffle(lanes)
-
-
-class Wgmma(Multiplier):
-    """Hopper's tensor cores read both operands from shared memory, and run on while the threads stage the next tile."""
-
-    def __post_init__(self) -> None:
-        if self.tile.part_m != 64 or self.tile.part_n % 8 or self.tile.part_n > 256:
-            raise Error("a part for wgmma must be 64 by a multiple of 8 up to 256")
-
-    def zeros(self) -> list[Val]:
-        return [constant(0, self.accumulator)] * (self.tile.part_n // 2)
-
-    def _descriptor(self, part: Part, stage: Index) -> Val:
-        offset = self.frame.emit(stage * part.tile.stage_bytes + part.first * ROW_BYTES + part.tile.start)
-        return instructions.descriptor(instructions.shared_address(self.memory) + offset)
-
-    def multiply(self, stage: Index, sums: list[Val]) -> list[Val]:
-        a, b = self._descriptor(self.a, stage), self._descriptor(self.b, stage)
-        steps = [(a + chunk, b + chunk) for chunk in range(0, CHUNKS, instructions.STEP_BYTES // CHUNK_BYTES)]
-        return instructions.wgmma(self.element, steps, (True, True), sums)
-
-    def synchronize(self) -> None:
-        instructions.publish_shared()
-        instructions.finish_wgmma()
-        super().synchronize()
-
-    def results(self, sums: list[Val]) -> Iterator[tuple[Index, Index, Val]]:
-        """A warp has 16 rows. Of each 8 columns, a lane has two neighbours in one row and in the eighth row after."""
-        row = self.a.first + self.lane // 32 * 16 + self.lane % 32 // 4
-        for pair in range(len(sums) // 2):
-            column = self.b.first + self.lane % 4 * 2 + pair // 2 * 8
-            yield row + pair % 2 * 8, column, from_lanes(sums[2 * pair : 2 * pair + 2])

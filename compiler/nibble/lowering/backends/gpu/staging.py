@@ -9,16 +9,32 @@ from mlir import ir
 
 from nibble.graph.index import Index
 from nibble.lowering.backends.gpu.frame import GpuFrame
-from nibble.lowering.backends.gpu.plan import STAGES
 from nibble.lowering.emit.frame import lane, window
 from nibble.lowering.emit.inlining import Inliner
 from nibble.lowering.emit.ssa import Val, bits_of, from_lanes
-from nibble_runtime.errors import Error
+from nibble.lowering.schedules.schedule import require
 
-CHUNKS = 8
-"""A row of a tile is this many chunks: 16 bytes of data each, or one scale each."""
+ROW_BYTES = 128
+"""The bytes of K in one row of a tile: a cache line, and the width of the swizzle."""
 
 CHUNK_BYTES = 16
+"""The bytes that a lane moves at once."""
+
+CHUNKS = ROW_BYTES // CHUNK_BYTES
+"""The chunks in a row of a tile: 16 bytes of data each, or one scale each."""
+
+STAGES = 2
+"""The stages of a `DoubleBuffer`."""
+
+
+def require_whole_rows(threads: int, *tile_rows: int) -> None:
+    """Checks that every thread has an equal share of each `StagedTile`."""
+    for rows in tile_rows:
+        require(
+            rows % (threads // CHUNKS) == 0,
+            f"tiles of a multiple of {threads // CHUNKS} rows for {threads} threads",
+            rows,
+        )
 
 
 @dataclass(frozen=True)
@@ -34,17 +50,17 @@ class OperandSource:
     paired: bool = False
     """Whether, of each 32 rows, the tile holds the even ones first and then the odd ones."""
 
-    def place(self, row: Index) -> Index:
-        """Where in the operand the tile's `row` lies, which may be past the end."""
+    def position(self, row: Index) -> Index:
+        """Finds the operand's row for the tile's `row`, which may be past the end."""
         return self.first + (row // 32 * 32 + row % 16 * 2 + row // 16 % 2 if self.paired else row)
 
     def row(self, row: Index) -> Index:
-        return self.place(row).clamp(0, self.extent - 1)
+        return self.position(row).clamp(0, self.extent - 1)
 
 
 @dataclass
 class StagedTile:
-    """`rows` rows with k innermost, once for each stage, from byte `start` of shared memory.
+    """A tile of `rows` rows with k innermost, once for each stage, from byte `start` of shared memory.
 
     The chunks of a row are permuted by the row's number, so that the same chunk of neighbouring rows falls in different
     banks. A thread carries one chunk of several rows. If rows are neighbours in memory, it loads across them and
@@ -63,10 +79,6 @@ class StagedTile:
 
     def __post_init__(self) -> None:
         self.rows_at_once = self.frame.launch.block // CHUNKS
-        if self.rows % self.rows_at_once:
-            raise Error(
-                f"{self.frame.launch.block} threads need a multiple of {self.rows_at_once} rows, not {self.rows}"
-            )
         self.share = self.rows // self.rows_at_once
         self.element_bytes = bits_of(self.element) // 8
         self.across = 1 if self.source.along_k or self.chunk == 1 else gcd(self.share, self.chunk)
@@ -77,7 +89,7 @@ class StagedTile:
 
     @property
     def chunk(self) -> int:
-        """In elements, as `depth` is."""
+        """The length of a chunk, in elements as `depth` is."""
         return self.chunk_bytes * 8 // bits_of(self.element)
 
     @property
@@ -86,7 +98,7 @@ class StagedTile:
 
     @property
     def loads(self) -> int:
-        """How many values `fetch` gives."""
+        """The number of values that `fetch` gives."""
         return self.slabs * (self.share if self.across == 1 else self.share // self.across * self.chunk)
 
     @property
@@ -101,14 +113,14 @@ class StagedTile:
         return (self.thread // CHUNKS + i // self.across * self.rows_at_once) * self.across + i % self.across
 
     def fetch(self, step: Index) -> list[Val]:
-        """This thread's share of the tile at `step` along K. Rows past the end repeat the last; k past it is zero."""
+        """Loads this thread's share of the tile at `step`. Rows past the end repeat the last; k past it is zero."""
         return [value for slab in range(self.slabs) for value in self._fetch_slab(step, slab)]
 
     def _fetch_slab(self, step: Index, slab: int) -> list[Val]:
         source, k = self.source, step * self.depth + (self.thread % CHUNKS + slab * CHUNKS) * self.chunk
 
         def read(row: Index, rows: int, k: Index, depth: int) -> Val:
-            place = window(source.place(row), rows, source.extent), window(k, depth, source.depth)
+            place = window(source.position(row), rows, source.extent), window(k, depth, source.depth)
             value = self.frame.unless_past(k + lane(depth), source.depth, source.element(source.batch, *place), 0)
             value = value.splat(rows * depth) if rows * depth > 1 else value
             return value.bitcast("i32") if rows * depth * self.element_bytes >= 4 else value
@@ -128,14 +140,14 @@ class StagedTile:
             self.frame.store(chunk.bitcast("i8"), memory, self.offset(stage, *place))
 
     def read(self, memory: ir.Value, stage: Index, row: Index, chunk: Index) -> Val:
-        """One chunk, as bytes."""
+        """Reads one chunk, as bytes."""
         return self.frame.load(memory, self.offset(stage, row, chunk))
 
     def swizzled(self, row: Index, chunk: Index) -> Index:
-        """The chunk's place in its row. This is its own inverse."""
+        """Swizzles the position of a chunk in its row. This is its own inverse."""
         if self.chunk_bytes != CHUNK_BYTES:
             return chunk
-        rows_in_banks = self.frame.target.banks * 4 // (CHUNKS * CHUNK_BYTES)
+        rows_in_banks = self.frame.target.banks * 4 // ROW_BYTES
         return self.frame.variable(self.frame.emit(chunk) ^ self.frame.emit(row // rows_in_banks % CHUNKS), CHUNKS)
 
     def offset(self, stage: Index, row: Index, chunk: Index) -> Index:
@@ -145,7 +157,7 @@ class StagedTile:
 
 @dataclass
 class DoubleBuffer:
-    """While one stage is read, the next is written from registers, and the loads for the one after are issued.
+    """Two stages: while one is read, the next is written from registers, and the loads for the one after are issued.
 
     So each step needs a single barrier, and global memory has a whole step in which to answer. The caller's loop
     carries the values that are on their way.
@@ -155,14 +167,14 @@ class DoubleBuffer:
     tiles: list[StagedTile]
     steps: int
     fetch: Callable[[Index], list[Val]]
-    """What each of the tiles fetches for a step, one after the other."""
+    """Loads what each of the tiles needs for a step, one tile after the other."""
 
     def start(self) -> list[Val]:
         self._commit(self.fetch(Index()), Index())
         return self.fetch(Index.of(1)) if self.steps > 1 else []
 
     def advance(self, step: Index, fetched: list[Val]) -> list[Val]:
-        """Once `step` has been read. The last steps fetch the last tile again, which is cheaper than a branch."""
+        """Moves on once `step` has been read. The last steps fetch the last tile again, which beats a branch."""
         if not fetched:
             return []
         self._commit(fetched, step + 1)

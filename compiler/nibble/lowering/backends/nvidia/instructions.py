@@ -10,8 +10,10 @@ from nibble_runtime.executable import TENSOR_MAP_BYTES
 
 WARPGROUP = 128
 
+WGMMA_ROWS, MOST_WGMMA_COLUMNS = 64, 256
+
 STEP_BYTES = 32
-"""The k of one `wgmma`."""
+"""The bytes of k in one `wgmma`."""
 
 _SUSPEND_NANOSECONDS = 10_000_000
 
@@ -45,7 +47,7 @@ def shared_address(memory: ir.Value) -> Val:
 
 
 def global_pointer(buffer: ir.Value, offset: Val) -> ir.Value:
-    """An index has 32 bits here, too few for an address; so the pointer is taken from the memref's descriptor."""
+    """Points into a buffer. An index has 32 bits here, too few for an address, so this reads its descriptor."""
     descriptor = type_of("!llvm.struct<(ptr, ptr, i32, array<1 x i32>, array<1 x i32>)>")
     base = llvm.extractvalue(type_of("!llvm.ptr"), builtin.unrealized_conversion_cast([descriptor], [buffer]), [1])
     return llvm.addrspacecast(type_of("!llvm.ptr<1>"), advance(base, offset, buffer.type.element_type))
@@ -57,7 +59,7 @@ def advance(pointer: ir.Value, count: Val | int, element: ir.Type) -> ir.Value:
 
 
 def follow_previous_kernel() -> Val:
-    """A kernel may start before the one ahead of it ends. This waits for that one, and lets the next one start.
+    """Waits for the kernel ahead, which may still be running, and lets the next one start.
 
     It returns true, but opaquely: compilers move read-only loads above the wait unless they stand under a condition.
     """
@@ -69,7 +71,7 @@ def follow_previous_kernel() -> Val:
 
 
 def uniform(value: Val) -> Val:
-    """Lane 0's value, which tells `ptxas` that the whole warp has the same."""
+    """Takes lane 0's value, which tells `ptxas` that the whole warp has the same."""
     arguments = _word(-1), _word(value), _word(0), _word(31)
     return Val(nvvm.shfl_sync(type_of("i32"), *arguments, nvvm.ShflKind.idx)).cast(value.element)
 
@@ -91,7 +93,7 @@ def arrive(barrier: Val) -> None:
 
 
 def arrive_expecting(barrier: Val, size: int) -> None:
-    """The barrier then also waits for `size` bytes from the copy engine."""
+    """Arrives, and makes the barrier also wait for `size` bytes from TMA."""
     nvvm.mbarrier_arrive_expect_tx(None, _shared(barrier), _word(size))
 
 
@@ -101,7 +103,7 @@ def arrive_after_copies(barrier: Val) -> None:
 
 
 def wait(barrier: Val, parity: Val) -> None:
-    """Until the phase of this parity is complete. A new barrier counts as having completed one of parity 1."""
+    """Waits until the phase of this parity is complete. A new barrier counts as having completed one of parity 1."""
     nvvm.mbarrier_try_wait_parity(_shared(barrier), _word(parity), _word(_SUSPEND_NANOSECONDS))
 
 
@@ -118,28 +120,28 @@ def prefetch_map(tensor_map: ir.Value) -> None:
 
 
 def prefetch(pointer: ir.Value) -> None:
-    """Into L2. It takes no register, so `ptxas` leaves it where it stands, and it is harmless on stale data."""
+    """Prefetches into L2. It takes no register, so `ptxas` leaves it where it stands; on stale data it is harmless."""
     nvvm.prefetch(pointer, cache_level=nvvm.PrefetchCacheLevel.L2)
 
 
-def copy_box(destination: Val, tensor_map: ir.Value, corner: Sequence[Val], barrier: Val) -> None:
+def copy_tensor(destination: Val, tensor_map: ir.Value, corner: Sequence[Val], barrier: Val) -> None:
     nvvm.cp_async_bulk_tensor_shared_cluster_global(
         _shared(destination, space=7), tensor_map, list(map(_word, corner)), _shared(barrier), []
     )
 
 
 def copy_chunk(destination: Val, source: ir.Value, size: Val) -> None:
-    """`size` bytes, and zeros up to 16."""
+    """Copies `size` bytes with `cp.async`, and fills up to 16 with zeros."""
     nvvm.cp_async_shared_global(_shared(destination), source, 16, nvvm.LoadCacheModifierKind.CG, cp_size=_word(size))
 
 
 def publish_shared() -> None:
-    """What threads have written to shared memory becomes visible to the tensor cores and the copy engine."""
+    """Makes what threads have written to shared memory visible to the tensor cores and TMA."""
     nvvm.fence_proxy(_nvvm("proxy_kind<async.shared>"), space=_nvvm("shared_space<cta>"))
 
 
 def descriptor(address: Val, box_bytes: int = 16) -> Val:
-    """For `wgmma`, a tile of 128-byte rows, swizzled. If the rows run across k, the next box is `box_bytes` on.
+    """Describes a swizzled tile of 128-byte rows to `wgmma`. If the rows run across k, the next box is `box_bytes` on.
 
     In units of 16 bytes: the address at bit 0, `box_bytes` at 16, and the distance between groups of 8 rows at 32.
     """
@@ -170,7 +172,7 @@ def finish_wgmma(in_flight: int = 0) -> None:
 
 
 def pinned(sums: list[Val]) -> list[Val]:
-    """The same values. LLVM does not know that `wgmma` runs on, and this keeps it from using its results early."""
+    """Pins values in registers here. LLVM does not know that `wgmma` runs on, and would use its results early."""
     letter = "f" if sums[0].is_float else "r"
     constraints = ",".join([f"={letter}"] * len(sums) + list(map(str, range(len(sums)))))
     type = llvm.StructType.get_literal([value.ir.type for value in sums])
@@ -178,7 +180,7 @@ def pinned(sums: list[Val]) -> list[Val]:
 
 
 def mma(element: str, a: Sequence[Val], b: Sequence[Val], sums: Sequence[Val]) -> list[Val]:
-    """`mma.sync` of 16 by 8 by 16, on words of two elements. `nvvm.mma.sync` wants f16 and bf16 in different types."""
+    """Issues `mma.sync` of 16 by 8 by 16 on words of two elements. `nvvm.mma.sync` wants a different type for each."""
     registers = "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$0,$1,$2,$3}"
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
     type, operands = llvm.StructType.get_literal([type_of("f32")] * 4), [value.ir for value in (*a, *b, *sums)]

@@ -1,41 +1,132 @@
-"""The contraction form on Hopper for a few rows of bf16 times MXFP4 weights, where reading the weights is all the cost.
+"""The schedule `nvidia.skinny`: a few rows of bf16 times MXFP4 weights, where reading the weights is all the cost.
 
 The weights go from global memory straight to registers, are widened there, and become the left operand of `mma.sync`.
 A lane loads 16 bytes, which is one block with one scale. The warps of a workgroup split K, and add up at the end.
 """
 
+from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import islice, product
+from math import prod
 from typing import NamedTuple
 
+from nibble.graph import ElementType, Value
 from nibble.graph.index import Index, unravel
 from nibble.graph.ops import MX_BLOCK
-from nibble.lowering.backends.gpu.frame import GpuFrame
+from nibble.lowering.backends.gpu.frame import require_workgroup
+from nibble.lowering.backends.gpu.multipliers import require_accumulators
+from nibble.lowering.backends.gpu.tilings import k_major_packings, unwidened
 from nibble.lowering.backends.nvidia import instructions
-from nibble.lowering.backends.nvidia.plan import WARP_DEPTH
+from nibble.lowering.backends.nvidia.frame import NvidiaFrame
 from nibble.lowering.emit import numerics
 from nibble.lowering.emit.frame import lane, window
 from nibble.lowering.emit.ssa import Val, constant, maximum
-from nibble.lowering.integers import ceil_div
-from nibble.lowering.kernel import forms
-from nibble.lowering.tiled.loops import Functions
-from nibble_runtime.errors import Error
+from nibble.lowering.integers import ceil_div, round_up
+from nibble.lowering.schedules.matmul import (
+    ContractionProblem,
+    Factor,
+    Matmul,
+    Tiling,
+    mxfp4_weights,
+    require_loads,
+    require_stages,
+    require_unpaired,
+)
+from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
+from nibble.plan.packing import Packing
+from nibble.targets import Gpu
+from nibble_dialects.kernel import forms
+from nibble_dialects.kernel.forms import Load, Tile
+
+WARP_DEPTH = 128
+"""The k that a warp covers in a step: a block of 32 for each lane of a quad."""
+
+_SHAPES = [(64, 16), (64, 8), (32, 16), (32, 8), (16, 8)]
+"""The columns and the warps of each tile."""
 
 PREFETCH_BYTES = 128
 
 BOTH_HALVES = 0x10001
 EXPONENT_GAP = 126
-"""Between bf16's bias and E2M1's."""
+"""The difference between bf16's exponent bias and E2M1's."""
 LARGEST_EXPONENT = 254
 
 
-class Block(NamedTuple):
+@dataclass
+class Skinny(Schedule):
+    target: Gpu
+
+    name = "nvidia.skinny"
+    form = forms.Contraction
+    overlaps_previous_kernel = True
+
+    def candidates(self, problem: ContractionProblem) -> list[Tiling]:
+        """Offers first the widest tile that still makes 96 workgroups."""
+        a, b, *scales = unwidened(problem)
+        rows, depth = a.lens[-2:]
+        suits = a.type is ElementType.BF16 and rows <= self.target.skinny_rows and depth % 2 == 0
+        if scales or not suits or not (weights := mxfp4_weights(b)):
+            return []
+        matmul, m = Matmul(Factor(a), weights, a.type, problem.constants), min(round_up(rows, 8), 32)
+        shapes = sorted(_SHAPES, key=lambda shape: matmul.n < 96 * shape[0])
+        return [self._tiling(matmul, Tile(m, n, warps * WARP_DEPTH, m, n)) for n, warps in shapes]
+
+    def _tiling(self, matmul: Matmul, tile: Tile) -> Tiling:
+        target, tile_bytes = self.target, tile.n * matmul.k * (1 / 2 + 1 / MX_BLOCK)
+        bytes_a_cycle = target.bandwidth / target.clock / target.compute_units
+        cycles = ceil_div(matmul.tile_count(tile), target.compute_units) * tile_bytes / bytes_a_cycle
+        packings = k_major_packings(matmul) | _in_warp_steps(matmul, tile)
+        return Tiling(self.name, cycles, matmul, tile, (Load.IN_PLACE, Load.IN_PLACE), packings)
+
+    def verify(self, form: forms.Contraction, functions: Functions) -> None:
+        require_loads({"a": form.a}, (Load.IN_PLACE,))
+        require_loads({"b": form.b}, (Load.IN_PLACE,), scaled=True)
+        require_stages(form, 1)
+        require_unpaired(form)
+        tile, types = form.tile, " by ".join(functions(x.element).element for x in (form.a, form.b))
+        require(types == "bf16 by i8", "bf16 by i8, which holds two fp4 numbers", types)
+        require(form.k % 2 == 0, "an even k", form.k)
+        is_whole = tile.m % 8 == tile.n % 16 == tile.k % WARP_DEPTH == 0
+        require(is_whole, f"a tile of multiples of 8 by 16 by {WARP_DEPTH}", f"{tile.m} by {tile.n} by {tile.k}")
+        require((tile.part_m, tile.part_n) == (tile.m, tile.n), "one part", f"parts of {tile.part_m} by {tile.part_n}")
+        require_accumulators(tile.m * tile.n // self.target.wave)
+        require_workgroup(self.target, tile.k // WARP_DEPTH * self.target.wave, _shared_bytes(tile))
+
+    def write(self, frame: NvidiaFrame, form: forms.Contraction, functions: Inliners) -> None:
+        SkinnyLoops(frame, form, functions).write()
+
+
+def _in_warp_steps(matmul: Matmul, tile: Tile) -> dict[Value, Packing]:
+    """Packs weights and scales in the order in which a workgroup's warps read them, so that it reads one stream."""
+    _, n, k = matmul.b.symbolic_point
+    packings = {}
+    for x, point in matmul.b.sources:
+        per_element = 2 if x.type is ElementType.FP4X2 else MX_BLOCK
+        sides = {n: tile.n, k // per_element: WARP_DEPTH // per_element}
+        if x in matmul.constants and all(side.terms and side in point for side in sides):
+            last = [point.index(side) for side in sides]
+            axes = [axis for axis in range(x.rank) if axis not in last] + last
+            order = (*(2 * axis for axis in axes), *(2 * axis + 1 for axis in axes))
+            packings[x] = Packing(tuple(sides.get(index, 1) for index in point), order)
+    return packings
+
+
+def _pitch(tile: Tile) -> int:
+    """Pads a row of partial sums, so that the lanes of a warp write to different banks."""
+    return tile.n + 4
+
+
+def _shared_bytes(tile: Tile) -> int:
+    return 4 * (tile.k // WARP_DEPTH) * tile.m * _pitch(tile)
+
+
+class MxBlock(NamedTuple):
     words: Val
     exponent: Val
 
 
 def widen(word: Val, factors: list[Val]) -> list[Val]:
-    """Eight fp4 numbers times 2^-126 and `factors`, as four words of bf16: numbers 0 and 4, 1 and 5, and so on.
+    """Widens eight fp4 numbers, times 2^-126 and `factors`, to four words of bf16: 0 and 4, 1 and 5, and so on.
 
     One multiplication puts a nibble at bits 15 and 9 of its half. Of these, the sign and bits 8 to 6 are kept.
     """
@@ -46,14 +137,13 @@ def widen(word: Val, factors: list[Val]) -> list[Val]:
     return words
 
 
-class SkinnyContraction:
-    def __init__(self, frame: GpuFrame, form: forms.Contraction, functions: Functions) -> None:
+class SkinnyLoops:
+    def __init__(self, frame: NvidiaFrame, form: forms.Contraction, functions: Inliners) -> None:
         self.frame, self.form, self.functions, tile = frame, form, functions, form.tile
-        if tile.m % 8 or tile.n % 16 or tile.k % WARP_DEPTH or functions(form.a.element).element != "bf16":
-            raise Error(f"scaled weights need bf16 rows, and a tile of multiples of 8 by 16 by {WARP_DEPTH}")
         self.warps = tile.k // WARP_DEPTH
         counts = form.batch, ceil_div(form.n, tile.n), ceil_div(form.m, tile.m)
-        workgroup, self.thread = frame.start(counts[0] * counts[1] * counts[2], self.warps * frame.target.wave, 1)
+        frame.ration_registers(workgroups=1)
+        workgroup, self.thread = frame.start(prod(counts), self.warps * frame.target.wave)
         self.batch, column, row = unravel(workgroup, counts)
         self.m, self.n = row * tile.m, column * tile.n
         self.warp, self.group, self.quad = unravel(self.thread, (self.warps, 8, 4))
@@ -73,18 +163,18 @@ class SkinnyContraction:
                     buffer, offset = data.source(self.batch, n, k)
                     instructions.prefetch(instructions.global_pointer(buffer, frame.emit(offset)))
 
-    def _load(self, step: Index, first: int) -> Block:
-        """This lane's block of one column."""
+    def _load(self, step: Index, first: int) -> MxBlock:
+        """Loads this lane's block of one column."""
         frame, form, block = self.frame, self.form, self._block(step)
         size, pairs = MX_BLOCK // 2, form.k // 2
         n = (self.n + self.group + first).clamp(0, form.n - 1)
         codes = self.functions(form.b.element)(self.batch, n, window(block * size, size, pairs))
         words = frame.unless_past(block * size + lane(size), pairs, codes, 0).splat(size).bitcast("i32")
         exponent = self.functions(form.b.scales[0])(self.batch, n, block.clamp(0, ceil_div(form.k, MX_BLOCK) - 1))
-        return Block(words, exponent)
+        return MxBlock(words, exponent)
 
-    def _widened(self, block: Block, has_room: bool) -> list[Val]:
-        """A scale that has room for the gap takes it in, which saves one multiplication of two."""
+    def _widened(self, block: MxBlock, has_room: bool) -> list[Val]:
+        """Widens a block. A scale that has room for the gap takes it in, which saves one multiplication of two."""
         words = [block.words[i] for i in range(4)]
         if has_room:
             factors = [((block.exponent.cast("i32") + EXPONENT_GAP) * (BOTH_HALVES << 7)).bitcast("bf16")]
@@ -95,7 +185,7 @@ class SkinnyContraction:
         return [pair for word in words for pair in widen(word, factors)]
 
     def _rows(self, step: Index, first: int) -> list[Val]:
-        """This lane's 32 elements of one row, in words that pair them as `widen` does."""
+        """Loads this lane's 32 elements of one row, in words that pair them as `widen` does."""
         form, words = self.form, []
         m = (self.m + self.group + first).clamp(0, form.m - 1)
         for k in (self._block(step) * MX_BLOCK + start for start in range(0, MX_BLOCK, 8)):
@@ -111,7 +201,7 @@ class SkinnyContraction:
         has_room = instructions.in_every_lane(largest <= LARGEST_EXPONENT - EXPONENT_GAP)
         return self.frame.choose(has_room, sums, partial(self._multiply, rows, blocks, sums))
 
-    def _multiply(self, rows: list[list[Val]], blocks: list[Block], carried: list[Val], has_room: bool) -> list[Val]:
+    def _multiply(self, rows: list[list[Val]], blocks: list[MxBlock], carried: list[Val], has_room: bool) -> list[Val]:
         columns, before, sums = [self._widened(block, has_room) for block in blocks], iter(carried), []
         for (upper, lower), words in product(zip(columns[::2], columns[1::2], strict=True), rows):
             totals = list(islice(before, 4))
@@ -130,8 +220,7 @@ class SkinnyContraction:
 
     def _store(self, sums: list[Val]) -> None:
         frame, form, tile = self.frame, self.form, self.form.tile
-        pitch = tile.n + 4  # So that the lanes of a warp write to different banks.
-        memory = frame.shared(4 * self.warps * tile.m * pitch)
+        memory, pitch = frame.shared(_shared_bytes(tile)), _pitch(tile)
 
         def place(warp: Index | int, m: Index, n: Index) -> Index:
             return ((m + warp * tile.m) * pitch + n) * 4 + lane(4)

@@ -13,7 +13,7 @@
 // The ten elements of a row end in a shorter vector.
 // CHECK:      vector.store {{.*}} : memref<60xf32>, vector<2xf32>
 
-func.func private @body(%x: memref<60xf32>, %factors: memref<6xf32>, %out: memref<60xf32>, %i: index, %j: index) {
+func.func @body(%x: memref<60xf32>, %factors: memref<6xf32>, %out: memref<60xf32>, %i: index, %j: index) {
   %at = affine.apply affine_map<(i, j) -> (i * 10 + j)>(%i, %j)
   %element = memref.load %x[%at] : memref<60xf32>
   %factor = memref.load %factors[%i] : memref<6xf32>
@@ -23,6 +23,9 @@ func.func private @body(%x: memref<60xf32>, %factors: memref<6xf32>, %out: memre
 }
 
 func.func @scale(%x: memref<60xf32>, %factors: memref<6xf32>, %out: memref<60xf32>) {
-  "kernel.map"() {body = @body, inner = 10, lanes = 4, outer = 6} : () -> ()
+  %0 = "kernel.read"(%x) : (memref<60xf32>) -> !kernel.buffer
+  %1 = "kernel.read"(%factors) : (memref<6xf32>) -> !kernel.buffer
+  %2 = "kernel.write"(%out) : (memref<60xf32>) -> !kernel.buffer
+  "kernel.map"(%0, %1, %2) {schedule = "map", outer = 6, inner = 10, lanes = 4, body = @body} : (!kernel.buffer, !kernel.buffer, !kernel.buffer) -> ()
   return
 }

@@ -1,0 +1,133 @@
+"""Tiles that go from global memory straight into LDS, with no registers between.
+
+The lanes of such a load land side by side. So each lane works out which bytes belong in its place, and the swizzle
+and every other permutation happen in the global address.
+
+In a scaled product a step has eight blocks of 32 and takes two instructions. The first takes the even blocks and the
+second the odd ones, so a lane's two scales are neighbours: one read fetches both, and `op_sel` picks between them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import product
+
+from mlir import ir
+from mlir.dialects import llvm, rocdl
+
+from nibble.graph.index import Index
+from nibble.lowering.backends.amd.buffers import BufferAddress, locate, pointer_to
+from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, StagedTile
+from nibble.lowering.emit.frame import lane
+from nibble.lowering.emit.scalar_function import ScalarFunction
+from nibble.lowering.emit.ssa import Val, constant, type_of
+from nibble.lowering.integers import ceil_div
+
+DirectLoad = Callable[[], None]
+"""Issues one load."""
+
+WORD = 4
+
+_IN_FLIGHT = '[#llvm.alias_scope<id = "direct loads", domain = <id = "nibble">>]'
+"""The alias scope of direct loads. The loop waits for them itself; without it LLVM waits for all before any read."""
+
+
+@dataclass
+class DirectTile(StagedTile):
+    """A tile that is filled by direct loads, and laid out in LDS as any staged tile is."""
+
+    scaled: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._number_the_wave()
+
+    def _number_the_wave(self) -> None:
+        """Sets `base`, which is opaque to LLVM; so reads share one address, and differ in their 16-bit offsets."""
+        wave = self.frame.target.wave
+        self.first_thread = self._of_first_lane(self.thread // wave) * wave
+        self.base = self._of_first_lane(self.thread % wave + self.start)
+
+    def _of_first_lane(self, index: Index) -> Index:
+        uniform = Val(rocdl.readfirstlane(type_of("i32"), self.frame.emit(index).cast("i32").ir))
+        return self.frame.variable(uniform.cast("index"), index.high + 1)
+
+    def copies(self, memory: ir.Value, step: Index, stage: Index) -> list[DirectLoad]:
+        return [
+            partial(self._copy, memory, step, stage, *place) for place in product(range(self.slabs), range(self.share))
+        ]
+
+    def _copy(self, memory: ir.Value, step: Index, stage: Index, slab: int, i: int) -> None:
+        row = self._row(i)
+        chunk = self.swizzled(row, self.thread % CHUNKS) + slab * CHUNKS
+        if self.scaled:
+            instruction, block = chunk // self.slabs // 4, chunk // self.slabs % 4
+            chunk = (block * 2 + instruction) * self.slabs + chunk % self.slabs
+        address = locate(self.source, step, self.depth, self.source.row(row), chunk * self.chunk)
+        place = self.first_thread + (slab * self.rows + i * self.rows_at_once) * CHUNKS
+        self._issue(address, memory, stage * self.stage_bytes + place * CHUNK_BYTES + self.start, CHUNK_BYTES)
+
+    def read(self, memory: ir.Value, stage: Index, row: Index, chunk: Index) -> Val:
+        offset = self.offset(stage, row, chunk) - lane(CHUNK_BYTES) - self.start + self.base
+        return self._read(memory, offset, type_of("i32", 4), CHUNK_BYTES)
+
+    def _pointer(self, memory: ir.Value, offset: Index) -> ir.Value:
+        """Points into LDS. The constant is added last and cannot wrap, so that it fits in the instruction."""
+        pointer, flags = pointer_to(memory), ir.Attribute.parse("7 : i32")
+        for part in (offset - offset.constant, Index.of(offset.constant)):
+            distance = self.frame.emit(part).cast("i32").ir
+            pointer = llvm.getelementptr(pointer.type, pointer, [distance], [-(2**31)], type_of("i8"), flags)
+        return pointer
+
+    def _issue(self, address: BufferAddress, memory: ir.Value, offset: Index, size: int) -> None:
+        zero, scope = constant(0, "i32").ir, ir.Attribute.parse(_IN_FLIGHT)
+        operands = self._pointer(memory, offset), constant(size, "i32").ir, address.by_lane.ir, address.by_wave.ir
+        rocdl.raw_ptr_buffer_load_lds(address.descriptor, *operands, zero, zero, alias_scopes=scope)
+
+    def _read(self, memory: ir.Value, offset: Index, type: ir.Type, size: int) -> Val:
+        scope = ir.Attribute.parse(_IN_FLIGHT)
+        return Val(llvm.load(type, self._pointer(memory, offset), alignment=size, noalias_scopes=scope))
+
+
+def packs_row_pairs(scales: ScalarFunction) -> bool:
+    """Whether a word of these scales holds two blocks of two rows."""
+    return scales.offset(0, 1, 0) - scales.offset(0, 0, 0) == 2
+
+
+class DirectScales(DirectTile):
+    """Scales, moved as words. A word has four blocks of one row or, in a packed constant, two blocks of two rows."""
+
+    def __post_init__(self) -> None:
+        self._number_the_wave()
+        self.words = self.rows * CHUNKS // WORD
+        self.share = ceil_div(self.words, self.frame.launch.block)
+
+    @cached_property
+    def rows_in_word(self) -> int:
+        return 2 if self.source.paired and packs_row_pairs(self.source.element) else 1
+
+    @property
+    def stage_bytes(self) -> int:
+        """The size of a stage, for which every thread loads whole words, even if that repeats some."""
+        return self.share * self.frame.launch.block * WORD
+
+    def copies(self, memory: ir.Value, step: Index, stage: Index) -> list[DirectLoad]:
+        return [partial(self._copy, memory, step, stage, 0, i) for i in range(self.share)]
+
+    def _copy(self, memory: ir.Value, step: Index, stage: Index, slab: int, i: int) -> None:
+        source, first = self.source, i * self.frame.launch.block
+        word = (self.thread + first) % self.words
+        if self.rows_in_word == 2:
+            pair = source.first // 2 + word // 64 * 16 + word % 16
+            row, block = pair.clamp(0, (source.extent - 1) // 2) * 2, word // 16 % 4 * 2
+        else:
+            row, block = source.row(word // 2), word % 2 * WORD
+        offset = stage * self.stage_bytes + (self.first_thread + first) * WORD + self.start
+        self._issue(locate(source, step, self.depth, row, block), memory, offset, WORD)
+
+    def read(self, memory: ir.Value, stage: Index, row: Index, chunk: Index) -> Val:
+        """Reads the scales of both instructions for lane group `chunk`, for `row` and perhaps the row 16 after it."""
+        start = stage * self.stage_bytes + self.base
+        if self.rows_in_word == 2:
+            return self._read(memory, start + (row // 32 * 64 + chunk * 16 + row % 16) * WORD, type_of("i32"), WORD)
+        return self._read(memory, start + row * CHUNKS + chunk * 2, type_of("i16"), 2).cast("i32")

@@ -1,0 +1,133 @@
+"""AMD's matrix instructions, MFMA and WMMA: where each lane's elements lie, and how to issue one."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from mlir import ir
+from mlir.dialects import amdgpu, llvm
+
+from nibble.graph.index import Index
+from nibble.lowering.backends.gpu.frame import GpuFrame
+from nibble.lowering.backends.gpu.matrix_unit import MatrixUnit
+from nibble.lowering.backends.gpu.multipliers import Fragment, FromRegisters, LaneLayout, SharedOperand
+from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, StagedTile
+from nibble.lowering.emit.ssa import Val, concatenate, constant, from_lanes, select
+from nibble.targets import Gpu
+from nibble.targets.description import Family, MatrixInstruction
+
+VECTOR_REGISTERS = 256
+"""The VGPRs of a lane. On CDNA it has as many AGPRs again, which only accumulators can use."""
+
+SIZE = 16
+"""The rows and the columns of one instruction's result."""
+
+
+def _mfma(element: str, depth: int, a: Fragment, b: Fragment, sums: Val) -> Val:
+    for x, y in zip(a.pieces(element, depth // 4), b.pieces(element, depth // 4), strict=True):
+        sums = Val(amdgpu.mfma(SIZE, SIZE, depth, y.ir, x.ir, sums.ir))
+    return sums
+
+
+def _scaled_mfma(element: str, depth: int, a: Fragment, b: Fragment, sums: Val) -> Val:
+    """Issues a scaled MFMA. Lane group `g` supplies block `g`'s scale; to LLVM, two zeros mean no scales."""
+    formats = ({"i8": "f4E2M1FN"}.get(name := fragment.element or element, name) for fragment in (a, b))
+    x, y = (fragment.data.bitcast(name).ir for fragment, name in zip((a, b), formats, strict=True))
+    scales = (constant(0, "i32") if fragment.scale is None else fragment.scale for fragment in (a, b))
+    scale_x, scale_y = (scale.bitcast("f8E8M0FNU").ir for scale in scales)
+    return Val(amdgpu.scaled_mfma(SIZE, SIZE, depth, y, x, sums.ir, scale_y, scale_x, b.byte, a.byte))
+
+
+def _wmma(lanes: int, element: str, depth: int, a: Fragment, b: Fragment, sums: Val) -> Val:
+    for x, y in zip(a.pieces(element, lanes), b.pieces(element, lanes), strict=True):
+        sums = Val(amdgpu.wmma(SIZE, SIZE, depth, y.ir, x.ir, sums.ir))
+    return sums
+
+
+def fill_the_registers(sums: list[Val]) -> bool:
+    return sum(total.lanes or 1 for total in sums) >= VECTOR_REGISTERS
+
+
+def pinned(sums: list[Val]) -> list[Val]:
+    """Holds `sums` in registers at this very point; in the AGPRs if they would fill the others.
+
+    AMD's matrix instructions read every lane, yet LLVM would sink some into the branch that stores their result,
+    where lanes are switched off. No op forbids that, nor asks for a kind of register, but empty assembly does both.
+    """
+    constraints = "=a,0" if fill_the_registers(sums) else "=v,0"
+    return [Val(llvm.inline_asm(x.ir.type, [x.ir], "", constraints, has_side_effects=True)) for x in sums]
+
+
+ISSUE: dict[Family, Callable[[str, int, Fragment, Fragment, Val], Val]] = {
+    Family.MFMA: _mfma,
+    Family.SCALED_MFMA: _scaled_mfma,
+    Family.WMMA_RDNA3: lambda *arguments: _wmma(16, *arguments),
+    Family.WMMA_RDNA4: lambda *arguments: _wmma(8, *arguments),
+}
+
+
+class MatrixCores(FromRegisters):
+    """Multiplies a wave's part of a contraction with MFMA or WMMA."""
+
+    @staticmethod
+    def shape(target: Gpu) -> tuple[int, int]:
+        return SIZE, SIZE
+
+    def lane_layout(self) -> LaneLayout:
+        row, group = self.lane % SIZE, self.lane // SIZE
+        match self.instruction.family:
+            case Family.WMMA_RDNA3:
+                # The half-waves take turns at the results, so B's rows are dealt out to give each runs of four.
+                dealt = row // 8 * 8 + row % 2 * 4 + row % 8 // 2
+                return LaneLayout(2, row, dealt, [Index.of(0), Index.of(1)], [group * 4, group * 4 + 8], run=4)
+            case Family.WMMA_RDNA4:
+                return LaneLayout(2, row, row, [group], [group * 8], run=8)
+        return LaneLayout(4, row, row, [group], [group * 4], run=4)
+
+    def runs(self, operand: SharedOperand) -> int:
+        """Counts a fragment's runs. Of fp8, the scaled instruction takes two that lie half of its depth apart."""
+        return 2 if self.instruction.family is Family.SCALED_MFMA and operand.tile.element != "i8" else 1
+
+    def issue(self, a: Fragment, b: Fragment, total: Val) -> Val:
+        return ISSUE[self.instruction.family](self.element, self.instruction.k, a, b, total)
+
+    def pinned(self, sums: list[Val]) -> list[Val]:
+        return pinned(sums)
+
+    def results(self, sums: list[Val]) -> Iterator[tuple[Index, Index, Val]]:
+        """Pins all the accumulators first if they fill the registers. Run by run they then leave the AGPRs."""
+        return super().results(pinned(sums) if fill_the_registers(sums) else sums)
+
+
+class AmdMatrixUnit(MatrixUnit):
+    """MFMA or WMMA, as attention uses it.
+
+    On RDNA3 the two groups take turns in a result, and each must hold the other's half of an operand too.
+    """
+
+    def __init__(self, frame: GpuFrame, instruction: MatrixInstruction, lane: Index) -> None:
+        super().__init__(frame, instruction, lane, SIZE, frame.target.wave // SIZE, spacing=SIZE, row=lane % SIZE)
+        self.is_doubled = instruction.family is Family.WMMA_RDNA3
+        if self.is_doubled:
+            self.receiver, self.position = self.row % self.groups, self.row // self.groups
+
+    def chunk_of(self, group: Index, step: int) -> Index:
+        return group + step * self.groups
+
+    def read(self, tile: StagedTile, memory: ir.Value, stage: Index, row: Index, step: int) -> Val:
+        groups = map(Index.of, range(self.groups)) if self.is_doubled else [self.group]
+        return concatenate([tile.read(memory, stage, row, self.chunk_of(group, step)) for group in groups])
+
+    def operand(self, chunk: Val) -> Val:
+        own = super().operand(chunk)
+        if not self.is_doubled:
+            return own
+        other = from_lanes([self.frame.exchange(own[i], self.spacing) for i in range(CHUNK_BYTES // 4)])
+        is_first = self.frame.emit(self.group).equals(0)
+        return concatenate([select(is_first, own, other), select(is_first, other, own)])
+
+    def multiply(self, rows: list[Val], b: Val, sums: list[Val]) -> list[Val]:
+        issue = partial(ISSUE[self.instruction.family], self.element, self.instruction.k)
+        return [issue(Fragment(a, None), Fragment(b, None), total) for a, total in zip(rows, sums, strict=True)]
+
+    def pinned(self, sums: list[Val]) -> list[Val]:
+        return pinned(sums)

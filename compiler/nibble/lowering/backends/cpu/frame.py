@@ -1,0 +1,52 @@
+"""A kernel on the CPU: a function of its buffers and the number of a task."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from mlir import ir
+from mlir.dialects import func, memref
+
+from nibble.graph.index import Index
+from nibble.graph.ops import MX_BLOCK
+from nibble.lowering.emit.frame import Frame, LaunchConfig, distinct
+from nibble.lowering.emit.ssa import Val, type_of
+from nibble.lowering.integers import ceil_div
+from nibble.targets import Cpu
+
+TASK_ELEMENTS = 8192
+"""The elements of one task: enough to dwarf the cost of taking it, and few enough to share out evenly."""
+
+CACHE_LINE = 64
+
+
+class CpuFrame(Frame):
+    target: Cpu
+
+    mx_lanes = MX_BLOCK
+
+    @contextmanager
+    def kernel(self, name: str, buffers: Sequence[ir.Type]) -> Iterator[list[ir.Value]]:
+        self.function = func.FuncOp(name, ([*buffers, type_of("index")], []))
+        self.function.arg_attrs = [*distinct(len(buffers)), ir.DictAttr.get()]
+        with ir.InsertionPoint(block := self.function.add_entry_block()):
+            *arguments, self._task = block.arguments
+            yield arguments
+            func.return_([])
+
+    def task(self, count: int) -> Index:
+        self.launch = LaunchConfig(count)
+        return self.variable(Val(self._task), count)
+
+    def items(self, extent: int, cost: int) -> Iterator[Index]:
+        tasks = ceil_div(extent, max(TASK_ELEMENTS // cost, 1))
+        task, each = self.task(tasks), ceil_div(extent, tasks)
+        for step in self.loop(each):
+            for _ in self.when_below((task * each + step, extent)):
+                yield self.variable(self.emit(task * each + step), extent)
+
+    def prefetch(self, buffer: ir.Value, offset: Index) -> None:
+        """Prefetches into L2, so that it does not push out what is being worked on."""
+        memref.prefetch(buffer, [self.emit(offset).ir], False, 2, True)
+
+    def scratch(self, elements: int, element: str) -> ir.Value:
+        return memref.alloca(ir.Type.parse(f"memref<{elements}x{element}>"), [], [], alignment=CACHE_LINE)

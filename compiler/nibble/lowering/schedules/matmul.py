@@ -1,0 +1,174 @@
+"""The problems of the contraction and attention forms, and what their schedules share on every target."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from nibble.graph import ElementType, Value, mx, ops
+from nibble.graph.access import beneath_views, reads
+from nibble.graph.index import Index, Point, offset, unravel, variables
+from nibble.lowering.integers import ceil_div
+from nibble.lowering.schedules.schedule import Candidate, Functions, require
+from nibble.lowering.schedules.strides import stride_along
+from nibble.plan.packing import Packing
+from nibble_dialects.kernel import forms
+from nibble_dialects.kernel.forms import Load, Tile
+
+Packings = Mapping[Value, Packing]
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One side of a product as `[batch..., rows, k]`, with a scale for each element if the kernel applies it itself."""
+
+    data: Value
+    scale: Value | None = None
+    type: ElementType | None = None
+    """The 8-bit float in which the hardware takes this side, whatever the other's type."""
+
+    @property
+    def extents(self) -> tuple[int, int, int]:
+        *batch, rows, depth = self.data.lens
+        return prod(batch), rows, depth
+
+    @property
+    def symbolic_point(self) -> Point:
+        """Variables for the batch, the row and k, which stand for any element."""
+        return variables("p", self.extents)
+
+    def is_plain(self, type: ElementType) -> bool:
+        """Whether an element is just loaded, and already of `type`."""
+        return isinstance(beneath_views(self.data).op, ops.Parameter) and self.data.type is type
+
+    def point(self, batch: Index, row: Index, k: Index) -> Point:
+        return *unravel(batch, self.data.lens[:-2]), row, k
+
+    @cached_property
+    def sources(self) -> list[tuple[Value, Point]]:
+        """The arguments that are read for the element at `symbolic_point`, and where; the largest comes first."""
+        point = self.point(*self.symbolic_point)
+        found = [read for x in (self.data, self.scale) if x for read in reads(x, point)]
+        return sorted((x for x in found if isinstance(x[0].op, ops.Parameter)), key=lambda x: -x[0].shape.span)
+
+    def runs_along_k(self, packings: Packings) -> bool:
+        """Whether, in its largest argument, neighbours in k lie no further apart than neighbouring rows."""
+        _, row, k = self.symbolic_point
+        positions = [stored_offset(x, point, packings) for x, point in self.sources[:1]]
+        return all(stride_along(position, k) <= stride_along(position, row) for position in positions)
+
+
+def stored_offset(argument: Value, point: Point, packings: Packings) -> Index:
+    """Computes the offset, in elements, of a point of an argument that may be packed."""
+    packing = packings.get(argument)
+    return packing.offset(point, argument.lens) if packing else offset(point, argument.shape.strides)
+
+
+@dataclass(frozen=True)
+class ContractionProblem:
+    """The problem of a contraction form: a `dot` or a `quant_dot`, before a schedule has chosen its operands."""
+
+    value: Value
+    constants: frozenset[Value]
+    """The kernel's arguments that may be packed."""
+
+    @property
+    def inputs(self) -> list[Value]:
+        """A, B and then their scales if they have any, each as `[batch..., rows, k]`."""
+        return [x.swapped if position % 2 else x for position, x in enumerate(self.value.inputs)]
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """A product as a schedule multiplies it: its two sides, and the type that they are converted to."""
+
+    a: Factor
+    b: Factor
+    operand: ElementType
+    constants: frozenset[Value]
+
+    @property
+    def batch(self) -> int:
+        return self.a.extents[0]
+
+    @property
+    def m(self) -> int:
+        return self.a.extents[1]
+
+    @property
+    def n(self) -> int:
+        return self.b.extents[1]
+
+    @property
+    def k(self) -> int:
+        """The depth in elements of `operand`, so in a scaled product a pair of numbers counts once."""
+        return self.a.extents[2] // (2 if self.operand is ElementType.FP4X2 else 1)
+
+    def tile_count(self, tile: Tile) -> int:
+        return self.batch * ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
+
+
+@dataclass(frozen=True)
+class Tiling(Candidate):
+    """A candidate for a contraction: its tile, and all that follows from that."""
+
+    matmul: Matmul
+    tile: Tile
+    loads: tuple[Load, Load]
+    packings: Packings
+    stages: int = 1
+    paired: bool = False
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """The problem of an attention form. The rows of `v` run along the keys."""
+
+    q: Factor
+    k: Factor
+    v: Factor
+
+
+@dataclass(frozen=True)
+class AttentionTiling(Candidate):
+    tile: Tile
+    loads: tuple[Load, Load, Load]
+
+
+def dequantized(a: Value, b: Value, *scales: Value) -> tuple[Value, Value]:
+    """Applies a product's scales to its two sides, for a schedule whose instructions take no scales."""
+    if not scales:
+        return a, b
+    exact = [scale if scale.type is ElementType.E8M0 else scale.convert(ElementType.F32) for scale in scales]
+    return ops.DequantizeLinear()(a, exact[0]), ops.DequantizeLinear()(b, exact[1])
+
+
+def mxfp4_weights(b: Value) -> Factor | None:
+    """Finds the fp4 numbers and block scales that `b` is dequantised from, if it is."""
+    weights = mx.data_and_scale(b)
+    return Factor(*weights) if weights and mx.is_fp4(weights[0]) and mx.is_block_scale(weights[1], -1) else None
+
+
+def require_loads(operands: Mapping[str, forms.Operand], loads: Collection[Load], scaled: bool = False) -> None:
+    """Checks that each of the operands is loaded in one of these ways, and has scales just if `scaled`."""
+    for name, operand in operands.items():
+        require(operand.load in loads, f"{name}.load to be {' or '.join(loads)}", operand.load)
+        require(bool(operand.scales) == scaled, f"{int(scaled)} functions in {name}.scales", len(operand.scales))
+
+
+def require_stages(form: forms.Contraction, stages: int) -> None:
+    require(form.stages == stages, f"stages = {stages}", form.stages)
+
+
+def require_unpaired(form: forms.Contraction) -> None:
+    require(not form.paired, "paired = false", "true")
+
+
+def require_plain_loads(name: str, operand: forms.Operand, functions: Functions) -> None:
+    """Checks that an operand can be fetched from an address, with nothing to compute."""
+    for function in (operand.element, *operand.scales):
+        require(
+            functions(function).only_loads,
+            f"{name}, whose load is {operand.load}, to be only loaded",
+            f"computed by @{function}",
+        )

@@ -1,0 +1,104 @@
+"""The schedule `row`: one thread, or a few of one wave, reduce a row and then store its results."""
+
+from dataclasses import dataclass
+from functools import partial
+from math import inf
+
+from nibble.graph.index import Index
+from nibble.lowering.emit.frame import Frame, lane, lanes_of, window
+from nibble.lowering.emit.inlining import Inliner, apply
+from nibble.lowering.emit.ssa import Val, bits_of, constant, from_lanes
+from nibble.lowering.integers import ceil_div
+from nibble.lowering.schedules.schedule import Candidate, Functions, Inliners, Schedule, require
+from nibble.lowering.schedules.threads import MOST_LANES, RowProblem, ThreadMapping
+from nibble_dialects.kernel import forms
+
+
+@dataclass(frozen=True)
+class RowCandidate(Candidate):
+    threads: int
+    lanes: int
+    across: bool
+
+
+@dataclass
+class RowSchedule(Schedule):
+    mapping: ThreadMapping
+
+    name = "row"
+    form = forms.Row
+
+    def candidates(self, problem: RowProblem) -> list[RowCandidate]:
+        threads, lanes, across = self.mapping.share_rows(problem)
+        groups, along = (ceil_div(problem.inner, lanes), 1) if across else (problem.inner, lanes)
+        steps = sum(ceil_div(length, threads * along) for length in problem.walked)
+        cycles = self.mapping.cycles(problem.outer * groups * threads, steps)
+        return [RowCandidate(self.name, cycles, threads, lanes, across)]
+
+    def verify(self, form: forms.Row, functions: Functions) -> None:
+        most = 1 if form.across and form.lanes > 1 else self.mapping.most_row_threads
+        require(
+            form.threads <= most and form.threads.bit_count() == 1,
+            f"threads to be a power of two up to {most}",
+            form.threads,
+        )
+        require(form.lanes <= MOST_LANES, f"at most {MOST_LANES} lanes", form.lanes)
+        require(form.across or form.lanes.bit_count() == 1, "the lanes along a row to be a power of two", form.lanes)
+
+    def write(self, frame: Frame, form: forms.Row, functions: Inliners) -> None:
+        rows_together, lanes = (form.lanes, 1) if form.across else (1, form.lanes)
+        groups = ceil_div(form.inner, rows_together)
+        cost = rows_together * (form.columns + sum(reduction.length for reduction in form.reductions))
+        for item in frame.items(form.outer * groups * form.threads, cost):
+            group, thread = item // form.threads, item % form.threads
+            for inner in frame.vectors(group % groups, rows_together, form.inner):
+                row = group // groups, inner
+                results: list[Val] = []
+                for reduction in form.reductions:
+                    element = functions(reduction.element)
+                    results.append(_reduce(frame, reduction, element, row, results, thread, form.threads, lanes))
+                for step in frame.loop(ceil_div(form.columns, lanes * form.threads)):
+                    for column in frame.vectors(step * form.threads + thread, lanes, form.columns):
+                        functions(form.body).store(*row, column, *results)
+                for name in form.per_row:
+                    for _ in frame.when_below((thread, 1)):
+                        functions(name).store(*row, *results)
+
+
+def _identity(combine: forms.Combiner, element: str) -> float:
+    half = 1 << bits_of(element) - 1
+    floats = {"addf": 0, "mulf": 1, "maximumf": -inf, "minimumf": inf}
+    return (floats | {"addi": 0, "muli": 1, "maxsi": -half, "minsi": half - 1, "maxui": 0, "minui": -1})[combine]
+
+
+def _reduce(
+    frame: Frame,
+    reduction: forms.Reduction,
+    element: Inliner,
+    row: tuple[Index, Index],
+    earlier: list[Val],
+    thread: Index,
+    threads: int,
+    lanes: int,
+) -> Val:
+    """Reduces a row. Each lane of each thread combines its own columns; then come the lanes, and then the threads."""
+    combine = partial(apply, f"arith.{reduction.combine}")
+    identity = _identity(reduction.combine, element.element)
+    full, rest = divmod(reduction.length, lanes)
+
+    def step(count: Index, carried: list[Val]) -> list[Val]:
+        number = count * threads + thread
+        value = element(*row, window(number * lanes, lanes, full * lanes), *earlier)
+        return [combine(carried[0], frame.unless_past(number, full, value, identity))]
+
+    width = lanes * lanes_of(row[1])
+    nothing = constant(identity, element.element)
+    [total] = frame.fold(ceil_div(full, threads), [nothing.splat(width if width > 1 else None)], step)
+    if rest:
+        last = frame.unless_past(thread, 1, element(*row, lane(rest) + full * lanes, *earlier), identity)
+        total = combine(total, from_lanes([last[i] if i < rest else nothing for i in range(lanes)]))
+    while lanes > 1:
+        lanes //= 2
+        total = combine(total.shuffle(range(lanes)), total.shuffle(range(lanes, 2 * lanes)))
+        total = total if lanes > 1 else total[0]
+    return frame.combine_across(total, threads, combine) if threads > 1 else total

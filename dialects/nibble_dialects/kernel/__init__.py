@@ -1,0 +1,1 @@
+"""The `kernel` dialect: the forms that say what a kernel computes, and under which schedule."""

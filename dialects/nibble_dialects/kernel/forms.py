@@ -1,0 +1,213 @@
+"""The forms of the `kernel` dialect, as dataclasses whose fields are the ops' attributes.
+
+A form is a loop nest with holes, and each hole names a scalar function. Such a function takes the kernel's buffers,
+then the indices and values that `holes` lists. The IRDL definition and the verifier are derived from this file.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple, get_args
+
+from nibble_dialects.records import SymbolRef
+
+NumberType = Callable[[SymbolRef], str]
+"""Looks up the type that a scalar function returns."""
+
+
+class Hole(NamedTuple):
+    """The signature that a form demands of one scalar function, after the buffers."""
+
+    function: SymbolRef
+    indices: int
+    values: tuple[str, ...] = ()
+    returns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Map:
+    """An elementwise loop: `body(outer, inner)` stores one element. `lanes` neighbours along `inner` go together."""
+
+    schedule: str
+    outer: int
+    inner: int
+    lanes: int
+    body: SymbolRef
+
+    def holes(self, type_of: NumberType) -> Iterator[Hole]:
+        yield Hole(self.body, 2)
+
+
+Combiner = StrEnum("Combiner", "addf mulf maximumf minimumf addi muli maxsi minsi maxui minui")
+"""The ops of `arith` that can combine the elements of a reduction."""
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Combines `element(outer, inner, column, *earlier results)` over `length` columns."""
+
+    length: int
+    combine: Combiner
+    element: SymbolRef
+
+
+@dataclass(frozen=True)
+class Row:
+    """Reductions over each row in turn, after which `body(outer, inner, column, *results)` stores `columns` elements.
+
+    `threads` share a row. The `lanes` run along a row, or with `across` over neighbouring rows.
+    """
+
+    schedule: str
+    outer: int
+    inner: int
+    columns: int
+    threads: int
+    lanes: int
+    across: bool
+    reductions: tuple[Reduction, ...]
+    body: SymbolRef
+    per_row: tuple[SymbolRef, ...] = ()
+    """Functions that are called once for a row, with `(outer, inner, *results)`, to store one element a row."""
+
+    def holes(self, type_of: NumberType) -> Iterator[Hole]:
+        results = tuple(type_of(reduction.element) for reduction in self.reductions)
+        yield from (Hole(x.element, 3, results[:i], results[i : i + 1]) for i, x in enumerate(self.reductions))
+        yield Hole(self.body, 3, results)
+        yield from (Hole(function, 2, results) for function in self.per_row)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The `m` by `n` results that a workgroup, or a task of the CPU, computes `k` products at a time.
+
+    It is cut into parts of `part_m` by `part_n`, whose accumulators stay in the registers of one wave or one core.
+    """
+
+    m: int
+    n: int
+    k: int
+    part_m: int
+    part_n: int
+
+
+class Load(StrEnum):
+    """The way by which an operand of a product reaches the multiplications."""
+
+    STAGED = "staged"
+    """Computed in registers, and stored as a tile: in shared memory, or on the CPU's stack."""
+    IN_PLACE = "in_place"
+    """Read from global memory into the registers that are multiplied, with no tile between."""
+    PADDED = "padded"
+    """In place, from panels that are padded to whole parts, so that no row needs clamping."""
+    BUFFER = "buffer"
+    """By AMD's buffer loads, through registers into LDS."""
+    DIRECT = "direct"
+    """By AMD's buffer loads, straight into LDS."""
+    TMA = "tma"
+    CP_ASYNC = "cp_async"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a product: `element(batch, row, k)` gives it, where a row is an `m` or an `n`.
+
+    With `scales`, an element is fp8 or a byte of two fp4 numbers, and `scales[0](batch, row, block)` scales 32 numbers.
+    `along_k` says that neighbours in memory are neighbours in k.
+    """
+
+    element: SymbolRef
+    scales: tuple[SymbolRef, ...]
+    along_k: bool
+    load: Load
+
+    def holes(self, type_of: NumberType) -> Iterator[Hole]:
+        yield Hole(self.element, 3, returns=(type_of(self.element),))
+        yield from (Hole(function, 3, returns=("f8E8M0FNU",)) for function in self.scales)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A batch of matrix products, whose epilogue `body(batch, m, n, sum)` stores one element of each result.
+
+    `k` counts the operands' elements; if both have scales, it counts pairs.
+    """
+
+    schedule: str
+    batch: int
+    m: int
+    n: int
+    k: int
+    tile: Tile
+    a: Operand
+    b: Operand
+    body: SymbolRef
+    stages: int = 1
+    """The number of steps along k whose tiles lie in shared memory at once."""
+    paired: bool = False
+    """Whether two matrix instructions share 32 columns, one the even and one the odd, so that stores are wider."""
+
+    def holes(self, type_of: NumberType) -> Iterator[Hole]:
+        yield from self.a.holes(type_of)
+        yield from self.b.holes(type_of)
+        element = "f32" if self.a.scales else type_of(self.a.element)
+        accumulator = element if element in ("f64", "i64") else "i32" if element.startswith("i") else "f32"
+        yield Hole(self.body, 3, (accumulator,))
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A softmax over `score(batch, query, key, product)` weighs the values; `body(batch, query, n, sum)` stores one.
+
+    The rows of `q` and `k` are `depth` long, and `v` has `width` rows of `keys`. `tile.k` keys go at a time.
+    """
+
+    schedule: str
+    batch: int
+    queries: int
+    keys: int
+    depth: int
+    width: int
+    tile: Tile
+    q: Operand
+    k: Operand
+    v: Operand
+    score: SymbolRef
+    body: SymbolRef
+    per_row: tuple[SymbolRef, ...] = ()
+    """Functions that are called once for a query, with `(batch, query, log-sum-exp of its scores)`."""
+
+    def holes(self, type_of: NumberType) -> Iterator[Hole]:
+        for operand in (self.q, self.k, self.v):
+            yield from operand.holes(type_of)
+        yield Hole(self.score, 3, ("f32",), ("f32",))
+        yield Hole(self.body, 3, ("f32",))
+        yield from (Hole(function, 2, ("f32",)) for function in self.per_row)
+
+
+@dataclass(frozen=True)
+class Phase:
+    steps: int
+    body: SymbolRef
+
+
+@dataclass(frozen=True)
+class Serial:
+    """Sequential work: for each of `items`, independently, `body(item, step)` for every step of every phase."""
+
+    schedule: str
+    items: int
+    phases: tuple[Phase, ...]
+
+    def holes(self, type_of: NumberType) -> Iterator[Hole]:
+        return (Hole(phase.body, 2) for phase in self.phases)
+
+
+Form = Map | Row | Contraction | Attention | Serial
+
+
+def op_name(form: type) -> str:
+    return f"kernel.{form.__name__.lower()}"
+
+
+FORMS = {op_name(form): form for form in get_args(Form)}

@@ -1,0 +1,98 @@
+"""Defines the ops of the `kernel` dialect in IRDL, builds them, and reads their forms back."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import MISSING, fields, is_dataclass
+from typing import Any, get_origin
+
+from mlir import ir
+
+from nibble_dialects import records
+from nibble_dialects.diagnostics import Diagnostic
+from nibble_dialects.kernel.forms import FORMS, Form, op_name
+from nibble_dialects.traversal import blocks
+from nibble_runtime.errors import Error
+
+READ, WRITE, STORE_MXFP4 = "kernel.read", "kernel.write", "kernel.store_mxfp4"
+
+BELOW = "kernel.below"
+"""The attribute of an `arith.index_castui` that gives the bound of an index which comes from data."""
+
+# IRDL binds a constraint to the first type that it meets, so the operands of a variadic group must share one type.
+# Memrefs differ, and therefore reach a form through `read` and `write`, which also declare the access.
+_ACCESS = """\
+    %memref = irdl.base "!builtin.memref"
+    %buffer = irdl.base @kernel::@buffer
+    irdl.operands(memref: %memref)
+    irdl.results(buffer: %buffer)"""
+
+_STORE_MXFP4 = """\
+    %number = irdl.is f32
+    %elements = irdl.base "!builtin.memref"
+    %scales = irdl.base "!builtin.memref"
+    %index = irdl.is index
+    irdl.operands(number: %number, elements: %elements, position: %index, scales: %scales, block: %index)"""
+
+
+def definition() -> str:
+    """Writes the dialect in IRDL."""
+    bodies = {name: "\n".join(f"    {line}" for line in _form_body(form)) for name, form in FORMS.items()}
+    bodies |= {READ: _ACCESS, WRITE: _ACCESS, STORE_MXFP4: _STORE_MXFP4}
+    operations = [f"  irdl.operation @{name.partition('.')[2]} {{\n{body}\n  }}\n" for name, body in bodies.items()]
+    return f"irdl.dialect @kernel {{\n  irdl.type @buffer\n{''.join(operations)}}}\n"
+
+
+def _form_body(form: type) -> Iterator[str]:
+    """Declares a form's buffers and its required attributes. IRDL has no optional ones."""
+    required = [field.name for field in fields(form) if field.default is MISSING]
+    yield from (f'%{name} = irdl.base "#builtin.{_kind(records.field_types(form)[name])}"' for name in required)
+    yield "irdl.attributes {" + ", ".join(f'"{name}" = %{name}' for name in required) + "}"
+    yield "%buffer = irdl.base @kernel::@buffer"
+    yield "irdl.operands(buffers: variadic %buffer)"
+
+
+def _kind(type: Any) -> str:
+    kinds = {int: "integer", bool: "integer", str: "string", records.SymbolRef: "symbol_ref", tuple: "array"}
+    return "dictionary" if is_dataclass(type) else kinds[get_origin(type) or type]
+
+
+def create(form: Form, inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> None:
+    """Builds the op of `form`, which reads the memrefs `inputs` and writes `results`."""
+    accesses = [(READ, x) for x in inputs] + [(WRITE, x) for x in results]
+    buffer = ir.Type.parse("!kernel.buffer")
+    buffers = [ir.Operation.create(access, [buffer], [memref]).result for access, memref in accesses]
+    ir.Operation.create(op_name(type(form)), [], buffers, records.write_fields(form))
+
+
+def form_of(op: ir.Operation) -> Form:
+    return read_form(op.name, records.entries(op.attributes), op.location)
+
+
+def read_form(name: str, attributes: Mapping[str, ir.Attribute], location: ir.Location) -> Form:
+    """Checks and reads the attributes of the op `name`. Those with a dialect's prefix belong to others."""
+    try:
+        return records.read_fields({key: x for key, x in attributes.items() if "." not in key}, FORMS[name])
+    except Error as error:
+        raise Diagnostic(location, f"'{name}' op {error}") from None
+
+
+def form_ops(module: ir.Module) -> list[ir.Operation]:
+    """Finds the op of each kernel's form: it stands just before the return of a function."""
+    bodies = (block.operations for function in module.body.operations for block in blocks(function))
+    candidates = (body[len(body) - 2].operation for body in bodies if len(body) > 1)
+    return [op for op in candidates if op.name in FORMS]
+
+
+def scalar_functions(op: ir.Operation, form: Form) -> dict[str, ir.OpView]:
+    """Looks up the functions that the holes of a form name."""
+    symbols, functions = ir.SymbolTable(op.parent.parent), {}
+    for name in records.symbols_in(form):
+        if name not in symbols:
+            raise Diagnostic(op, f"names the function @{name}, which does not exist")
+        functions[name] = function = symbols[name]
+        if function.operation.name != "func.func" or len(function.regions[0].blocks) != 1:
+            raise Diagnostic(op, f"needs @{name} to be a func.func with a body of one block")
+    return functions
+
+
+def result_types(function: ir.OpView) -> list[str]:
+    return list(map(str, function.attributes["function_type"].value.results))

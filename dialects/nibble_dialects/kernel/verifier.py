@@ -1,0 +1,127 @@
+"""Checks the rules of the `kernel` dialect that hold on every target. A schedule has further rules of its own."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from mlir import ir
+
+from nibble_dialects import records
+from nibble_dialects.diagnostics import Diagnostic
+from nibble_dialects.kernel import forms
+from nibble_dialects.kernel.operations import BELOW, READ, STORE_MXFP4, WRITE, form_of, result_types, scalar_functions
+from nibble_runtime.errors import Error
+
+_FP8 = ("f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ")
+_SUMMABLE = ("i8", "i16", "i32", "i64", "f32", "f64")
+_STORABLE = (*_SUMMABLE, "f16", "bf16", *_FP8, "f8E8M0FNU")
+
+
+def verify_operation(op: ir.Operation) -> None:
+    if op.name in forms.FORMS:
+        _verify_form(op)
+    elif op.name == STORE_MXFP4:
+        for type in (op.operands[1].type, op.operands[3].type):
+            if not _is_flat(type) or str(type.element_type) not in ("i8", "f8E8M0FNU"):
+                raise Diagnostic(op, f"needs flat buffers of i8 or f8E8M0FNU, not {type}")
+    elif not list(op.result.uses):
+        raise Diagnostic(op, "must give its buffer to a form")
+
+
+def verify_bound(cast: ir.Operation) -> None:
+    try:
+        if BELOW in cast.attributes:
+            records.read(cast.attributes[BELOW], int, BELOW)
+    except Error as error:
+        raise Diagnostic(cast, str(error)) from None
+
+
+def _verify_form(op: ir.Operation) -> None:
+    form = form_of(op)
+    if broken := next(_placement_errors(op), None):
+        raise Diagnostic(op, broken)
+    functions = scalar_functions(op, form)
+    type_of = partial(_number_type, functions)
+    if broken := next(_form_errors(form, type_of), None):
+        raise Diagnostic(op, broken)
+    for hole in form.holes(type_of):
+        _verify_hole(op, hole, functions[hole.function])
+
+
+def _is_flat(type: ir.Type) -> bool:
+    is_vector = isinstance(type, ir.MemRefType) and type.rank == 1 and type.has_static_shape
+    return is_vector and type == ir.MemRefType.get(type.shape, type.element_type, loc=ir.Location.unknown(type.context))
+
+
+def _placement_errors(op: ir.Operation) -> Iterator[str]:
+    function = op.parent.operation
+    if function.name != "func.func" or function.parent.operation.name != "builtin.module":
+        yield "must stand in a func.func of a module"
+    block, *further = function.regions[0].blocks
+    body = [x.operation.name for x in block.operations if x.operation.name not in (READ, WRITE)]
+    if further or body != [op.name, "func.return"] or result_types(function):
+        yield "must be alone in its function, which returns nothing"
+    for argument in block.arguments:
+        if not _is_flat(argument.type) or str(argument.type.element_type) not in _STORABLE:
+            yield f"takes only flat buffers of known size that hold numbers of whole bytes, not {argument.type}"
+    accesses = [x.owner for x in op.operands]
+    if [x.operands[0] for x in accesses] != list(block.arguments):
+        yield f"needs one operand for each argument of its function, in order, from {READ} or {WRITE}"
+    kinds = [x.operation.name for x in accesses]
+    if WRITE not in kinds or READ in kinds[kinds.index(WRITE) :]:
+        yield "must write at least one buffer, and take those that it only reads first"
+
+
+def _number_type(functions: dict[str, ir.OpView], name: str) -> str:
+    if len(types := result_types(functions[name])) != 1 or types[0] not in _STORABLE:
+        raise Diagnostic(functions[name], f"must return one number of whole bytes, not ({', '.join(types)})")
+    return types[0]
+
+
+def _form_errors(form: forms.Form, type_of: forms.NumberType) -> Iterator[str]:
+    match form:
+        case forms.Row():
+            for x in form.reductions:
+                if (element := type_of(x.element)) not in _SUMMABLE or element.startswith("f") != x.combine.endswith(
+                    "f"
+                ):
+                    yield f"cannot combine the {element} of @{x.element} with {x.combine}"
+        case forms.Contraction():
+            yield from _tile_errors(form.tile)
+            yield from _operand_errors({"a": form.a, "b": form.b}, type_of)
+        case forms.Attention():
+            yield from _tile_errors(form.tile)
+            yield from _operand_errors({"q": form.q, "k": form.k, "v": form.v}, type_of)
+        case forms.Serial(phases=()):
+            yield "needs at least one phase"
+
+
+def _tile_errors(tile: forms.Tile) -> Iterator[str]:
+    if tile.m % tile.part_m or tile.n % tile.part_n:
+        yield f"needs a tile of whole parts, and {tile.m} by {tile.n} is not made of {tile.part_m} by {tile.part_n}"
+
+
+def _operand_errors(operands: dict[str, forms.Operand], type_of: forms.NumberType) -> Iterator[str]:
+    for name, x in operands.items():
+        if len(x.scales) > 1:
+            yield f"takes at most one function in {name}.scales, not {len(x.scales)}"
+        if x.scales and type_of(x.element) not in ("i8", *_FP8):
+            yield f"needs the scaled operand {name} to be fp8 or bytes of fp4, not {type_of(x.element)}"
+    unscaled = sorted({type_of(x.element) for x in operands.values() if not x.scales})
+    if len(unscaled) > 1 and not set(unscaled) <= set(_FP8):
+        yield f"needs operands of one type, or of fp8 types, not {' and '.join(unscaled)}"
+
+
+def _verify_hole(op: ir.Operation, hole: forms.Hole, function: ir.OpView) -> None:
+    accesses, arguments = [x.owner.operation for x in op.operands], function.regions[0].blocks[0].arguments
+    inputs = [*(str(x.operands[0].type) for x in accesses), *["index"] * hole.indices, *hole.values]
+    if list(map(str, arguments.types)) != inputs or tuple(result_types(function)) != hole.returns:
+        wanted = f"({', '.join(inputs)}) -> ({', '.join(hole.returns)})"
+        raise Diagnostic(
+            function, f"must have the type {wanted} for {op.name}, not {function.attributes['function_type']}"
+        )
+    for number, (access, buffer) in enumerate(zip(accesses, arguments, strict=False)):
+        stores = [use.owner for use in buffer.uses if use.owner.operation.name in ("memref.store", STORE_MXFP4)]
+        if stores and access.name == READ:
+            raise Diagnostic(stores[0], f"stores to buffer {number}, which {op.name} only reads")
+        if stores and hole.returns:
+            raise Diagnostic(stores[0], "stands in a scalar function that returns a value, and so may not store")

@@ -1,0 +1,88 @@
+"""Writes dataclasses as dictionary attributes, and reads them back with every field checked against its type."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, fields, is_dataclass
+from enum import StrEnum
+from functools import cache
+from typing import Any, get_args, get_origin, get_type_hints
+
+from mlir import ir
+
+from nibble_dialects.attributes import from_attribute, to_attribute
+from nibble_runtime.errors import Error
+
+_LARGEST = (1 << 63) - 1
+
+
+class SymbolRef(str):
+    """The name of a function, which is written as `@name`."""
+
+
+_KINDS: dict[type, tuple[Any, str]] = {
+    SymbolRef: (ir.FlatSymbolRefAttr, "the symbol of a function"),
+    str: (ir.StringAttr, "a string"),
+    bool: (ir.BoolAttr, "true or false"),
+}
+
+field_types = cache(get_type_hints)
+
+
+def write(value: Any) -> ir.Attribute:
+    """Converts a dataclass, a tuple or a plain value to an attribute."""
+    if is_dataclass(value):
+        return ir.DictAttr.get(write_fields(value))
+    if isinstance(value, tuple):
+        return ir.ArrayAttr.get([write(item) for item in value])
+    return ir.FlatSymbolRefAttr.get(value) if isinstance(value, SymbolRef) else to_attribute(value)
+
+
+def write_fields(record: Any) -> dict[str, ir.Attribute]:
+    return {field.name: write(getattr(record, field.name)) for field in fields(record)}
+
+
+def symbols_in(value: Any) -> list[str]:
+    """Lists every `SymbolRef` in a dataclass or a tuple, however deep."""
+    if isinstance(value, SymbolRef):
+        return [value]
+    items = vars(value).values() if is_dataclass(value) else value if isinstance(value, tuple) else ()
+    return [symbol for item in items for symbol in symbols_in(item)]
+
+
+def entries(dictionary: ir.DictAttr | ir.OpAttributeMap) -> dict[str, ir.Attribute]:
+    named = (dictionary[position] for position in range(len(dictionary)))
+    return {entry.name: entry.attr for entry in named}
+
+
+def read(attribute: ir.Attribute, wanted: Any, name: str, least: int = 1) -> Any:
+    """Converts an attribute to the type `wanted`, or raises an `Error` about `name`. No integer is below `least`."""
+    if get_origin(wanted) is tuple:
+        if isinstance(attribute, ir.ArrayAttr):
+            return tuple(read(item, get_args(wanted)[0], f"{name}[{i}]", least) for i, item in enumerate(attribute))
+        rule = "an array"
+    elif is_dataclass(wanted):
+        if isinstance(attribute, ir.DictAttr):
+            return read_fields(entries(attribute), wanted, f"{name}.", least)
+        rule = "a dictionary"
+    elif wanted is int:
+        if type(number := from_attribute(attribute)) is int and least <= number <= _LARGEST:
+            return number
+        rule = f"a 64-bit integer of at least {least}"
+    elif issubclass(wanted, StrEnum):
+        if (word := from_attribute(attribute)) in list(wanted):
+            return wanted(word)
+        rule = "one of " + ", ".join(f'"{member}"' for member in wanted)
+    else:
+        kind, rule = _KINDS[wanted]
+        if isinstance(attribute, kind):
+            return wanted(attribute.value if wanted is SymbolRef else from_attribute(attribute))
+    raise Error(f"attribute {name} must be {rule}, not {str(attribute)[:200]}")
+
+
+def read_fields(attributes: Mapping[str, ir.Attribute], record: Any, prefix: str = "", least: int = 1) -> Any:
+    """Makes the dataclass `record` from an attribute for each field. One that has a default may be left out."""
+    types = field_types(record)
+    if unknown := [name for name in attributes if name not in types]:
+        raise Error(f"attribute {prefix}{unknown[0]} is unknown; the attributes here are {', '.join(types)}")
+    if missing := [x.name for x in fields(record) if x.name not in attributes and x.default is MISSING]:
+        raise Error(f"attribute {prefix}{missing[0]} is missing")
+    return record(**{name: read(x, types[name], prefix + name, least) for name, x in attributes.items()})
