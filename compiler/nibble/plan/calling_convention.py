@@ -6,7 +6,7 @@ argument is packed, literals go into the kernels, and the whole is one launch wh
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import islice
 
@@ -113,7 +113,8 @@ def _as_several_launches(fused: Module, symbol: str) -> Module:
     new: dict[Value, Value] = {}
     for number, launch in enumerate(launches_of(fused)):
         buffers = [x for x in launch.inputs if not isinstance(x.op, ops.Literal)]
-        body = _kernel_of(launch.results, buffers, f"{symbol}_launch{number}")
+        whole = _kernel_of(launch.results, buffers, f"{symbol}_launch{number}")
+        body = replace(launch.module, parameters=whole.parameters, outputs=whole.outputs, name=whole.name)
         new |= zip(launch.results, _calls(body, [new.get(x, x) for x in buffers], launch.results), strict=True)
     return fused.returning(new.get(value, value) for value in fused.outputs)
 

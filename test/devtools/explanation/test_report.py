@@ -110,7 +110,7 @@ def test_every_edge_is_drawn_and_no_two_values_share_a_stretch_of_lane(choices):
     graph = diagram.draw(
         SimpleNamespace(
             fused=fused,
-            launches=[LaunchReport(0, GraphLaunch(None, value.inputs, (value,)), None) for value in values[2:]],
+            launches=[LaunchReport(0, GraphLaunch(None, value.inputs, (value,)), None, {}) for value in values[2:]],
         )
     )
 

@@ -15,14 +15,14 @@ from nibble.compilation.compiler import (
     with_progress,
 )
 from nibble.compilation.inspection.findings import Inspection
+from nibble.devtools.explanation.launch_list import unfused
 from nibble.devtools.explanation.resources import resources
 from nibble.graph import Module, Value, ops
 from nibble.passes.fusion import is_free
 from nibble.plan import roofline
 from nibble.plan.kernels import KernelSource
 from nibble.plan.launches import GraphLaunch
-from nibble.targets import Machine, Target
-from nibble_runtime.errors import Error
+from nibble.targets import Machine
 
 
 @dataclass(eq=False)
@@ -68,6 +68,8 @@ class LaunchReport:
     number: int
     meaning: GraphLaunch
     kernel: KernelReport
+    unfused: dict[int, str]
+    """Why it is not fused with each launch whose result it reads, by that launch's number."""
 
     @cached_property
     def _steps(self) -> list[Value]:
@@ -104,14 +106,13 @@ class Explanation:
         return sum(kernel.seconds for kernel in self.kernels)
 
 
-def report_on(module: Module, target: Target, options: Options = DEFAULTS) -> Explanation:
-    if not isinstance(target, Machine):
-        raise Error(f"target {target.name} has no kernels to explain; name another with --target")
+def report_on(module: Module, target: Machine, options: Options = DEFAULTS) -> Explanation:
     planned = plan_module(module, target, options)
     reports = _kernels([source.anonymous() for source in planned.kernels.values()], target)
     kernels, launches = dict(zip(planned.kernels, reports, strict=True)), []
-    for number, (step, meaning) in enumerate(zip(planned.plan.steps, planned.launches, strict=True), 1):
-        launches.append(launch := LaunchReport(number, meaning, kernels[step.kernel]))
+    described = zip(planned.plan.steps, planned.launches, unfused(planned), strict=True)
+    for number, (step, meaning, reasons) in enumerate(described, 1):
+        launches.append(launch := LaunchReport(number, meaning, kernels[step.kernel], reasons))
         launch.kernel.launches.append(launch)
     named = {"", *(name for launch in launches for name in launch.nodes)}
     vanished = dict.fromkeys(value.origin for value in module.values if value.inputs and value.origin not in named)

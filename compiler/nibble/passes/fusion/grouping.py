@@ -193,7 +193,7 @@ class Grouping:
         if isinstance(value.op, ops.Reduce):
             return None if self._shared_rows(value, group, accesses) else _reduction_obstacle(group)
         if len({access.point for access in accesses}) > (1 if value in self.epilogues else MOST_PLACES):
-            return Obstacle.MANY_PLACES
+            return Obstacle.PRODUCT_AND_REDUCTION if value in self.epilogues and group.rows else Obstacle.MANY_PLACES
         if _is_repeated(value, accesses) and not self._shared_rows(value, group, accesses):
             return Obstacle.PRODUCT_OPERAND if value in group.product_operands() else Obstacle.RECOMPUTED
         return None

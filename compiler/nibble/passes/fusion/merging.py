@@ -91,7 +91,7 @@ def _obstacle(producer: Group, consumer: Group, merged: Group) -> Obstacle | Non
             return Obstacle.PRODUCT_OPERAND
         if producer.holds(ops.Product):
             return Obstacle.TWO_PRODUCTS
-        return Obstacle.PRODUCT_AND_REDUCTION if producer.holds(ops.Reduce) else Obstacle.OTHER_ORDER
+        return Obstacle.PRODUCT_AND_REDUCTION if producer.holds(ops.Reduce) else Obstacle.BESIDE_PRODUCT
     if merged.operators > MOST_OPERATORS or len(merged.results) > MOST_RESULTS or merged.depth() > MOST_DEPTH:
         return Obstacle.TOO_LARGE
     body, copies = merged.outline()

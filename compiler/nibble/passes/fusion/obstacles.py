@@ -16,6 +16,7 @@ class Obstacle(Enum):
     OTHER_ROWS = "the reduction's rows are not the rows of this kernel"
     SERIAL = "a scatter or a scan is always the last operator of its kernel, and its only result"
     OTHER_ORDER = "it must be stored too, and this kernel does not read each element once, in order"
+    BESIDE_PRODUCT = "it must be stored too, and a product's kernel stores only what follows from its sums"
     QUANTIZED = "MXFP4 is quantised as it is stored, so nothing can follow in the same kernel"
     KERNEL_BETWEEN = "another kernel must run between the two"
     TOO_LARGE = "the kernel would have too many operators or results"
