@@ -133,6 +133,8 @@ def _product_operations(product: Value) -> int:
     match product.op:
         case ops.Convolution():
             return 2 * product.shape.elements * prod(b.lens[1:])
+        case ops.AttentionLse():
+            return 0  # It comes of the attention's own scores.
         case ops.Attention():
             return 2 * (a.shape.elements + product.shape.elements) * b.lens[-1]
     return 2 * product.shape.elements * a.lens[-1]

@@ -32,7 +32,8 @@ def judge(kernel: Module, writer: KernelWriter, assembly: str) -> ProductFacts |
         )
     multiplied: tuple[ElementType, ...]
     if isinstance((product := products[-1]).op, ops.Attention):
-        multiplied, how = (product.type,), f"Both products run in {type_name(product.type)}."
+        multiplied = (product.inputs[0].type,)
+        how = f"Both products run in {type_name(*multiplied)}."
         without_mx = "The attention kernel takes no block scales."
     else:
         problem = tilings(writer, product)[0].matmul
