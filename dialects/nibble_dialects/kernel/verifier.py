@@ -43,8 +43,10 @@ def _verify_form(op: ir.Operation) -> None:
     type_of = partial(_number_type, functions)
     if broken := next(_form_errors(form, type_of), None):
         raise Diagnostic(op, broken)
+    buffers = list(map(str, op.block.arguments.types))
+    reads = sum(x.owner.operation.name == READ for x in op.operands)
     for hole in form.holes(type_of):
-        _verify_hole(op, hole, functions[hole.function])
+        _verify_hole(op, hole, functions[hole.function], buffers, reads)
 
 
 def _is_flat(type: ir.Type) -> bool:
@@ -54,8 +56,8 @@ def _is_flat(type: ir.Type) -> bool:
 
 def _placement_errors(op: ir.Operation) -> Iterator[str]:
     function = op.parent.operation
-    if function.name != "func.func" or function.parent.operation.name != "builtin.module":
-        yield "must stand in a func.func of a module"
+    if function.name != "func.func" or function.parent.parent is not None:
+        yield "must stand in a func.func of the outermost module"
     block, *further = function.regions[0].blocks
     body = [x.operation.name for x in block.operations if x.operation.name not in (READ, WRITE)]
     if further or body != [op.name, "func.return"] or result_types(function):
@@ -111,17 +113,18 @@ def _operand_errors(operands: dict[str, forms.Operand], type_of: forms.NumberTyp
         yield f"needs operands of one type, or of fp8 types, not {' and '.join(unscaled)}"
 
 
-def _verify_hole(op: ir.Operation, hole: forms.Hole, function: ir.OpView) -> None:
-    accesses, arguments = [x.owner.operation for x in op.operands], function.regions[0].blocks[0].arguments
-    inputs = [*(str(x.operands[0].type) for x in accesses), *["index"] * hole.indices, *hole.values]
+def _verify_hole(op: ir.Operation, hole: forms.Hole, function: ir.OpView, buffers: list[str], reads: int) -> None:
+    """Checks a scalar function against the types of the kernel's buffers, the first `reads` of which are read."""
+    arguments = function.regions[0].blocks[0].arguments
+    inputs = [*buffers, *["index"] * hole.indices, *hole.values]
     if list(map(str, arguments.types)) != inputs or tuple(result_types(function)) != hole.returns:
         wanted = f"({', '.join(inputs)}) -> ({', '.join(hole.returns)})"
         raise Diagnostic(
             function, f"must have the type {wanted} for {op.name}, not {function.attributes['function_type']}"
         )
-    for number, (access, buffer) in enumerate(zip(accesses, arguments, strict=False)):
+    for number, buffer in enumerate(arguments[: len(buffers)]):
         stores = [use.owner for use in buffer.uses if use.owner.operation.name in ("memref.store", STORE_MXFP4)]
-        if stores and access.name == READ:
+        if stores and number < reads:
             raise Diagnostic(stores[0], f"stores to buffer {number}, which {op.name} only reads")
         if stores and hole.returns:
             raise Diagnostic(stores[0], "stands in a scalar function that returns a value, and so may not store")
