@@ -12,7 +12,7 @@ def round_up(a: int, b: int) -> int:
 
 
 def divisors(n: int) -> list[int]:
-    """Every divisor of `n`, the largest first."""
+    """Lists every divisor of `n`, the largest first."""
     return sorted({d for small in range(1, isqrt(n) + 1) if n % small == 0 for d in (small, n // small)}, reverse=True)
 
 

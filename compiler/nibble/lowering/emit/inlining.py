@@ -30,7 +30,7 @@ def is_narrow(element: str) -> bool:
 
 
 def storage(element: str) -> str:
-    """The type that holds an `element` from this stage on."""
+    """Gives the type that holds an `element` from this stage on."""
     return f"i{max(bits_of(element), 8)}" if is_narrow(element) or element == "i4" else element
 
 

@@ -40,7 +40,7 @@ def convert(x: Val, source: ElementType, target: ElementType) -> Val:
 
 
 def compute(op: Op, type: ElementType, *operands: Val) -> Val:
-    """`op` on operands of `type`. The result has that type too, but for `isnan`."""
+    """Emits `op` on operands of `type`. The result has that type too, but for `isnan`."""
     if isinstance(op, ops.IsNan):
         return wide(*operands).is_nan().cast("i8")
     if type.is_float:
@@ -55,18 +55,18 @@ def _math(name: str) -> Callable[..., Val]:
 
 
 def _floored(remainder: Val, divisor: Val) -> Val:
-    """From a remainder with the dividend's sign, the one with the divisor's."""
+    """Turns a remainder with the dividend's sign into the one with the divisor's."""
     differ = is_nonzero(remainder) & ((remainder < 0) ^ (divisor < 0))
     return select(differ, remainder + divisor, remainder)
 
 
 def _divide_unsigned(build: Callable[..., ir.Value], a: Val, b: Val) -> Val:
-    """x86 traps on a zero divisor."""
+    """Divides without a zero divisor, on which x86 traps."""
     return select(b.equals(0), 0, binary(build, a, select(b.equals(0), 1, b)))
 
 
 def _divide_signed(a: Val, b: Val) -> Val:
-    """x86 also traps on the lowest number divided by -1."""
+    """Divides without a zero divisor or the lowest number over -1, on both of which x86 traps."""
     return select(b.equals(-1), -a, _divide_unsigned(arith.divsi, a, select(b.equals(-1), 1, b)))
 
 

@@ -51,7 +51,7 @@ class Scalars:
         indices: Mapping[Index, Val],
         table: Callable[[ops.Literal], ir.Value],
     ) -> None:
-        """`buffers` is keyed by parameter, and by the number of a result. `table` gives the buffer of a literal."""
+        """Takes `buffers` by parameter and by the number of a result. `table` gives the buffer of a literal."""
         self.buffers, self.table = buffers, table
         self.indices = dict(indices)
         self.elements: dict[tuple[Value, Point], Val] = {}

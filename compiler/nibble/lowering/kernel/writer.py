@@ -41,7 +41,7 @@ class KernelWriter:
         return self.graph.outputs
 
     def _layouts(self) -> dict[Value | int, BufferLayout]:
-        """The layout of each of the kernel's buffers: under its parameter, or under the number of its result."""
+        """Maps each parameter, and the number of each result, to the layout of its buffer."""
         inputs = [(x, BufferLayout(x.shape, self.packings.get(x))) for x in self.graph.parameters]
         return dict([*inputs, *((number, BufferLayout(result.shape)) for number, result in enumerate(self.results))])
 

@@ -49,7 +49,7 @@ def _line(place: SourceLocation, symbol: str) -> tuple[str, int, int]:
 
 
 def _scopes(symbol: str, files: Sequence[str], platform: Platform) -> list[ir.Attribute]:
-    """The function's own, then one for each file. They are parsed together, as only so can they share an identity."""
+    """Builds the function's scope, then one for each file. Only if parsed together can they share an identity."""
 
     def file(name: str) -> str:
         return f'<{ir.StringAttr.get(_legible(name, platform))} in "">'
@@ -68,7 +68,7 @@ def _scopes(symbol: str, files: Sequence[str], platform: Platform) -> list[ir.At
 
 
 def _legible(name: str, platform: Platform) -> str:
-    """LLVM copies a file's name into comments as it is, and PTX takes only plain ASCII. The rest is as in a URL."""
+    """Escapes a file's name as in a URL. LLVM copies it into comments as it is, and PTX takes only plain ASCII."""
 
     def is_plain(character: str) -> bool:
         fits = platform is not Platform.NVIDIA or (character.isascii() and character not in '"\\')

@@ -44,7 +44,7 @@ def shaped(shape: Shape) -> Shaped:
 
 
 def named_by(label: object, element: str) -> ElementType:
-    """The type that a mark or a `target_type` names, if it is spelt `element`; else the holder of `element`."""
+    """Finds the type that a mark or a `target_type` names, if it is spelt `element`; else `element`'s holder."""
     for type in (ElementType.BOOL, ElementType.FP4X2):
         if label in (type.value, type.spelling) and SPELLINGS[type] == element:
             return type

@@ -26,7 +26,7 @@ __all__ = ["raise_function"]
 
 
 def raise_function(function: FuncOp) -> Module:
-    """The graph of a verified function. Raises `Diagnostic` for one that has no meaning.
+    """Builds the graph of a verified function. Raises `Diagnostic` for one that has no meaning.
 
     Parameter `i` is named `arg<i>` and describes the same bytes as argument `i`. The outputs have the results' strides.
     """
@@ -108,7 +108,7 @@ class _Raiser:
         self.raised[op.result] = _as_declared(value, declared.element, is_exact)
 
     def inputs(self, op: ir.Operation, operator: Operator) -> list[Value]:
-        """The operands. Bytes that are unpacked elsewhere are real fp8 to an operation that computes with them."""
+        """Raises the operands. Bytes that are unpacked elsewhere are real fp8 to an op that computes with them."""
         inputs = [self.raised[operand] for operand in op.operands]
         joins_alike = operator.role is Role.JOINS and inputs[0].type is inputs[-1].type
         if joins_alike or operator.role is Role.SELECTS or operator.name in ("unpack", "bit_cast"):
@@ -125,7 +125,7 @@ class _Raiser:
         return literal(data.reshape(op.result.lens if is_whole else ()), type).broadcast_to(op.result.lens)
 
     def flattened(self, op: ir.Operation, concat: Value) -> Value:
-        """A tree of pairs as one `concat`."""
+        """Joins a tree of pairs into one `concat`."""
         parts: list[Value] = []
         for operand, x in zip(op.operands, concat.inputs, strict=True):
             parts += x.inputs if x.op == concat.op and len(list(operand.uses)) == 1 else [x]
@@ -139,7 +139,7 @@ class _Raiser:
 
 
 def _as_declared(value: Value, element: str, is_exact: bool) -> Value:
-    """`value` in the type that holds `element`. Unless it `is_exact`, it may need rounding to a 4-bit type."""
+    """Converts `value` to the type that holds `element`. Unless it `is_exact`, a 4-bit type needs rounding."""
     if element in INT4 and not is_exact:
         raise ShapeError(f"cannot compute in {element}; convert to a wider type first")
     if element == FP4 and not is_exact:
@@ -148,7 +148,7 @@ def _as_declared(value: Value, element: str, is_exact: bool) -> Value:
 
 
 def _stored(value: Value, layout: Shape) -> Value:
-    """`value` with the strides of `layout`."""
+    """Gives `value` the strides of `layout`."""
     if layout.is_standard and value.shape.is_standard:
         return value
     storage = Storage.of(layout.lens, layout.strides)

@@ -12,7 +12,7 @@ CONSTANT = "nibble.constant"
 
 
 def mark_kernel(function: FuncOp, arch: str) -> None:
-    """The counts are 0, as in MIGraphX's output when it has no device to ask."""
+    """Marks a function as a kernel. The counts are 0, as in MIGraphX's output when it has no device to ask."""
     attributes = {"rock.arch": arch, "rock.kernel": "mixr", "rock.num_chiplets": 0, "rock.num_cu": 0}
     for name, value in attributes.items():
         function.attributes[name] = to_attribute(value)
@@ -23,7 +23,7 @@ def is_kernel(function: FuncOp) -> bool:
 
 
 def chip_of(function: FuncOp) -> str | None:
-    """The chip that the function or a module around it names: `gfx942` for `amdgcn-amd-amdhsa:gfx942:xnack-`."""
+    """Reads the chip that the function or a module around it names: `gfx942` for `amdgcn-amd-amdhsa:gfx942:xnack-`."""
     for arch in _named_archs(function.operation):
         if chip := arch.removeprefix("amdgcn-amd-amdhsa").strip(":-").partition(":")[0]:
             return chip
@@ -38,7 +38,7 @@ def _named_archs(op: ir.Operation | None) -> Iterator[str]:
 
 
 def argument_attribute(function: FuncOp, index: int, name: str) -> object:
-    """None if the argument lacks it."""
+    """Reads an attribute of a function's argument; None if the argument lacks it."""
     if "arg_attrs" not in function.attributes or name not in (attributes := function.attributes["arg_attrs"][index]):
         return None
     return from_attribute(attributes[name])

@@ -21,7 +21,7 @@ def to_dense(data: Array, element: str) -> ir.DenseElementsAttr:
 
 
 def from_dense(dense: ir.DenseElementsAttr) -> Array:
-    """The elements in a row, in the type that holds them; just one for a splat.
+    """Reads the elements in a row, in the type that holds them; just one for a splat.
 
     The bindings offer no buffer for the narrow types, so this reads the attribute's text: a hexadecimal string of all
     the bytes, or a list of numbers in which infinities and NaNs appear as their bits.

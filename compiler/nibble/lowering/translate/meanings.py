@@ -22,7 +22,7 @@ SPECIAL: dict[str, Meaning] = {}
 
 
 def meaning(name: str, op: Application, inputs: list[Value]) -> Value:
-    """The result, though perhaps not yet in the element type that `op` declares."""
+    """Builds the result, though perhaps not yet in the element type that `op` declares."""
     if name in SPECIAL:
         return SPECIAL[name](op, *inputs)
     namesake = _namesake(name, op)
@@ -39,7 +39,7 @@ def _namesake(name: str, op: Application) -> Op:
 
 
 def _result_type(op: Application, label: str = "") -> ElementType:
-    """The type to compute in. Results in fp4 are computed in f32, so that they are rounded only once."""
+    """Chooses the type to compute in. Results in fp4 are computed in f32, so that they are rounded only once."""
     return ElementType.F32 if op.result.element == FP4 else named_by(op.attributes.get(label), op.result.element)
 
 
@@ -48,7 +48,7 @@ def _spread(op: Application, *inputs: Value) -> list[Value]:
 
 
 def _alike(*inputs: Value) -> list[Value]:
-    """Both bool and int8 are spelt `si8`, so they may meet."""
+    """Brings operands to one type. Both bool and int8 are spelt `si8`, so they may meet."""
     if {x.type for x in inputs} == {ElementType.BOOL, ElementType.I8}:
         return [x.convert(ElementType.I8) for x in inputs]
     return list(inputs)
@@ -121,7 +121,7 @@ def _dequantize(op: Application, x: Value, scale: Value, *bias: Value) -> Value:
 
 
 def _plain_factors(op: Application, a: Value, b: Value) -> list[Value]:
-    """Both factors in one type that holds them and the result."""
+    """Converts both factors to one type that holds them and the result."""
     types = {_numbers(a).type, _numbers(b).type, HOLDERS[op.result.element]}
     widest = [type for type in types if type.size == max(type.size for type in types)]
     common = widest[0] if len(widest) == 1 else ElementType.F32 if a.type.is_float else ElementType.I64
@@ -135,7 +135,7 @@ def _quantized_factors(a: Value, b: Value) -> list[Value]:
 
 
 def _batched_like(a: Value, b: Value) -> Value:
-    """`b` repeated over the batch axes of `a`, if it has none of its own."""
+    """Repeats `b` over the batch axes of `a`, if it has none of its own."""
     return b if b.lens[:-2] == a.lens[:-2] else b.reshape(b.lens[-2:]).broadcast_to((*a.lens[:-2], *b.lens[-2:]))
 
 
@@ -151,7 +151,7 @@ def _quant_dot(op: Application, a: Value, b: Value, *scales: Value) -> Value:
 
 
 def _convolution_fields(op: Application) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], int]:
-    """`padding_mode` is left out: the padding is explicit by the time it reaches the dialect."""
+    """Reads a convolution's attributes, less `padding_mode`: padding is explicit once it reaches the dialect."""
     return op["padding"], op["stride"], op["dilation"], op["group"]
 
 
@@ -190,7 +190,7 @@ def _backwards_convolution(op: Application, x: Value, filters: Value) -> Value:
 
 
 def _with_gaps(x: Value, axis: int, stride: int) -> Value:
-    """`x` with `stride - 1` zeros after each element along `axis`."""
+    """Puts `stride - 1` zeros after each element of `x` along `axis`."""
     if stride == 1:
         return x
     spaced = x.reshape((*x.lens[: axis + 1], 1, *x.lens[axis + 1 :])).pad_end(axis + 1, stride - 1)

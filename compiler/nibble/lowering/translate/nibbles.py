@@ -14,7 +14,7 @@ from nibble_dialects.migraphx.shaped import CARRIER, FP4
 
 
 def carriers(block: ir.Block) -> set[ir.Value]:
-    """The fp8 values whose bytes reach a `migraphx.unpack` unchanged."""
+    """Finds the fp8 values whose bytes reach a `migraphx.unpack` unchanged."""
     found: set[ir.Value] = set()
     for op in reversed(list(block.operations)):
         if not (operator := operator_of(op)):
@@ -27,17 +27,17 @@ def carriers(block: ir.Block) -> set[ir.Value]:
 
 
 def unpack(pairs: Value, axis: int) -> Value:
-    """The numbers in each byte of fp4x2 or of 8-bit integers, low nibble first. Signed integers keep their sign."""
+    """Unpacks each byte of fp4x2 or of 8-bit integers, low nibble first. Signed integers keep their sign."""
     return ops.UnpackFp4(axis)(pairs) if pairs.type is ElementType.FP4X2 else int4.unpack(pairs, axis)
 
 
 def rounded(x: Value) -> Value:
-    """The nearest fp4 numbers."""
+    """Rounds to the nearest fp4 numbers."""
     return round_to_fp4(x, x.rank - 1) if x.rank else rounded(x.reshape((1,))).reshape(())
 
 
 def _paired_axis(type: Shaped) -> int | None:
-    """The axis whose neighbours share a byte, if every other stride is a whole number of bytes."""
+    """Finds the axis whose neighbours share a byte, if every other stride is a whole number of bytes."""
     odd = [axis for axis, stride in enumerate(type.strides) if stride % 2]
     if len(odd) > 1:
         odd = [axis for axis in odd if type.lens[axis] > 1]
@@ -54,7 +54,7 @@ def _pair_type(type: Shaped) -> ElementType:
 
 
 def argument(name: str, type: Shaped) -> tuple[Value, Value]:
-    """A parameter over the bytes of a 4-bit argument, and the argument's numbers."""
+    """Makes a parameter over the bytes of a 4-bit argument, and the argument's numbers."""
     if (axis := _paired_axis(type)) is not None:
         pairs = parameter(name, _in_bytes(type, axis))
         return pairs, unpack(pairs, axis).slice(axis, 0, type.lens[axis])
@@ -66,7 +66,7 @@ def argument(name: str, type: Shaped) -> tuple[Value, Value]:
 
 
 def result(x: Value, type: Shaped) -> tuple[Value, Shape]:
-    """The bytes of an fp4 result, and their layout."""
+    """Gives the bytes of an fp4 result, and their layout."""
     if type.element != FP4 or (axis := _paired_axis(type)) is None:
         raise ShapeError(f"a 4-bit result must be {FP4}, with one stride of 1 and the others even, unlike {type}")
     return ops.PackFp4(axis)(x.pad_end(axis, x.lens[axis] % 2)), _in_bytes(type, axis)

@@ -41,7 +41,7 @@ def _unpacks_carrier(op: ir.Operation) -> bool:
 
 
 def _retype(unpacked: ir.Value, keep_signature: bool) -> None:
-    """Make `unpacked` and its views fp4. Users that compute in fp8 get the numbers converted back."""
+    """Makes `unpacked` and its views fp4. Users that compute in fp8 get the numbers converted back."""
     pending = [unpacked] if Shaped.of(unpacked).element == CARRIER else []
     while pending:
         value = pending.pop()
@@ -68,7 +68,7 @@ def _takes_fp4(user: ir.Operation, index: int, keep_signature: bool) -> bool:
 
 
 def _doubled(packed: Shaped, axis: int) -> Shaped:
-    """The fp4 type of `packed` once unpacked: over the same memory if the pairs lie along `axis`, else row-major."""
+    """Gives the fp4 type of `packed` once unpacked: in place if the pairs lie along `axis`, else row-major."""
     lens = tuple(2 * length if other == axis else length for other, length in enumerate(packed.lens))
     if packed.strides[axis] != 1:
         return Shaped.standard(FP4, lens)
@@ -76,7 +76,7 @@ def _doubled(packed: Shaped, axis: int) -> Shaped:
 
 
 def _axis_before(name: str, view: Application, axis: int) -> int | None:
-    """The axis of the view's operand along which unpacking does what it does along `axis` of the result."""
+    """Finds the axis of the view's operand on which unpacking does what it does on `axis` of the result."""
     source, lens = view.operands[0], view.result.lens
     match name:
         case "transpose":
@@ -91,7 +91,7 @@ def _axis_before(name: str, view: Application, axis: int) -> int | None:
 
 
 def _hoist(unpack: ir.Operation) -> ir.Operation | None:
-    """Swap `unpack` with the view that feeds it, if it can be done, and give the new `unpack`."""
+    """Swaps `unpack` with the view that feeds it, if it can be done, and gives the new `unpack`."""
     producer, axis = unpack.operands[0].owner, unpack.attributes["axis"].value
     if not (operator := operator_of(producer)) or operator.role is not Role.SELECTS:
         return None
@@ -112,7 +112,7 @@ def _hoist(unpack: ir.Operation) -> ir.Operation | None:
 
 
 def _absorb(unpack: ir.Operation, function: FuncOp) -> None:
-    """Let an argument that is only unpacked, and along the axis on which its bytes are adjacent, be fp4 itself."""
+    """Makes fp4 of an argument that is only unpacked, and along the axis on which its bytes are adjacent."""
     packed, axis = unpack.operands[0], unpack.attributes["axis"].value
     if packed in list(function.arguments) and len(list(packed.uses)) == 1 and Shaped.of(packed).strides[axis] == 1:
         packed.set_type(_doubled(Shaped.of(packed), axis).type)

@@ -28,7 +28,7 @@ _SCALE_TYPES = (ElementType.E8M0, ElementType.F32, ElementType.E4M3FN)
 def add_function(
     mlir_module: ir.Module, graph: Module, *, arch: str, constants: Collection[int] = (), native_fp4: bool = False
 ) -> FuncOp:
-    """Append `graph` as a kernel function, whose arguments are its parameters in order.
+    """Appends `graph` as a kernel function, whose arguments are its parameters in order.
 
     The arguments listed in `constants` are marked as such. `fp4x2` becomes `f8E4M3FN` bytes, or with `native_fp4`
     becomes `f4E2M1FN` wherever that type can describe the same memory.
@@ -50,7 +50,7 @@ def add_function(
 
 
 def _main_value(graph: Module) -> Value:
-    """The one that the kernel's loops are for, which take the function's location."""
+    """Finds the value that the kernel's loops are for, whose location the function takes."""
     anchors = [value for kind in (ops.Reduce, ops.Product) for value in graph.values if isinstance(value.op, kind)]
     return [*graph.outputs, *anchors][-1]
 
@@ -60,7 +60,7 @@ def _location(value: Value) -> ir.Location:
 
 
 def _result_type(output: Value) -> Shaped:
-    """The output's own strides, unless no memory could have them, as with overlapping windows."""
+    """Gives the output's own strides, unless no memory could have them, as with overlapping windows."""
     can_store = isinstance(output.op, ops.Restride) or Storage.of(output.lens, output.shape.strides)
     return shaped(output.shape if can_store else output.shape.standard())
 
@@ -107,7 +107,7 @@ def _translate(value: Value, operands: list[ir.Value]) -> ir.Value:
 
 
 def _attributes(op: Op) -> dict[str, object]:
-    """Every field that is set, with enums as their numbers."""
+    """Lists every field that is set, with enums as their numbers."""
     fields = Op.create(op.name, op.attributes()).attributes()  # Gives each field its declared type: 0 may be 0.0.
     return {name: x.value if isinstance(x, Enum) else x for name, x in fields.items() if x is not None}
 
@@ -132,7 +132,7 @@ def _concat(operands: Sequence[ir.Value], axis: int) -> ir.Value:
 
 
 def _as_result(value: ir.Value, type: Shaped, returned: list[ir.Value]) -> ir.Value:
-    """`value` with the strides of `type`, which take a `reshape` only if its producer cannot have them."""
+    """Gives `value` the strides of `type`, which take a `reshape` only if its producer cannot have them."""
     if _is_unpacked(value):  # Or else realising fp4 would shrink the result to nibbles.
         return build("convert", [value], type, {"target_type": ElementType.E4M3FN.value})
     if Shaped.of(value) != type:
@@ -152,7 +152,7 @@ def _is_unpacked(value: ir.Value) -> bool:
 def _mark_sources(
     function: FuncOp, graph: Module, translated: dict[Value, ir.Value], constants: Collection[int]
 ) -> None:
-    """Mark the constant arguments, and the arguments and literals whose type could not be told otherwise."""
+    """Marks the constant arguments, and the arguments and literals whose type could not be told otherwise."""
     evident = carriers(function.entry_block)
     marks = [{CONSTANT: ir.UnitAttr.get()} if index in constants else {} for index in range(len(graph.parameters))]
     for value, result in translated.items():

@@ -36,7 +36,7 @@ class Fragment:
     """The byte of `scale` that is meant."""
 
     def pieces(self, element: str, size: int) -> list[Val]:
-        """Cuts it up for several instructions. A and B are cut alike, so the same elements still meet."""
+        """Cuts the fragment up for several instructions. A and B are cut alike, so the same elements still meet."""
         data = self.data.bitcast(self.element or element)
         return [data.shuffle(range(i, i + size)) if size > 1 else data[i] for i in range(0, data.lanes or 1, size)]
 
@@ -69,6 +69,8 @@ class SharedOperand:
 
 @dataclass
 class Multiplier(ABC):
+    """Multiplies the part of one team of threads, a wave or a warpgroup, in which `lane` is this thread."""
+
     frame: GpuFrame
     memory: ir.Value
     instruction: MatrixInstruction

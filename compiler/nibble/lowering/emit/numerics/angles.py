@@ -21,7 +21,7 @@ _WORDS = 3
 
 
 def reduce_angle(angle: Val) -> tuple[Val, Val]:
-    """For `angle >= 0`: a float within ±π/4 and the quadrant to add to it. Infinity gives NaN."""
+    """Reduces `angle >= 0` to a float within ±π/4 and the quadrant to add to it. Infinity gives NaN."""
     significand, exponent = significand_and_exponent(angle)
     low, high = _top_of_product(significand, _quadrants_per_unit(exponent, FORMATS[angle.element]))
     point = angle.bits - 2
@@ -33,7 +33,7 @@ def reduce_angle(angle: Val) -> tuple[Val, Val]:
 
 
 def _quadrants_per_unit(exponent: Val, format: Format) -> list[Val]:
-    """`2**exponent * 2/π` modulo 4, with two bits before the point. It is meaningless for angles under a half."""
+    """Computes `2**exponent * 2/π` modulo 4, with two bits before the point, for angles of a half or more."""
     width, largest = format.bits, format.bias - format.mantissa_bits
     table = int(Fraction(2) ** (largest + _WORDS * width - 2) / decimals.HALF_PI)
     shift = largest - exponent
@@ -48,7 +48,7 @@ def _quadrants_per_unit(exponent: Val, format: Format) -> list[Val]:
 
 
 def _top_of_product(factor: Val, words: list[Val]) -> tuple[Val, Val]:
-    """The second and third words of the product."""
+    """Computes the second and third words of the product."""
     first, second = (arith.MulUIExtendedOp(factor.ir, word.ir) for word in words[:2])
     low = Val(first.high) + Val(second.low)
     carry = low.compare("ult", Val(second.low)).cast(factor.element)
@@ -56,7 +56,7 @@ def _top_of_product(factor: Val, words: list[Val]) -> tuple[Val, Val]:
 
 
 def _as_extended(low: Val, high: Val) -> Extended:
-    """Two words in two's complement, with the point between them."""
+    """Converts two words in two's complement, with the point between them, to extended precision."""
     width = high.bits
     # Were `low` read as unsigned, it would cancel with a `high` of -1.
     high += low >> width - 1

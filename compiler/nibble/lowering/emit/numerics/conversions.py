@@ -22,7 +22,7 @@ _E2M1_AS_F32 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astyp
 
 
 def widen(bits: Val, format: str, target: Machine) -> Val:
-    """The f32 that `bits` stand for, exactly."""
+    """Decodes the f32 that `bits` stand for, exactly."""
     if format == _E8M0:
         return _widen_e8m0(bits)
     if format == _E2M1 and isinstance(target, Cpu) and bits.lanes:
@@ -40,7 +40,7 @@ def widen(bits: Val, format: str, target: Machine) -> Val:
 
 
 def narrow(x: Val, format: str, target: Machine) -> Val:
-    """The bits of the number nearest to an f32 or f64, ties to even. The MX formats are defined on f32 alone."""
+    """Encodes the number nearest to an f32 or f64, ties to even. The MX formats are defined on f32 alone."""
     if format in (_E8M0, _E2M1):
         x = x.cast("f32")
     if format == _E8M0:
@@ -64,12 +64,12 @@ def _is_prefix(short: Format, long: Format) -> bool:
 
 
 def _align(bits: Val, source: Format, result: Format) -> Val:
-    """The bits at the top of the integer that carries `result`."""
+    """Shifts the bits to the top of the integer that carries `result`."""
     return bits.cast(result.integer) << result.bits - source.bits
 
 
 def _widen_e8m0(bits: Val) -> Val:
-    """As an f32's exponent field, the byte is wrong only at its ends: 255 reads as infinity, and 0 as zero."""
+    """Decodes E8M0 as an f32's exponent field, which is wrong only at its ends: 255 reads as infinity, 0 as zero."""
     power = (bits.cast("i32") << F32.mantissa_bits).bitcast("f32")
     power_or_nan = multiply_add(power, 0, power)
     smallest = 1 << F32.mantissa_bits - 1
@@ -77,25 +77,25 @@ def _widen_e8m0(bits: Val) -> Val:
 
 
 def _by_register(convert: Callable[[Val], Val], bits: Val, lanes: int) -> Val:
-    """`convert` applied to each run of `lanes` lanes."""
+    """Applies `convert` to each run of `lanes` lanes."""
     parts = [convert(bits.shuffle(range(start, start + lanes))) for start in range(0, bits.lanes or 0, lanes)]
     return reduce(lambda a, b: Val(vector.shuffle(a.ir, b.ir, list(range((a.lanes or 0) + lanes)))), parts)
 
 
 def _look_up_16(codes: Val) -> Val:
-    """E2M1 codes pick lanes from a register of answers. MLIR's shuffles take only constant lanes."""
+    """Decodes E2M1 codes by picking lanes from a register of answers. MLIR's shuffles take only constant lanes."""
     table = from_lanes([constant(entry, "i32") for entry in _E2M1_AS_F32])
     return intrinsic("llvm.x86.avx512.permvar.si.512", table, codes).bitcast("f32")
 
 
 def _look_up_8(codes: Val) -> Val:
-    """Here only the magnitudes fit. The whole code is XORed in for its sign, and the table cancels its other bits."""
+    """Decodes E2M1 from 8 magnitudes. The code is XORed in for its sign, and the table cancels its other bits."""
     table = from_lanes([constant(_E2M1_AS_F32[code] ^ code << 28, "i32") for code in range(8)])
     return (intrinsic("llvm.x86.avx2.permd", table, codes) ^ codes << 28).bitcast("f32")
 
 
 def _widen_through_f16(bits: Val, source: Format) -> Val:
-    """With zeros put above its exponent, a code is an f16 that is too small by a fixed factor, even if subnormal."""
+    """Decodes through f16. With zeros above its exponent, a code is too small by a fixed factor, even if subnormal."""
     padding = F16.exponent_bits - source.exponent_bits
     magnitude_mask = source.sign_mask - 1 << F16.mantissa_bits - source.mantissa_bits
     half = _align(bits, source, F16).shift_right_signed(padding) & (F16.sign_mask | magnitude_mask)
@@ -126,7 +126,7 @@ def _with_specials(finite: Val, bits: Val, source: Format) -> Val:
 
 
 def _round_off(bits: Val, count: int) -> Val:
-    """`bits >> count`, rounded to nearest even. A carry out of the mantissa lands, rightly, in the exponent."""
+    """Computes `bits >> count`, rounded to nearest even. A carry out of the mantissa lands in the exponent."""
     return bits + (bits >> count & 1) + ((1 << count - 1) - 1) >> count
 
 

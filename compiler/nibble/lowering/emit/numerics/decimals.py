@@ -9,7 +9,7 @@ DIGITS = 60
 
 
 def _series(term: Decimal, ratio: Callable[[int], Decimal]) -> Decimal:
-    """The sum of a series, from its first term and the ratio of term `k` to the one before."""
+    """Sums a series, from its first term and the ratio of term `k` to the one before."""
     total = term
     for k in count(1):
         term *= ratio(k)
@@ -36,7 +36,7 @@ def atan(x: Decimal) -> Decimal:
 
 
 def erf(x: Decimal) -> Decimal:
-    """By the series whose terms are all positive."""
+    """Computes the error function by the series whose terms are all positive."""
     return 2 / PI.sqrt() * (-x * x).exp() * _series(x, lambda k: 2 * x * x / (2 * k + 1))
 
 

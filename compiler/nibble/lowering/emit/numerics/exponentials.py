@@ -40,26 +40,26 @@ def tanh(x: Val) -> Val:
 
 
 def erf(x: Val) -> Val:
-    """As `1 - exp(-x - x * p(x))`, which serves the whole range with one polynomial and no division."""
+    """Computes erf as `1 - exp(-x - x * p(x))`, which serves the whole range with one polynomial and no division."""
     limit = math.sqrt(_vanishing_point(x))
     a = minimum(abs(x), limit)
     return copysign(_expm1(-multiply_add(a, approximate(_erf_exponent, a, 0, limit), a)), x)
 
 
 def _vanishing_point(x: Val) -> float:
-    """From here on, `1 - exp(-x)` rounds to 1."""
+    """Gives the `x` from which on `1 - exp(-x)` rounds to 1."""
     return (FORMATS[x.element].precision + 1) * _LN2
 
 
 def _reduce(x: Val) -> tuple[Val, Val]:
-    """The small `r` and the integer `n` for which `x = r + n ln 2`."""
+    """Finds the small `r` and the integer `n` for which `x = r + n ln 2`."""
     whole, exponent = nearest_whole(x, 1 / _LN2)
     step = Extended.constant(-decimals.LN2, x)
     return multiply_add(whole, step.tail, multiply_add(whole, step.head, x)), exponent
 
 
 def _scaled_exp(x: Val, shift: int) -> Val:
-    """`exp(x) * 2**shift`. At the lower limit `scale` multiplies by zero, so a masked score meets no subnormal."""
+    """Computes `exp(x) * 2**shift`. At the lower limit `scale` gives zero, so a masked score meets no subnormal."""
     rest, exponent = _reduce(clamp(x, 2 * FORMATS[x.element].bias * _LN2))
     return scale(_small_exp(rest), exponent + shift)
 
@@ -69,7 +69,7 @@ def _small_exp(r: Val) -> Val:
 
 
 def _expm1(x: Val) -> Val:
-    """`exp(x) - 1`, where `exp(x)` is far from overflow and underflow."""
+    """Computes `exp(x) - 1`, where `exp(x)` is far from overflow and underflow."""
     rest, exponent = _reduce(x)
     power = power_of_two(exponent)
     return multiply_add(power, multiply_add(rest * rest, _beyond_linear(rest), rest), power - 1)
@@ -80,18 +80,18 @@ def _beyond_linear(r: Val) -> Val:
 
 
 def _exp_tail(r: Decimal) -> tuple[Decimal, Decimal]:
-    """exp(r) - 1 = r + r² p(r)"""
+    """States the fit: exp(r) - 1 = r + r² p(r)."""
     expm1 = r.exp() - 1
     return (expm1 - r) / r**2, r**2 / expm1
 
 
 def _sinh_tail(square: Decimal) -> tuple[Decimal, Decimal]:
-    """sinh(x) = x + x³ p(x²)"""
+    """States the fit: sinh(x) = x + x³ p(x²)."""
     x = square.sqrt()
     return ((x.exp() - (-x).exp()) / 2 - x) / x**3, square
 
 
 def _erf_exponent(x: Decimal) -> tuple[Decimal, Decimal]:
-    """1 - erf(x) = exp(-x - x p(x)). The weight has a floor, as the fit would otherwise run wild where erf is 1."""
+    """States the fit: 1 - erf(x) = exp(-x - x p(x)). Without its floor, the weight runs wild where erf is 1."""
     erf = decimals.erf(x)
     return -(1 - erf).ln() / x - 1, x * (1 - erf) / erf + Decimal("1e-6")

@@ -33,7 +33,7 @@ class Extended:
         return self.head + self.tail
 
     def plus_smaller(self, other: Extended) -> Extended:
-        """The sum, provided that this head is zero or has at least the exponent of the other."""
+        """Adds the other number, provided that this head is zero or has at least its exponent."""
         head = self.head + other.head
         lost = other.head - (head - self.head)
         return Extended(head, lost + (self.tail + other.tail))
@@ -49,7 +49,7 @@ class Extended:
         return Extended(guess, left_over * reciprocal)
 
     def _shortened(self) -> Extended:
-        """The same number with a head so short that two such multiply exactly."""
+        """Splits a number anew, with a head so short that two such multiply exactly."""
         head = _leading_half(self.head)
         return Extended(head, (self.head - head) + self.tail)
 

@@ -15,7 +15,7 @@ def from_bits(bits: Val) -> Val:
 
 
 def to_float(integer: Val) -> Val:
-    """A signed integer as the float of its width."""
+    """Converts a signed integer to the float of its width."""
     return integer.cast(f"f{integer.bits}", signed=True)
 
 
@@ -28,31 +28,31 @@ def sqrt(x: Val) -> Val:
 
 
 def clamp(x: Val, limit: float) -> Val:
-    """`x` held between `-limit` and `limit`. NaN stays."""
+    """Holds `x` between `-limit` and `limit`. NaN stays."""
     return minimum(maximum(x, -limit), limit)
 
 
 def nearest_whole(x: Val, factor: float = 1) -> tuple[Val, Val]:
-    """A small `x * factor`, rounded, as a float and as an integer. Unlike a cast, this is defined on NaN."""
+    """Rounds a small `x * factor`, to a float and to an integer. Unlike a cast, this is defined on NaN."""
     anchor = x.like(1.5 * 2 ** FORMATS[x.element].mantissa_bits)  # Its last place is 1.
     anchored = multiply_add(x, factor, anchor)
     return anchored - anchor, to_bits(anchored) - to_bits(anchor)
 
 
 def power_of_two(exponent: Val) -> Val:
-    """For the exponents of normal numbers. The one below them gives zero."""
+    """Builds `2**exponent`, for the exponents of normal numbers. The one below them gives zero."""
     format = FORMATS[f"f{exponent.bits}"]
     return from_bits(exponent + format.bias << format.mantissa_bits)
 
 
 def scale(x: Val, exponent: Val) -> Val:
-    """`x * 2**exponent`, for an exponent of up to twice the bias either way."""
+    """Computes `x * 2**exponent`, for an exponent of up to twice the bias either way."""
     half = exponent.shift_right_signed(1)
     return x * power_of_two(half) * power_of_two(exponent - half)
 
 
 def split_around_one(x: Val) -> tuple[Val, Val]:
-    """The floats `m` and `e` for which a positive, finite `x` is `m * 2**e`, with `m` between √½ and √2."""
+    """Finds the floats `m` and `e` for which a positive, finite `x` is `m * 2**e`, with `m` between √½ and √2."""
     format = FORMATS[x.element]
     is_subnormal = x < format.smallest_normal
     normal = select(is_subnormal, x * 2.0**format.precision, x)
@@ -64,7 +64,7 @@ def split_around_one(x: Val) -> tuple[Val, Val]:
 
 
 def significand_and_exponent(x: Val) -> tuple[Val, Val]:
-    """The integers for which `abs(x)` is `significand * 2**exponent`. The exponent is that of the last place."""
+    """Finds the integers for which `abs(x)` is `significand * 2**exponent`, the exponent of the last place."""
     format = FORMATS[x.element]
     bits = to_bits(abs(x))
     binade = maximum(bits >> format.mantissa_bits, 1) - 1

@@ -20,12 +20,12 @@ def log(x: Val) -> Val:
 
 
 def log2(x: Val) -> Val:
-    """Rounded once from extended precision, because MX scales are the floor of this."""
+    """Computes log2, rounded once from extended precision, because MX scales are its floor."""
     return select(_is_ordinary(x), _extended_log2(x).rounded(), _special_log(x))
 
 
 def power(x: Val, y: Val) -> Val:
-    """C's `pow`."""
+    """Computes C's `pow`."""
     base, format = abs(x), FORMATS[x.element]
     # At this limit even the neighbours of 1 have overflowed or vanished.
     product = _extended_log2(base) * Extended.of(clamp(y, 2.0 ** (format.precision + format.exponent_bits)))
@@ -63,25 +63,25 @@ def _is_whole(x: Val) -> Val:
 
 
 def _special_log(x: Val) -> Val:
-    """The logarithm, to any base, of what is not ordinary."""
+    """Gives the logarithm, to any base, of what is not ordinary."""
     return select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
 
 
 def _log1p(x: Val) -> Val:
-    """`log(1 + x)` for `x >= 0`, with a first-order correction for what the sum rounds away."""
+    """Computes `log(1 + x)` for `x >= 0`, with a first-order correction for what the sum rounds away."""
     total = 1 + x
     return select(x < math.inf, log(total) + (x - (total - 1)) / total, x)
 
 
 def _inverse_hyperbolic(x: Val, excess: Val) -> Val:
-    """`log(1 + excess)`. For a large `x`, whose square may have overflowed in `excess`, that is `log(2 x)`."""
+    """Computes `log(1 + excess)`, or `log(2 x)` for a large `x`, whose square may have overflowed in `excess`."""
     is_large = x > 2.0 ** FORMATS[x.element].precision
     logarithm = _log1p(select(is_large, x, excess))
     return select(is_large, logarithm + float(decimals.LN2), logarithm)
 
 
 def _extended_log2(x: Val) -> Extended:
-    """By `log(m) = 2 atanh(s) = 2 (s + s³/3 + ...)`, where `s = (m - 1) / (m + 1)` is at most 0.172."""
+    """Computes log2 by `log(m) = 2 atanh(s) = 2 (s + s³/3 + ...)`, where `s = (m - 1) / (m + 1)` is at most 0.172."""
     mantissa, exponent = split_around_one(x)
     f = Extended.of(mantissa - 1)
     s = f / Extended.of(x.like(2)).plus_smaller(f)
@@ -94,13 +94,13 @@ def _extended_log2(x: Val) -> Extended:
 
 
 def _log_tail(f: Decimal) -> tuple[Decimal, Decimal]:
-    """log(1 + f) = f + f² p(f)"""
+    """States the fit: log(1 + f) = f + f² p(f)."""
     log = (1 + f).ln()
     return (log - f) / f**2, f**2 / log
 
 
 def _log2_tail(square: Decimal) -> tuple[Decimal, Decimal]:
-    """log2(m) = 2 (s + s³/3) / ln 2 + s⁵ p(s²). `power` magnifies the error up to a thousand times."""
+    """States the fit: log2(m) = 2 (s + s³/3) / ln 2 + s⁵ p(s²). `power` magnifies its error up to 1,000 times."""
     s = square.sqrt()
     log = ((1 + s) / (1 - s)).ln()
     return (log - 2 * (s + s**3 / 3)) / Decimal(2).ln() / s**5, 1000 * s**5 / log

@@ -26,7 +26,7 @@ _MOST_TERMS = 36
 
 
 def approximate(goal: Goal, x: Val, low: float, high: float) -> Val:
-    """The goal's value at an `x` between `low` and `high`. The fit costs the final result under half an ulp."""
+    """Evaluates the goal at an `x` between `low` and `high`. The fit costs the final result under half an ulp."""
     *coefficients, leading = fit(goal, low, high, FORMATS[x.element].precision + 1)
     total = x.like(leading)
     for coefficient in reversed(coefficients):
@@ -54,7 +54,7 @@ def fit(goal: Goal, low: float, high: float, bits: int) -> tuple[float, ...]:
 
 
 def _orthogonal(points: _Decimals, weights: _Decimals) -> Iterator[tuple[_Decimals, _Decimals]]:
-    """Orthogonal polynomials of rising degree, by their three-term recurrence: weighted values, and coefficients."""
+    """Yields orthogonal polynomials of rising degree, by their recurrence: weighted values, and coefficients."""
     values, coefficients = weights, np.array([1] + [0] * (_MOST_TERMS - 1), object)
     last_values, last_coefficients, last_norm = 0 * values, 0 * coefficients, 1
     while True:

@@ -19,7 +19,7 @@ from nibble.lowering.emit.ssa import Val, constant, maximum, minimum, select, un
 
 
 def fmod(x: Val, y: Val) -> Val:
-    """C's `fmod`: the result has the sign of `x`."""
+    """Computes C's `fmod`: the result has the sign of `x`."""
     x, y = unify(x, y)
     (dividend, high), (divisor, low) = significand_and_exponent(x), _normalized(y)
     rest = _shifted_remainder(dividend, high - low, divisor)
@@ -28,14 +28,14 @@ def fmod(x: Val, y: Val) -> Val:
 
 
 def _normalized(x: Val) -> tuple[Val, Val]:
-    """As `significand_and_exponent`, but even a subnormal's significand has its leading one."""
+    """Splits as `significand_and_exponent` does, but gives even a subnormal's significand its leading one."""
     short, exponent = significand_and_exponent(x)
     significand, correction = significand_and_exponent(to_float(short))
     return significand, exponent + correction
 
 
 def _shifted_remainder(dividend: Val, shift: Val, divisor: Val) -> Val:
-    """`(dividend << shift) % divisor` by long division, until every lane is done.
+    """Computes `(dividend << shift) % divisor` by long division, until every lane is done.
 
     A digit of the quotient is estimated in floating point, and is short enough to be off by less than one. What is
     left over is then smaller than the divisor, so it comes out exactly although the products wrap.

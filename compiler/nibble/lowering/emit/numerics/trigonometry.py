@@ -46,7 +46,7 @@ def atan(x: Val) -> Val:
 
 
 def _sine(rest: Val, quadrant: Val) -> Val:
-    """sin(rest + quadrant π/2)"""
+    """Computes sin(rest + quadrant π/2)."""
     square = rest * rest
     sine = _odd_function(_sin_tail, rest, _REDUCED_SQUARE)
     cosine = multiply_add(square, approximate(_cos_tail, square, 0, _REDUCED_SQUARE), 1)
@@ -54,7 +54,7 @@ def _sine(rest: Val, quadrant: Val) -> Val:
 
 
 def _times_sign(x: Val, bits: Val) -> Val:
-    """`x`, negated if the top one of `bits` is set."""
+    """Negates `x` if the top one of `bits` is set."""
     return from_bits(to_bits(x) ^ bits & 1 << x.bits - 1)
 
 
@@ -76,7 +76,7 @@ def _odd_function(tail: Goal, x: Val, largest_square: float) -> Val:
 
 
 def _odd_tail(function: Callable[[Decimal], Decimal]) -> Goal:
-    """function(x) = x + x³ p(x²)"""
+    """States the fit: function(x) = x + x³ p(x²)."""
 
     def tail(square: Decimal) -> tuple[Decimal, Decimal]:
         x = square.sqrt()
@@ -90,6 +90,6 @@ _sin_tail, _asin_tail, _atan_tail = map(_odd_tail, (decimals.sin, decimals.asin,
 
 
 def _cos_tail(square: Decimal) -> tuple[Decimal, Decimal]:
-    """cos(x) = 1 + x² p(x²)"""
+    """States the fit: cos(x) = 1 + x² p(x²)."""
     cosine = decimals.cos(square.sqrt())
     return (cosine - 1) / square, square / cosine
