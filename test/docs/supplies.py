@@ -1,13 +1,15 @@
 """The files that a page's reader is taken to have, and what must be true once the page has been followed.
 
-The README starts in an empty folder. Every other page gets the files of `examples/make_model.py`. A function for a page
-adds its own before `yield`, and after it checks what the page left behind; it is given the names that the page's Python
-defines.
+The README and the tutorial start in an empty folder. Every other page gets the files of `examples/make_model.py`. A
+function for a page adds its own before `yield`, and after it checks what the page left behind; it is given the names
+that the page's Python defines.
 """
 
 import os
 import runpy
 import shutil
+import subprocess
+import sysconfig
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -25,7 +27,7 @@ def page(name):
 
 
 def supplied(name, names):
-    if name != "README.md":
+    if name not in ("README.md", "tutorial.md"):
         runpy.run_path(ROOT / "examples/make_model.py")["main"]()
     return _PAGES.get(name, nullcontext)(names)
 
@@ -36,6 +38,16 @@ def readme(names):
     [weights] = map(onnx.numpy_helper.to_array, onnx.load("model.onnx").graph.initializer)
     exact = np.maximum(np.load("x.npy") @ weights, 0)
     assert 0 < np.linalg.norm(np.asarray(names["y"]) - exact) < 0.2 * np.linalg.norm(exact)
+
+
+@page("tutorial.md")
+def tutorial(names):
+    """The page's lit test passes under the project's configuration."""
+    yield
+    shutil.copy(ROOT / "lit.cfg.py", ".")
+    lit = Path(sysconfig.get_path("scripts")) / "lit"
+    done = subprocess.run([lit, "-v", "-j1", "mxfp4-layer.mxt"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @page("dialect.md")
