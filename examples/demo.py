@@ -20,9 +20,9 @@ SHOWN_LINES, SHOWN_COLUMNS = 3, 150
 
 STAGES = [
     ("program", "program.mxt", "the graph as built", r"= (mx_scale|pack_fp4|dot)"),
-    ("fused", "fused.mxt", "cut into kernels, with the weights packed", r"= kernel"),
-    ("migraphx", "migraphx.mlir", "a function for each kernel", r"migraphx\.(unpack|quant_dot) "),
-    ("kernel", "kernel.mlir", "kernel forms, with their tiles chosen", r'"kernel\.\w+"'),
+    ("fused", "fused.mxt", "cut into kernels", r"= kernel"),
+    ("migraphx", "migraphx.mlir", "the plan, and a function for each kernel", r"migraphx\.(unpack|quant_dot) "),
+    ("kernel", "kernel.mlir", "a form for each kernel, with its schedule", r'schedule = "'),
     ("tiled", "tiled.mlir", "upstream dialects only", r"scaled_mfma"),
     ("llvm", "llvm.mlir", "the LLVM and ROCDL dialects", r"rocdl\.mfma"),
     ("asm", "kernels.s", "assembly", r"v_mfma_scale"),
