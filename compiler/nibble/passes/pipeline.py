@@ -48,7 +48,13 @@ PASSES: dict[str, Callable[..., Module]] = {
 
 
 def graph_passes(target: Target, fast_math: bool) -> list[Pass]:
+    return [*passes_before_fusion(target, fast_math, may_add_launches=True), fuse]
+
+
+def passes_before_fusion(target: Target, fast_math: bool, may_add_launches: bool) -> list[Pass]:
+    """Lists the passes that prepare a graph for `fuse`. Some gain speed by adding launches, and can be left out."""
     simplify = partial(simplify_algebra, fast_math=fast_math)
+    may_split_k = may_add_launches and fast_math
     return [
         partial(decompose, keep_softmax=True),
         expand_mx_packing,
@@ -61,11 +67,10 @@ def graph_passes(target: Target, fast_math: bool) -> list[Pass]:
         decompose,
         *([fold_batch_norm] if fast_math else []),
         fuse_horizontal,
-        *([partial(widen_weights, skinny_rows=target.skinny_rows)] if target.has_tma else []),
-        partial(layout_convolution, copy_padded=isinstance(target, Cpu)),
+        *([partial(widen_weights, skinny_rows=target.skinny_rows)] if may_add_launches and target.has_tma else []),
+        *([partial(layout_convolution, copy_padded=isinstance(target, Cpu))] if may_add_launches else []),
         fuse_mx_packing,
-        *([partial(split_k, compute_units=target.compute_units)] if isinstance(target, AmdGpu) and fast_math else []),
-        fuse,
+        *([partial(split_k, compute_units=target.compute_units)] if may_split_k and isinstance(target, AmdGpu) else []),
     ]
 
 

@@ -17,11 +17,8 @@ from nibble.graph.module import in_order
 from nibble.graph.value import parameter
 from nibble.passes import fusion, tracing
 from nibble.passes.attention import join_softmax
-from nibble.passes.layout import layout_convolution
-from nibble.passes.pipeline import graph_passes
+from nibble.passes.pipeline import passes_before_fusion
 from nibble.passes.rewriting import rewrite
-from nibble.passes.split_k import split_k
-from nibble.passes.widen_weights import widen_weights
 from nibble.plan.kernels import KernelSource
 from nibble.plan.launches import GraphLaunch, launches_of
 from nibble.plan.storage import stored
@@ -30,9 +27,6 @@ from nibble_runtime.executable import Platform
 
 MOST_READS = 512
 """Reads at distinct indices that one element of a kernel's result may need. The kernel's code grows with them."""
-
-_ADD_LAUNCHES = (layout_convolution, split_k, widen_weights)
-"""The passes that gain speed by adding launches, which a function leaves out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +50,8 @@ class NamedSource(KernelSource):
 def fuse_function(module: MlirFunction, target: Target, fast_math: bool = True) -> Module:
     """The `fused` stage of a function."""
     simplified = rewrite(module, join_softmax)  # MIGraphX spells it out, in types that the first passes would widen.
-    for run in graph_passes(target, fast_math):
-        if getattr(run, "func", run) not in (*_ADD_LAUNCHES, fusion.fuse):
-            simplified = tracing.run_graph_pass(run, simplified)
+    for run in passes_before_fusion(target, fast_math, may_add_launches=False):
+        simplified = tracing.run_graph_pass(run, simplified)
     laid_out = simplified.returning(map(_laid_out_like, simplified.outputs, module.outputs))
     fused = tracing.run_graph_pass(fusion.fuse, laid_out)
     symbol = symbol_for(module.name, target)

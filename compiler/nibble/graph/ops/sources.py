@@ -59,7 +59,7 @@ class KernelCall(Op, name="kernel"):
     def shape(self, *inputs: Shape) -> Shape:
         wanted = tuple(parameter.shape for parameter in self.module.parameters)
         if inputs != wanted:
-            raise ShapeError(f"module {self.module.name} takes {list(map(str, wanted))}")
+            raise ShapeError(f"module {self.module.name} takes {list(map(str, wanted))}, not {list(map(str, inputs))}")
         if not 0 <= self.result < len(self.module.outputs):
             raise ShapeError(f"module {self.module.name} has no result {self.result}")
         return self.module.outputs[self.result].shape
