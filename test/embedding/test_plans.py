@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from nibble.embedding import Pointer
+from nibble.graph import ops
 from support.command_line import succeed
 from support.embedded import backend, compiled, inputs_and_outputs, read
 from support.mlir_functions import function
@@ -26,6 +27,13 @@ def test_the_first_release_s_list_of_functions_is_still_read():
     assert ([launch.symbol for launch in binary.launches], binary.workspace) == (["two_launch0", "two_launch1"], 256)
     [x], [y] = inputs_and_outputs(binary)
     np.testing.assert_allclose(y, (x @ x).sum(1, keepdims=True), atol=1e-5)
+
+
+def test_a_listed_function_that_packs_mxfp4_is_cut_anew_and_keeps_its_signature():
+    listed = backend(read((Path(__file__).parent / "Inputs" / "functions-attribute-mxfp4.mlir").read_text()))
+    [x], [y] = inputs_and_outputs(listed)
+    softmax = ops.Softmax(0).evaluate(x.astype(np.float32))
+    np.testing.assert_array_equal(y, ops.PackMxfp4().evaluate(softmax))
 
 
 def test_a_kernel_of_a_model_is_a_function_that_takes_its_weights():

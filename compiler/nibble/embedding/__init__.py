@@ -21,10 +21,11 @@ from nibble.compilation.reproducers import COMPILE, Reproducer
 from nibble.graph.shape import MAX_ELEMENTS, Shape
 from nibble.lowering import external_functions
 from nibble.lowering.emit import frame
+from nibble.lowering.external_functions import function_plans
 from nibble.lowering.kernel import perf_configs
 from nibble.lowering.kernel.conversion import choices
 from nibble.lowering.module_attributes import STAGE, TARGET, attribute, set_attribute, target_of
-from nibble.lowering.plan_attribute import DATA, PLAN, function_plans
+from nibble.lowering.plan_attribute import DATA, PLAN
 from nibble.lowering.translate.element_types import HOLDERS
 from nibble.lowering.translate.literals import from_dense, to_dense
 from nibble.plan.ir import Plan, Port, Step

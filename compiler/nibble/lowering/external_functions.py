@@ -1,6 +1,7 @@
 """Functions of the `migraphx` dialect that come from outside, and so may need several launches."""
 
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from mlir import ir
@@ -9,15 +10,16 @@ from mlir.dialects.func import FuncOp
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.access import under_views
 from nibble.graph.mx import is_fp4
+from nibble.lowering.function_list import FUNCTIONS, listed_plans, rejoined
 from nibble.lowering.kernel.perf_configs import perf_config_of, set_perf_config
 from nibble.lowering.module_attributes import STAGE, TARGET, attribute, set_attribute, target_of
-from nibble.lowering.plan_attribute import FUNCTIONS, PLAN, set_plans
+from nibble.lowering.plan_attribute import PLAN, plans_of, set_plans
 from nibble.lowering.translate.from_mlir import raise_function
 from nibble.lowering.translate.function_attributes import chip_of, is_kernel
 from nibble.lowering.translate.to_mlir import add_function
 from nibble.passes.rewriting import rewrite
-from nibble.plan import calling_convention
-from nibble.plan.ir import DeclaredType, Plan, Port
+from nibble.plan.calling_convention import MlirFunction, fuse_function
+from nibble.plan.ir import DeclaredType, Plan
 from nibble.plan.kernels import KernelSource
 from nibble.plan.planner import plan_graph
 from nibble.plan.storage import held
@@ -47,15 +49,13 @@ def _cast_scales(value: Value) -> Value | None:
     return None
 
 
-def meaning(function: FuncOp, ours: bool) -> calling_convention.MlirFunction:
+def meaning(function: FuncOp, ours: bool) -> MlirFunction:
     """The function's graph. In rocMLIR's kernels an fp4 product's f32 scales are cast to E8M0; ours spell it out."""
     graph = raise_function(function)
     graph = graph.returning(graph.inline(*map(_plainly_repeated, graph.parameters)))
     if is_kernel(function) and not ours:
         graph = rewrite(graph, _cast_scales)
-    return calling_convention.MlirFunction(
-        graph.parameters, graph.outputs, graph.name, perf_config=perf_config_of(function)
-    )
+    return MlirFunction(graph.parameters, graph.outputs, graph.name, perf_config=perf_config_of(function))
 
 
 def migraphx_to_launches(module: ir.Module, fast_math: bool = True) -> None:
@@ -65,12 +65,16 @@ def migraphx_to_launches(module: ir.Module, fast_math: bool = True) -> None:
     attributes = module.operation.attributes
     if PLAN in attributes or (FUNCTIONS in attributes and not needs_launches(module)):
         return
-    if FUNCTIONS in attributes:
-        del attributes[FUNCTIONS]
     if not (written := functions(module)):
         raise Diagnostic(module.operation, "holds no function")
     target = target_of(module)
-    plans = [_plan(function, target, stage is not None, fast_math) for function in written]
+    if stage and FUNCTIONS in attributes:
+        kernels = {function.name.value: function for function in written}
+        plans = [_cut_anew(plan, kernels, target, fast_math) for plan in listed_plans(module)]
+    else:
+        plans = [_cut(function, target, stage is not None, fast_math) for function in written]
+    if FUNCTIONS in attributes:
+        del attributes[FUNCTIONS]
     sources = [source for _, own in plans for source in own]
     if repeated := [name for name, count in Counter(x.module.name for x in sources).items() if count > 1]:
         raise Diagnostic(module.operation, f"would have two kernels named {repeated[0]!r}; rename a function")
@@ -84,22 +88,43 @@ def migraphx_to_launches(module: ir.Module, fast_math: bool = True) -> None:
     set_attribute(module, STAGE, "migraphx")
 
 
-def _plan(function: FuncOp, target: Machine, ours: bool, fast_math: bool) -> tuple[Plan, list[KernelSource]]:
+def _cut(function: FuncOp, target: Machine, ours: bool, fast_math: bool) -> tuple[Plan, list[KernelSource]]:
     graph = meaning(function, ours)
+    declared = map(_declared, (*function.type.inputs, *function.type.results))
     try:
-        fused = calling_convention.fuse_function(graph, target, fast_math)
-        planned = plan_graph(graph, fused, target)
+        return _planned(graph, declared, target, fast_math)
     except Error as error:
         raise Diagnostic(function, f"cannot be compiled: {error}") from None
-    inputs = tuple(map(_declared, planned.plan.inputs, function.type.inputs))
-    outputs = tuple(map(_declared, planned.plan.outputs, function.type.results))
+
+
+def _cut_anew(
+    listed: Plan, kernels: Mapping[str, FuncOp], target: Machine, fast_math: bool
+) -> tuple[Plan, list[KernelSource]]:
+    declared = (x.declared for x in (*listed.inputs, *listed.outputs))
+    return _planned(rejoined(listed, kernels), declared, target, fast_math)
+
+
+def _planned(
+    graph: MlirFunction, declared: Iterator[DeclaredType | None], target: Machine, fast_math: bool
+) -> tuple[Plan, list[KernelSource]]:
+    """The function's plan and its kernels. `declared` gives the types of its inputs, and then of its outputs."""
+    planned = plan_graph(graph, fuse_function(graph, target, fast_math), target)
+    inputs = tuple(replace(x, declared=next(declared)) for x in planned.plan.inputs)
+    outputs = tuple(replace(y, declared=next(declared)) for y in planned.plan.outputs)
     return replace(planned.plan, inputs=inputs, outputs=outputs), list(planned.kernels.values())
 
 
-def _declared(port: Port, type: ir.Type) -> Port:
+def _declared(type: ir.Type) -> DeclaredType:
     stated = Shaped.from_generic(str(type))
     assert stated
-    return replace(port, declared=DeclaredType(stated.element, stated.lens, stated.strides))
+    return DeclaredType(stated.element, stated.lens, stated.strides)
+
+
+def function_plans(module: ir.Module) -> tuple[Plan, ...]:
+    """The plans of the MLIR functions that the module was made from. A model's plan is none of these."""
+    if FUNCTIONS in module.operation.attributes:
+        return listed_plans(module)
+    return tuple(plan for plan in plans_of(module) if all(x.declared for x in (*plan.inputs, *plan.outputs)))
 
 
 def needs_launches(module: ir.Module) -> bool:

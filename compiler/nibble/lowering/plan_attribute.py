@@ -3,7 +3,7 @@
 A module that was made from several MLIR functions has a list of plans, one for each.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from nibble.plan.memory import plan_arena
 from nibble.plan.packing import Packing
 from nibble.plan.side_file import SideFile
 from nibble.text.literals import format_elements, parse_elements
+from nibble_dialects import records
 from nibble_dialects.attributes import from_attribute, to_attribute
 from nibble_runtime.errors import Error
 from nibble_runtime.saved_manifest import Field
@@ -25,8 +26,6 @@ T = TypeVar("T")
 
 PLAN = "nibble.plan"
 DATA = "nibble.data"
-FUNCTIONS = "nibble.functions"
-"""What the first release wrote in place of the plans of MLIR functions."""
 
 _BUFFER_KEYS = ("name", "type", "lens")
 KEYS = {
@@ -50,7 +49,7 @@ def plans_of(module: ir.Module) -> tuple[Plan, ...]:
     """Reads and checks the module's plans. Raises `PlanError`, with a path that starts at the module."""
     if PLAN not in module.operation.attributes:
         return ()
-    described = _plain(module.operation.attributes[PLAN])
+    described = json_value(module.operation.attributes[PLAN])
     plans = []
     for position, entry in enumerate(described if isinstance(described, list) else [described]):
         with within(PLAN, *[position] * isinstance(described, list)):
@@ -66,7 +65,7 @@ def side_file_of(module: ir.Module) -> SideFile | None:
     if DATA not in module.operation.attributes:
         return None
     with within(DATA):
-        field = Field(_plain(module.operation.attributes[DATA]), DATA)
+        field = Field(json_value(module.operation.attributes[DATA]), DATA)
         return SideFile(field["file"].text(), field["crc32"].count(), field["graph"].count())
 
 
@@ -79,12 +78,12 @@ def _attribute(value: object) -> ir.Attribute:
     return to_attribute(value.encode(errors="replace").decode() if isinstance(value, str) else value)
 
 
-def _plain(attribute: ir.Attribute) -> Any:
-    """The attribute as JSON would hold it."""
+def json_value(attribute: ir.Attribute) -> Any:
+    """Converts an attribute to the dictionaries, lists, strings and numbers that a `Field` reads."""
     if isinstance(attribute, ir.DictAttr):
-        return {entry.name: _plain(entry.attr) for entry in (attribute[i] for i in range(len(attribute)))}
+        return {key: json_value(item) for key, item in records.entries(attribute).items()}
     if isinstance(attribute, ir.ArrayAttr):
-        return list(map(_plain, attribute))
+        return list(map(json_value, attribute))
     return attribute.value if isinstance(attribute, ir.FlatSymbolRefAttr) else from_attribute(attribute)
 
 
@@ -158,13 +157,13 @@ def _shape(field: Field) -> Shape:
     return Shape(type, _counts(field["lens"]), field["strides"].optional(_counts))
 
 
-def _declared(field: Field) -> DeclaredType:
+def declared_type(field: Field) -> DeclaredType:
     return DeclaredType(field["element"].text(), _counts(field["lens"]), _counts(field["strides"]))
 
 
 def _port(field: Field) -> Port:
     name, label = field["name"].text(), field["label"].optional(Field.text)
-    limit, declared = field["index_limit"].optional(Field.count), field["declared"].optional(_declared)
+    limit, declared = field["index_limit"].optional(Field.count), field["declared"].optional(declared_type)
     return Port(name, _shape(field), name if label is None else label, limit, declared)
 
 
@@ -183,35 +182,3 @@ def _temporary(field: Field) -> Temporary:
 
 def _step(field: Field) -> Step:
     return Step(field["kernel"].text(), _names(field["reads"]), _names(field["writes"]), _names(field["nodes"]))
-
-
-def function_plans(module: ir.Module) -> tuple[Plan, ...]:
-    """The plans of the MLIR functions that the module was made from. A model's plan is none of these."""
-    if FUNCTIONS in module.operation.attributes:
-        return Field(_plain(module.operation.attributes[FUNCTIONS]), FUNCTIONS).each(_upgraded)
-    return tuple(plan for plan in plans_of(module) if all(x.declared for x in (*plan.inputs, *plan.outputs)))
-
-
-def _upgraded(function: Field) -> Plan:
-    """An entry of `nibble.functions`, which knows a buffer only as bytes, and a temporary only by its offset."""
-    temporaries: dict[str, Temporary] = {}
-
-    def ports(space: str) -> Iterable[Port]:
-        for position, x in enumerate(function[f"{space}s"].each(lambda argument: argument)):
-            name = f"{space}{position}"
-            yield Port(name, Shape(ElementType.U8, [x["size"].count()]), name, declared=_declared(x))
-
-    def pointer(field: Field) -> str:
-        name = f"{field['space'].text()}{field['place'].count()}"
-        if field["space"].value == "workspace":
-            temporaries[name] = Temporary(name, Shape(ElementType.U8, [0]), field["place"].count())
-        return name
-
-    def step(call: Field) -> Step:
-        arguments = call["arguments"].each(pointer)
-        return Step(call["symbol"].text(), arguments[:-1], arguments[-1:])
-
-    steps, inputs, outputs = function["launches"].each(step), tuple(ports("input")), tuple(ports("output"))
-    name, workspace = function["name"].text(), function["workspace"].count()
-    check_plan(plan := Plan(name, inputs, outputs, (), tuple(temporaries.values()), steps, workspace))
-    return plan

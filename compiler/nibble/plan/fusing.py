@@ -55,21 +55,21 @@ def graph_of_plan(plan: Plan, kernels: Mapping[str, Module], target: str | None)
     values |= {x.name: ops.Literal(x.data, x.shape.type)() for x in plan.constants if x.data is not None}
     for step in plan.steps:
         kernel = kernels[step.kernel]
-        operands = [_viewed_as(values[name], x.shape) for name, x in zip(step.reads, kernel.parameters, strict=True)]
+        operands = [viewed_as(values[name], x.shape) for name, x in zip(step.reads, kernel.parameters, strict=True)]
         kernel = _taking(kernel, tuple(x.shape for x in operands))
         with originating(step.nodes[-1] if step.nodes else ""):
             values |= {name: ops.KernelCall(kernel, result)(*operands) for result, name in enumerate(step.writes)}
-    outputs = [_viewed_as(values[y.name], y.shape) if y.size else _empty(y.shape) for y in plan.outputs]
+    outputs = [viewed_as(values[y.name], y.shape) if y.size else empty(y.shape) for y in plan.outputs]
     return FusedGraph(parameters, tuple(outputs), plan.name, tuple(y.label for y in plan.outputs), target)
 
 
-def _viewed_as(x: Value, shape: Shape) -> Value:
+def viewed_as(x: Value, shape: Shape) -> Value:
     """`x` with the type and lengths that another reader of its buffer gives it."""
     x = x if x.type is shape.type else ops.BitCast(shape.type)(x)
     return x.reshape(shape.lens) if x.shape.elements == shape.elements else x.broadcast_to(shape.lens)
 
 
-def _empty(shape: Shape) -> Value:
+def empty(shape: Shape) -> Value:
     return literal(np.empty(shape.lens, shape.type.dtype), shape.type)
 
 
