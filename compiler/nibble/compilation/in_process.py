@@ -21,5 +21,5 @@ def compile_here(content: str, filename: str, target_name: str | None, fast_math
     fused = fused_stage(module := graph_of_listing(listing), target, fast_math)
     if isinstance(target, Machine):
         planned = plan_graph(module, fused, target)
-        plan = SideData.of(text.Listing(fused)).placing(planned.plan)
+        plan = SideData.of(fused, target).placing(planned.plan)
         jobs.emit(plan, list(planned.kernels.values()), target, emission)

@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nibble import text as graph_text
 from nibble.compilation import workers
 from nibble.compilation.assembly import with_code
 from nibble.compilation.compiler import Options, compile_kernels
@@ -18,7 +17,7 @@ from nibble.plan.checks import PlanError
 from nibble.plan.fusing import fused_stage, graph_of_plan
 from nibble.plan.ir import Plan
 from nibble.plan.side_file import MappedSideFile, SideData, SideFile, with_weights
-from nibble.targets import Machine, Target
+from nibble.targets import Machine, Target, default_target, get_target
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Executable
 
@@ -52,6 +51,11 @@ class StageText:
     @cached_property
     def contents(self) -> StageContents:
         return self._ask("read_text")
+
+    @property
+    def target(self) -> Target:
+        """The target that the text names, or else the default."""
+        return get_target(named) if (named := self.contents.target) else default_target()
 
     @property
     def has_graph(self) -> bool:
@@ -115,7 +119,7 @@ class StageText:
         with tracing.recording(None):  # The worker shows the same passes.
             fused = fused_stage(self.graph, target, fast_math)
         outputs = [y.broadcast_to(declared.lens) for y, declared in zip(fused.outputs, self.graph.outputs, strict=True)]
-        return SideData.of(graph_text.Listing(fused.returning(outputs), "fused", str(target)))
+        return SideData.of(fused.returning(outputs), target)
 
     def compile(self, target: Machine, options: Options) -> Executable:
         """The plan as it stands, with the code of its kernels. The launches are in the order of its steps."""

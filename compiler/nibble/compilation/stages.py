@@ -21,7 +21,7 @@ from nibble.graph import Module
 from nibble.plan.fusing import fused_stage
 from nibble.plan.planner import PlannedGraph, plan_graph
 from nibble.plan.side_file import SideData, SideFile
-from nibble.targets import Machine, Target, default_target, get_target
+from nibble.targets import Machine, Target
 from nibble_runtime.atomic import is_replaceable
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Platform
@@ -110,10 +110,8 @@ def emit(
         raise Error(f"the target {target} has no {stage} stage")
     fused = listing(module, target, "fused", options, folder).module
     planned = tuned(plan_graph(module, fused, target), target, options)
-    data, emission = (
-        SideData.of(graph_text.Listing(fused, "fused", str(target))),
-        Emission.of(stage, options, generic, folder),
-    )
+    data = SideData.of(fused, target)
+    emission = Emission.of(stage, options, generic, folder)
     with _side_files(data, emission, path) as emission, blaming_written_kernels(planned, target, options):
         arguments = data.placing(planned.plan), list(planned.kernels.values()), target, emission
         emitted = workers.run("emit", *arguments, reproducer=lambda: reproducer(module, target, options.fast_math))
@@ -166,8 +164,7 @@ def resume(
     emission, data = Emission.of(stage, options, generic, folder), None
     # Functions from outside are printed at the `migraphx` stage as they came, with no plan.
     if (folder or _keeps_text(emission, path)) and (source.contents.plans or emission.stage != "migraphx"):
-        named = source.contents.target
-        data = source.side_data(target or (get_target(named) if named else default_target()), options.fast_math)
+        data = source.side_data(target or source.target, options.fast_math)
     whole = Reproducer(COMPILE[options.fast_math], source.text, str(target) if target else None)
     with _side_files(data, emission, path) as emission:
         return workers.run("resume", source.text, source.filename, target, emission, reproducer=lambda: whole)

@@ -9,9 +9,9 @@ from nibble.lowering.kernel.conversion import migraphx_to_kernel
 from nibble.lowering.llvm.to_llvm import tiled_to_llvm
 from nibble.lowering.module_attributes import STAGE, attribute
 from nibble.lowering.pass_runner import run_pass
-from nibble.lowering.plan_attribute import PLAN
-from nibble.lowering.signatures import BUFFERS, checked_plans, memrefs_of, record_packings, symbols
-from nibble.lowering.tiled.conversion import kernel_to_tiled
+from nibble.lowering.plan_attribute import PLAN, set_plans
+from nibble.lowering.signatures import BUFFERS, checked_plans, packings_of, symbols
+from nibble.lowering.tiled.conversion import LAUNCH, kernel_to_tiled
 from nibble.lowering.translate.realize_fp4 import realize_fp4
 from nibble_dialects import Diagnostic
 
@@ -21,16 +21,27 @@ def _to_kernel(module: ir.Module) -> None:
     plans = checked_plans(module)
     migraphx_to_kernel(module)
     if plans:
-        record_packings(module, plans)
+        kernels = symbols(module)
+        set_plans(module, [x.packed({name: packings_of(kernels[name]) for name in x.kernel_numbers}) for x in plans])
 
 
 def _to_llvm(module: ir.Module) -> None:
     """`tiled-to-llvm`. It leaves bare pointers, so the kernels of a plan keep a note of their memrefs."""
-    memrefs = memrefs_of(module) if PLAN in module.operation.attributes else {}
+    kernels = symbols(module) if PLAN in module.operation.attributes else {}
+    memrefs = {name: _memrefs(op) for name, op in kernels.items() if _is_tiled_kernel(op)}
     tiled_to_llvm(module)
     for name, kernel in symbols(module).items():
         if name in memrefs:
             kernel.attributes[BUFFERS] = memrefs[name]
+
+
+def _is_tiled_kernel(op: ir.OpView) -> bool:
+    return op.operation.name in ("func.func", "gpu.func") and LAUNCH in op.attributes
+
+
+def _memrefs(kernel: ir.OpView) -> ir.ArrayAttr:
+    types = kernel.attributes["function_type"].value.inputs
+    return ir.ArrayAttr.get([ir.TypeAttr.get(x) for x in types if isinstance(x, ir.MemRefType)])
 
 
 PASSES: dict[str, Callable[[ir.Module], None]] = {

@@ -52,25 +52,28 @@ def plans_of(module: ir.Module) -> tuple[Plan, ...]:
     described = json_value(module.operation.attributes[PLAN])
     plans = []
     for position, entry in enumerate(described if isinstance(described, list) else [described]):
-        with within(PLAN, *[position] * isinstance(described, list)):
+        with within(*path_to_plan(module, position)):
             plans.append(_plan(Field(entry, PLAN)))
     return tuple(plans)
 
 
+def path_to_plan(module: ir.Module, position: int) -> tuple[str | int, ...]:
+    return (PLAN, position) if isinstance(module.operation.attributes[PLAN], ir.ArrayAttr) else (PLAN,)
+
+
 def set_side_file(module: ir.Module, side: SideFile) -> None:
-    module.operation.attributes[DATA] = _attribute(asdict(side))
+    module.operation.attributes[DATA] = records.write(side)
 
 
 def side_file_of(module: ir.Module) -> SideFile | None:
     if DATA not in module.operation.attributes:
         return None
     with within(DATA):
-        field = Field(json_value(module.operation.attributes[DATA]), DATA)
-        return SideFile(field["file"].text(), field["crc32"].count(), field["graph"].count())
+        return records.read(module.operation.attributes[DATA], SideFile, DATA, least=0)
 
 
 def _attribute(value: object) -> ir.Attribute:
-    """Keys whose value is None are left out."""
+    """Converts dictionaries and lists to an attribute, leaving out the keys whose value is None."""
     if isinstance(value, dict):
         return ir.DictAttr.get({key: _attribute(item) for key, item in value.items() if item is not None})
     if isinstance(value, list | tuple):

@@ -1,6 +1,6 @@
 """What each kernel of a module takes and how it is launched, at any stage; and whether a plan calls it so."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 
@@ -13,7 +13,7 @@ from nibble.lowering.emit.inlining import storage
 from nibble.lowering.emit.ssa import element_name
 from nibble.lowering.kernel.writer import PACKING
 from nibble.lowering.module_attributes import STAGE, attribute, target_of
-from nibble.lowering.plan_attribute import PLAN, plans_of, set_plans
+from nibble.lowering.plan_attribute import path_to_plan, plans_of
 from nibble.lowering.tiled.conversion import LAUNCH
 from nibble.lowering.translate.from_mlir import raise_function
 from nibble.lowering.translate.function_attributes import argument_attribute
@@ -80,7 +80,7 @@ def checked_plans(module: ir.Module) -> tuple[Plan, ...]:
     signatures = {name: _signature(defined[name], module) for name in called}
     for number, plan in enumerate(plans):
         for position, step in enumerate(plan.steps):
-            with within(PLAN, *[number] * (len(plans) > 1), "steps", position, subject=f"launch {position + 1}"):
+            with within(*path_to_plan(module, number), "steps", position, subject=f"launch {position + 1}"):
                 _check_step(step, plan, signatures)
     return plans
 
@@ -94,46 +94,60 @@ def _signature(kernel: ir.OpView, module: ir.Module) -> KernelSignature:
     try:
         if "function_type" not in kernel.attributes or not len(kernel.regions[0].blocks):
             raise Error("is no function with a body")
+        body = kernel.regions[0].blocks[0]
         if stage == "kernel":
-            written = sum(op.operation.name == WRITE for op in kernel.regions[0].blocks[0])
-            return KernelSignature(tuple(map(_flat, _argument_types(kernel))), written or None, packings_of(kernel))
+            written = sum(op.operation.name == WRITE for op in body)
+            return KernelSignature(tuple(map(_flat, body.arguments.types)), written or None, packings_of(kernel))
         return KernelSignature(tuple(map(_flat, _buffer_types(kernel, target_of(module), stage == "llvm"))))
     except Error as error:
         raise Diagnostic(kernel, f"is called by the plan, but {error}") from None
 
 
-def _argument_types(function: ir.OpView) -> list[ir.Type]:
-    return [argument.type for argument in function.regions[0].blocks[0].arguments]
-
-
 def _buffer_types(kernel: ir.OpView, target: Machine, are_bare: bool) -> list[ir.Type]:
     """The memrefs of a kernel of the `tiled` stage, or those behind the bare pointers of the `llvm` stage."""
-    for name in (LAUNCH, *[BUFFERS] * are_bare):
-        if name not in kernel.attributes:
-            raise Error(f"lacks the attribute {name}")
-    launch, types = _launch(kernel), _argument_types(kernel)
+    _require(kernel, LAUNCH)
+    launch, types = _launch(kernel), list(kernel.regions[0].blocks[0].arguments.types)
     if not (0 < launch.grid < 1 << 31 and 0 < launch.block <= MOST_THREADS):
         raise Error(f"needs a grid below 2^31 and a block up to {MOST_THREADS}, not {launch.grid} and {launch.block}")
     if kernel.operation.name == "gpu.func":
         types = list(kernel.attributes["function_type"].value.inputs)  # The block has its LDS buffers too.
-    if not isinstance(target, Cpu):
-        if not any(mark in kernel.attributes for mark in ("kernel", "gpu.kernel", "rocdl.kernel", "nvvm.kernel")):
-            raise Error("is not marked as a kernel")
-        types = types[:-1] if launch.maps else types
-    elif are_bare and list(map(str, types)) != ["!llvm.ptr", "i64"]:
-        raise Error("must take a table of pointers and the task's number")
-    elif not are_bare and (not types or str(types.pop()) != "index"):
-        raise Error("must take the task's number last, as an index")
-    if are_bare:
-        stated = from_attribute(kernel.attributes[BUFFERS])
-        if not isinstance(stated, tuple) or not all(isinstance(x, ir.TypeAttr) for x in stated):
-            raise Error(f"its {BUFFERS} is no list of types")
-        if not isinstance(target, Cpu) and len(stated) != len(types):
-            raise Error(f"takes {len(types)} pointers, while its {BUFFERS} lists {len(stated)}")
-        types = [x.value for x in stated]
-    if any(described.argument >= len(types) for described in launch.maps):
+    if isinstance(target, Cpu):
+        buffers = _cpu_buffers(kernel, types, are_bare)
+    else:
+        buffers = _gpu_buffers(kernel, types[:-1] if launch.maps else types, are_bare)
+    if any(described.argument >= len(buffers) for described in launch.maps):
         raise Error("has a tensor map of an argument that it does not take")
-    return types
+    return buffers
+
+
+def _cpu_buffers(kernel: ir.OpView, types: list[ir.Type], are_bare: bool) -> list[ir.Type]:
+    if are_bare and list(map(str, types)) != ["!llvm.ptr", "i64"]:
+        raise Error("must take a table of pointers and the task's number")
+    if not are_bare and not (types and str(types[-1]) == "index"):
+        raise Error("must take the task's number last, as an index")
+    return _stated_buffers(kernel) if are_bare else types[:-1]
+
+
+def _gpu_buffers(kernel: ir.OpView, types: list[ir.Type], are_bare: bool) -> list[ir.Type]:
+    if not any(mark in kernel.attributes for mark in ("kernel", "gpu.kernel", "rocdl.kernel", "nvvm.kernel")):
+        raise Error("is not marked as a kernel")
+    buffers = _stated_buffers(kernel) if are_bare else types
+    if len(buffers) != len(types):
+        raise Error(f"takes {len(types)} pointers, while its {BUFFERS} lists {len(buffers)}")
+    return buffers
+
+
+def _stated_buffers(kernel: ir.OpView) -> list[ir.Type]:
+    _require(kernel, BUFFERS)
+    stated = from_attribute(kernel.attributes[BUFFERS])
+    if not isinstance(stated, tuple) or not all(isinstance(x, ir.TypeAttr) for x in stated):
+        raise Error(f"its {BUFFERS} is no list of types")
+    return [x.value for x in stated]
+
+
+def _require(kernel: ir.OpView, name: str) -> None:
+    if name not in kernel.attributes:
+        raise Error(f"lacks the attribute {name}")
 
 
 def _flat(type: ir.Type) -> FlatBuffer:
@@ -167,22 +181,3 @@ def _check_step(step: Step, plan: Plan, signatures: Mapping[str, KernelSignature
 
 def _packing(buffer: PlanBuffer) -> Packing | None:
     return buffer.packing if isinstance(buffer, Constant) else None
-
-
-def record_packings(module: ir.Module, plans: Sequence[Plan]) -> None:
-    """Gives a module that has just reached the `kernel` stage its plans, with constants packed as it wants them."""
-    kernels = symbols(module)
-    set_plans(module, [x.packed({name: packings_of(kernels[name]) for name in x.kernel_numbers}) for x in plans])
-
-
-def memrefs_of(module: ir.Module) -> dict[str, ir.ArrayAttr]:
-    """For each kernel of the `tiled` stage, what its `nibble.buffers` is to be."""
-    kernels = {name: op for name, op in symbols(module).items() if LAUNCH in op.attributes}
-    types = {
-        name: op.attributes["function_type"].value for name, op in kernels.items() if "function_type" in op.attributes
-    }
-    return {
-        name: ir.ArrayAttr.get([ir.TypeAttr.get(x) for x in type.inputs if isinstance(x, ir.MemRefType)])
-        for name, type in types.items()
-        if isinstance(type, ir.FunctionType)
-    }

@@ -11,6 +11,7 @@ from nibble.graph import Array, Module, Shape
 from nibble.plan.checks import within
 from nibble.plan.fusing import graph_of_listing
 from nibble.plan.ir import Constant, Plan
+from nibble.targets import Target
 from nibble.text.files import check_crc32, map_side_file, side_path, write_side_file
 from nibble.text.literals import MAX_INLINE_ELEMENTS, DataBlock, slice_of_data
 from nibble_runtime.errors import Error
@@ -34,8 +35,8 @@ class SideData:
     graph: int
 
     @staticmethod
-    def of(fused: text.Listing) -> "SideData":
-        lines, block = text.render(fused)
+    def of(fused: Module, target: Target) -> "SideData":
+        lines, block = text.render(text.Listing(fused, "fused", str(target)))
         return SideData(block, block.add(np.frombuffer(lines.encode(), np.uint8)))
 
     def placing(self, plan: Plan) -> Plan:

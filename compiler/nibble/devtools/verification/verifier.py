@@ -129,9 +129,8 @@ class Verifier:
 
     def _prefix(self, last: Value) -> Finding:
         prefix = replace(self.module, outputs=(last,), output_names=())
-        [finding] = replace(self, module=prefix, written=None).outputs(
-            reference.evaluate([last], bind(prefix, self.inputs))
-        )
+        right = reference.evaluate([last], bind(prefix, self.inputs))
+        [finding] = replace(self, module=prefix, written=None).outputs(right)
         return Finding(f"up to {label(last, self.module)}", finding.verdict, nodes_of(last))
 
     def _each(
