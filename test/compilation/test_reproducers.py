@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from nibble import InternalError
 from nibble.compilation import workers
 from nibble.passes import pipeline
 from support.command_line import attempt, refusal
@@ -70,9 +71,10 @@ def test_llvm_s_own_exit_is_replayed(in_empty_folder, monkeypatch):
             }
           }
         }""")
-    failed = attempt("compile", "greedy.mlir", "--emit=binary")
-    assert failed.status == 3 and "the pass llvm-codegen failed" in failed.errors
-    again = replay(reproducer_in(failed.errors))
+    assert "local memory (1000000) exceeds limit" in refusal("compile", "greedy.mlir", "--emit=binary")
+    with pytest.raises(InternalError, match="the pass llvm-codegen failed") as failed:
+        workers.run("compile_text", Path("greedy.mlir").read_text(), reproducer=None)
+    again = replay(failed.value.reproducer)
     assert again.returncode == 3 and "local memory (1000000) exceeds limit" in again.stderr
 
 

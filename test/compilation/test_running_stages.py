@@ -264,3 +264,29 @@ def test_every_tool_numbers_kernels_and_launches_alike():
     assert re.findall(r"# (\d+), of kernel (\d+)", succeed("read", "p.nib").text) == wanted
     assert re.findall(r"Launch (\d+), kernel (\d+)", Path("p.html").read_text()) == wanted
     assert re.findall(r"% +(\d+) +\w+ +(\d+)", succeed("perf", "p.nib", "-d", "-n", 1).text) == wanted
+
+
+@pytest.mark.parametrize("command", [["run"], ["compile", "--emit", "binary", "-o", "b"]])
+@pytest.mark.parametrize(
+    ("intrinsic", "message"),
+    [
+        ("llvm.amdgcn.s.barier", r":\d+:\d+: .*could not find LLVM intrinsic"),
+        ("llvm.nvvm.membar.gl", ": .*Cannot select"),
+    ],
+)
+def test_code_that_llvm_refuses_is_an_error_in_the_text(command, intrinsic, message):
+    call = f'llvm.call_intrinsic "{intrinsic}"() : () -> ()\nllvm.return\n'
+    file = edited(layer("llvm", "gfx950"), "llvm.return\n", call)
+    assert re.match(rf"error: s\.mlir{message}", refusal(*command, file))
+
+
+def test_check_finds_what_stops_a_stage_from_running():
+    succeed("check", hand_written())
+    assert "launch 2 has 2 arguments" in refusal("check", hand_written("cpu", '["c", "x"]', '["c"]'))
+    Path(f"{layer('kernel')}.data").unlink()
+    assert "is not beside the text" in refusal("check", "s.mlir")
+
+
+def test_a_mistake_in_a_list_of_one_plan_is_found_at_its_line():
+    file = hand_written("cpu", "nibble.plan = {", "nibble.plan = [{", "  ]\n}", "  ]\n}]", '["c", "x"]', '["c"]')
+    assert refusal("run", file).startswith("error: s.mlir:12:5: launch 2")

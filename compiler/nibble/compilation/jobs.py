@@ -1,18 +1,20 @@
 """The jobs of a worker process. Arguments and results are plain data."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from pathlib import Path
 
 from mlir import ir
 
+from nibble.compilation import tuning_file
 from nibble.compilation.inspection import inspector
 from nibble.compilation.stage_text import StageContents
 from nibble.compilation.stages import Emission, between, file_name
 from nibble.lowering import external_functions
 from nibble.lowering.emit.frame import LaunchConfig
 from nibble.lowering.kernel.conversion import choices
-from nibble.lowering.kernel.perf_configs import set_perf_config
+from nibble.lowering.kernel.perf_configs import perf_config_of, set_perf_config
 from nibble.lowering.llvm.codegen import CODEGEN, Code, codegen
 from nibble.lowering.llvm.debug_info import DEBUG_INFO, add_debug_info
 from nibble.lowering.module_attributes import MAPS_BY_VALUE, STAGE, TARGET, attribute, set_attribute, target_of
@@ -77,6 +79,8 @@ def _reach(module: ir.Module, stage: str, emission: Emission, side_file: SideFil
             partial(external_functions.migraphx_to_launches, fast_math=emission.fast_math),
             module,
         )
+    if stage != "migraphx" and emission.tuning_file:
+        _tune(module, emission.tuning_file)
     if attribute(module, STAGE):  # Otherwise it is from outside, and is printed as it came.
         lower(module, stage if stage in STAGE_PASSES else "llvm")
     if stage == "migraphx" and emission.native_fp4:
@@ -85,6 +89,17 @@ def _reach(module: ir.Module, stage: str, emission: Emission, side_file: SideFil
         return _text(module, emission, side_file)
     with _code(module, emission.debug) as code:
         return code.llvmir() if stage == "llvmir" else code.asm() if stage == "asm" else code.binary()
+
+
+def _tune(module: ir.Module, path: Path) -> None:
+    """Gives each kernel of the `migraphx` stage that names no `perf_config` its winner in the tuning file `path`."""
+    if attribute(module, STAGE) != "migraphx" or not (winners := tuning_file.read(path, target := target_of(module))):
+        return
+    for function in external_functions.functions(module):
+        with suppress(Error):  # Lowering says at its line why a function is no kernel.
+            offered = None if perf_config_of(function) else choices(function, target)
+            if offered and (winner := winners.get(offered.problem, "")) in offered.perf_configs[1:]:
+                set_perf_config(function, winner)
 
 
 def _text(module: ir.Module, emission: Emission, side_file: SideFile | None) -> str:
@@ -207,13 +222,15 @@ def read_text(text: str, filename: str) -> StageContents:
         return StageContents(stage, target, plans, side_file, len(functions), graphs)
 
 
-def split_text(text: str, filename: str, target: Machine, debug: bool) -> tuple[Plan, list[KernelText]]:
+def split_text(text: str, filename: str, target: Target, debug: bool, tuned_by: Path) -> tuple[Plan, list[KernelText]]:
     """The text's one plan and each of its kernels, from the `kernel` stage on, where the packings are settled."""
     with _context(), locating(text, filename):
         module = parse(text, filename)
         _set_target(module, filename, target, "binary")
         passes_between(module, "llvm")  # It refuses a stage that is not known.
+        verify_schedules(module)
         if attribute(module, STAGE) == "migraphx":
+            _tune(module, tuned_by)
             lower(module, "kernel")
         [plan] = checked_plans(module)
         parts = zip(plan.kernel_numbers, split(module, plan.kernel_numbers), strict=True)

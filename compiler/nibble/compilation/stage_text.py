@@ -1,5 +1,6 @@
 """The text of an MLIR stage as a program: its plan, its side file, its graph if it still has one, and its code."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nibble.compilation import workers
+from nibble.compilation import tuning_file, workers
 from nibble.compilation.assembly import with_code
 from nibble.compilation.compiler import Options, compile_kernels
 from nibble.compilation.reproducers import COMPILE, Reproducer
@@ -16,10 +17,14 @@ from nibble.passes import tracing
 from nibble.plan.checks import PlanError
 from nibble.plan.fusing import fused_stage, graph_of_plan
 from nibble.plan.ir import Plan
+from nibble.plan.kernels import KernelText
 from nibble.plan.side_file import MappedSideFile, SideData, SideFile, with_weights
 from nibble.targets import Machine, Target, default_target, get_target
-from nibble_runtime.errors import Error
+from nibble_runtime.errors import Error, InternalError
 from nibble_runtime.executable import Executable
+
+_LLVM_ERROR = re.compile(r'(?:loc\("(?P<file>.*)":(?P<position>\d+:\d+)\): )?\b(?:error|LLVM ERROR): (?P<reason>.*)')
+"""An error as MLIR's translation, LLVM and the linker print it."""
 
 
 @dataclass(frozen=True)
@@ -121,10 +126,29 @@ class StageText:
         outputs = [y.broadcast_to(declared.lens) for y, declared in zip(fused.outputs, self.graph.outputs, strict=True)]
         return SideData.of(fused.returning(outputs), target)
 
+    def split(self, target: Target, debug: bool = False) -> tuple[Plan, list[KernelText]]:
+        """Checks the plan against the side file and the kernels, and gives it with its weights, and each kernel."""
+        assert self.plan
+        self._with_weights(self.plan)  # Before lowering reorders the constants, so that an error finds its line.
+        plan, sources = self._ask("split_text", target, debug, tuning_file.default_path().absolute())
+        return self._with_weights(plan), sources
+
     def compile(self, target: Machine, options: Options) -> Executable:
         """The plan as it stands, with the code of its kernels. The launches are in the order of its steps."""
-        assert self.plan
-        self._with_weights(self.plan)  # Missing weights are reported before any kernel is compiled.
-        plan, sources = self._ask("split_text", target, options.debug)
-        kernels = {x.kernel.symbol: x.kernel for x in compile_kernels(sources, target, options)}
-        return with_code(self._with_weights(plan), kernels, target)
+        plan, sources = self.split(target, options.debug)
+        with self.blamed_for_llvm_errors():
+            compiled = compile_kernels(sources, target, options)
+        return with_code(plan, {x.kernel.symbol: x.kernel for x in compiled}, target)
+
+    @contextmanager
+    def blamed_for_llvm_errors(self) -> Iterator[None]:
+        """LLVM ends its process on code that it refuses. If this text holds the code, that is an error in the text."""
+        try:
+            yield
+        except InternalError as fault:
+            if not (said := _LLVM_ERROR.search(fault.message)) or self.contents.stage not in ("tiled", "llvm"):
+                raise
+            if fault.reproducer:
+                fault.reproducer.unlink(missing_ok=True)
+            place = f"{said['file']}:{said['position']}" if said["file"] else self.filename
+            raise Error(f"{place}: LLVM refuses the code: {said['reason']}") from None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nibble import text as graph_text
-from nibble.compilation import workers
+from nibble.compilation import tuning_file, workers
 from nibble.compilation.compiler import (
     DEFAULTS,
     Options,
@@ -50,6 +50,8 @@ class Emission:
     """The side file that the result is to name."""
     dumped_side_files: Mapping[str, SideFile] = field(default_factory=dict)
     """The side files of the stages in `folder`."""
+    tuning_file: Path | None = None
+    """The tuning file, if it is yet to be applied."""
 
     @staticmethod
     def of(stage: str, options: Options, generic: bool, folder: Path | None) -> "Emission":
@@ -161,12 +163,13 @@ def resume(
     path: Path | None = None,
 ) -> str | bytes:
     """Goes on from the text of an MLIR stage, as `emit` does. With no `target`, for the one that the text names."""
-    emission, data = Emission.of(stage, options, generic, folder), None
+    emission = replace(Emission.of(stage, options, generic, folder), tuning_file=tuning_file.default_path().absolute())
+    data = None
     # Functions from outside are printed at the `migraphx` stage as they came, with no plan.
     if (folder or _keeps_text(emission, path)) and (source.contents.plans or emission.stage != "migraphx"):
         data = source.side_data(target or source.target, options.fast_math)
     whole = Reproducer(COMPILE[options.fast_math], source.text, str(target) if target else None)
-    with _side_files(data, emission, path) as emission:
+    with _side_files(data, emission, path) as emission, source.blamed_for_llvm_errors():
         return workers.run("resume", source.text, source.filename, target, emission, reproducer=lambda: whole)
 
 

@@ -73,9 +73,9 @@ class MappedSideFile:
         return SideData(block, self.stated.graph)
 
     def reference(self) -> Module:
-        """The fused graph from which the text was first made."""
+        """The fused graph from which the text was first made. It keeps its kernels for any target, as the text does."""
         lines = self._bytes[self.stated.graph :].tobytes().decode(errors="replace")
-        return graph_of_listing(text.parse(lines, self.stated.file, data=self._bytes))
+        return graph_of_listing(replace(text.parse(lines, self.stated.file, data=self._bytes), target=None))
 
     def constant(self, offset: int, shape: Shape) -> Array:
         return slice_of_data(self._bytes[: self.stated.graph], offset, shape)

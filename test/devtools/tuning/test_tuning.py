@@ -70,6 +70,22 @@ def test_the_winner_is_kept_and_used(monkeypatch, candidates, path, model):
     assert f'perf_config = "{name}"' in succeed("compile", model, "--cpu", "--emit", "migraphx").text
 
 
+def test_migraphx_text_gets_the_winner_unless_it_names_a_tile(candidates, path, model, tmp_path):
+    def compiled(file):
+        succeed("compile", file, "-o", saved_as := tmp_path / "text.nib")
+        return code_of(nibble.load(str(saved_as))), succeed("compile", file, "--emit", "asm").text
+
+    _, second, *_, last = candidates.compiled
+    succeed("compile", model, "--cpu", "--emit", "migraphx", "-o", plain := tmp_path / "plain.mlir")
+    untuned = compiled(plain)
+    tuning_file.update(path, CPU, {candidates.problem: last})
+    succeed("compile", model, "--cpu", "--emit", "migraphx", "-o", named := tmp_path / "named.mlir")
+    tuned = compiled(named)
+    assert compiled(plain) == tuned != untuned
+    tuning_file.update(path, CPU, {candidates.problem: second})
+    assert compiled(named) == tuned
+
+
 def test_a_gain_within_the_noise_leaves_the_default(monkeypatch, candidates, path):
     default, *_, last = candidates.compiled
     pretend_fastest(monkeypatch, candidates.compiled[last], 0.99)

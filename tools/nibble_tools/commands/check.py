@@ -6,6 +6,7 @@ from dataclasses import replace
 from nibble.api.scripts import run_script
 from nibble.frontends.onnx.report import ImportReport
 from nibble.programs import documents
+from nibble.programs.sources import Mlir
 from nibble_tools import output
 from nibble_tools.commands import AddCommand
 from nibble_tools.failures import Status
@@ -31,7 +32,8 @@ def _survey(arguments: Namespace) -> ImportReport:
         from nibble.programs.opening import survey
 
         return replace(survey(content, options), file=name)
-    _ = documents.read(
-        content, name, options, run_script=run_script
-    ).source.inputs  # Any other kind of file can run if it can be read.
+    source = documents.read(content, name, options, run_script=run_script).source
+    _ = source.inputs  # Any other kind of file can run if it can be read.
+    if isinstance(source, Mlir) and source.text.plan:
+        source.text.split(source.text.target)
     return ImportReport(name)

@@ -70,6 +70,8 @@ def verify(arguments: Namespace) -> Status:
     failures = _report(f"{whose}, each on the reference's inputs", verifier.kernels())[:1]
     if unmatched := ", ".join(map(str, verifier.unmatched_launches())):
         output.say(f"  not checked alone, as the reference has none with the same buffers: launch {unmatched}")
+    if written and (arguments.per_instruction or arguments.reduce or arguments.bisect):
+        output.say("what follows is compiled from the reference, and so shows no edit of the text")
     if arguments.per_instruction:
         failures += _report("instructions, each on the reference's inputs", verifier.instructions())[:1]
     if arguments.reduce:
