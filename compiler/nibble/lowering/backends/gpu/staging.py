@@ -32,7 +32,7 @@ def require_whole_rows(threads: int, *tile_rows: int) -> None:
     for rows in tile_rows:
         require(
             rows % (threads // CHUNKS) == 0,
-            f"tiles of a multiple of {threads // CHUNKS} rows for {threads} threads",
+            f"tiles of a multiple of {threads // CHUNKS} rows, as its parts take {threads} threads",
             rows,
         )
 
