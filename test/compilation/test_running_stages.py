@@ -290,3 +290,8 @@ def test_check_finds_what_stops_a_stage_from_running():
 def test_a_mistake_in_a_list_of_one_plan_is_found_at_its_line():
     file = hand_written("cpu", "nibble.plan = {", "nibble.plan = [{", "  ]\n}", "  ]\n}]", '["c", "x"]', '["c"]')
     assert refusal("run", file).startswith("error: s.mlir:12:5: launch 2")
+
+
+def test_strides_that_no_memory_could_hold_are_refused():
+    program = b"x = @param:x -> float, {4, 4}, {4611686018427387904, 1}"
+    assert "reach past the limit" in refusal("run", "-", "--ref", stdin=program)

@@ -91,6 +91,8 @@ class Shape:
 
 def laid_out(contents: np.ndarray, layout: Shape) -> np.ndarray:
     """A copy of `contents` with the strides of `layout`. Of the elements that those put in one place, one is kept."""
+    if layout.span > MAX_ELEMENTS:
+        raise ShapeError(f"the strides of {layout} reach past the limit of {MAX_ELEMENTS} elements")
     array = strided_view(np.zeros(layout.span, layout.type.dtype), layout)
     array[...] = contents
     return array
