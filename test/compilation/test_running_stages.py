@@ -208,6 +208,8 @@ def test_edits_to_the_plan_take_effect(edits, wanted):
         ('values = "1, 2, 3, 4"', "offset = 0", "4:16: constant 'c': its values are in a side file"),
         ("values =", "packing = {tiles = [0], order = [0, 1]}, values =", "4:16: buffer 'c' needs a packing of 1"),
         ("outputs = [", 'outputs = [{name = "z", type = "f32", lens = []}, ', "3:14: no step writes the output 'z'"),
+        ('name = "x",', 'name = "x", index_limit = 2,', "2:13: buffer 'x' has an index_limit, but float_type is no"),
+        ('name = "x",', 'name = "x", strides = [4611686018427387904],', "11:5: launch 1 gives 'x', which holds"),
         ("grid = 4", "grid = 0", "16:1: 'func.func' op is called by the plan, but needs a grid"),
         (LAUNCH, "", "16:1: 'func.func' op is called by the plan, but lacks the attribute nibble.launch"),
     ],
@@ -295,3 +297,10 @@ def test_a_mistake_in_a_list_of_one_plan_is_found_at_its_line():
 def test_strides_that_no_memory_could_hold_are_refused():
     program = b"x = @param:x -> float, {4, 4}, {4611686018427387904, 1}"
     assert "reach past the limit" in refusal("run", "-", "--ref", stdin=program)
+
+
+@pytest.mark.parametrize("edit", ["index_limit = 2", 'index_limit = 4, label = "renamed"'])
+def test_made_up_indices_keep_to_the_limit_in_an_edited_plan(edit):
+    program = b"t = @param:t -> float, {4}\ni = @param:i -> int64, {64}\ny = gather[axis=0](t, i)"
+    succeed("compile", "-", "--cpu", "--emit", "kernel", "-o", "s.mlir", stdin=program)
+    succeed("run", edited("s.mlir", "index_limit = 4", edit))

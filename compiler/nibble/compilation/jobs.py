@@ -213,13 +213,15 @@ def read_text(text: str, filename: str) -> StageContents:
         lacks_weights = not side_file and any(x.data is None for plan in plans for x in plan.constants)
         if lacks_weights and stage == "migraphx" and len(functions) == 1:
             plans = ()  # A lone function still runs, with its weights as inputs.
+        if plans and (stage == "migraphx" or attribute(module, TARGET)):  # Later signatures depend on the target.
+            passes_between(module, "llvm")  # It refuses a stage that is not known.
+            checked_plans(module)
         if plans and stage == "migraphx":
-            called = {name for plan in checked_plans(module) for name in plan.kernel_numbers}
+            called = {name for plan in plans for name in plan.kernel_numbers}
             graphs = {name: raise_function(op) for name, op in symbols(module).items() if name in called}
         elif stage in (None, "migraphx") and len(functions) == 1:
             graphs = {"": external_functions.meaning(functions[0], ours=bool(stage))}
-        target = external_functions.named_target(module)
-        return StageContents(stage, target, plans, side_file, len(functions), graphs)
+        return StageContents(stage, external_functions.named_target(module), plans, side_file, len(functions), graphs)
 
 
 def split_text(text: str, filename: str, target: Target, debug: bool, tuned_by: Path) -> tuple[Plan, list[KernelText]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nibble.plan.ir import Constant, Plan, PlanBuffer, Step, Temporary
+from nibble.plan.ir import Constant, Plan, PlanBuffer, Port, Step, Temporary
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import ALIGNMENT
 
@@ -57,6 +57,8 @@ def _check_buffer(buffer: PlanBuffer, plan: Plan) -> None:
             raise Error(f"has the offset {offset}, which is not a multiple of {ALIGNMENT}")
         case Temporary(offset=int(offset)) if offset + buffer.size > plan.arena:
             raise Error(f"takes bytes {offset} to {offset + buffer.size}, but the arena has {plan.arena}")
+        case Port(index_limit=int()) if not buffer.shape.type.is_integer:
+            raise Error(f"has an index_limit, but {buffer.shape.type} is no type of indices")
         case Constant(packing=packing) if packing:
             rank = buffer.shape.rank
             if len(packing.tiles) != rank or 0 in packing.tiles or sorted(packing.order) != list(range(2 * rank)):

@@ -38,13 +38,17 @@ def complete_inputs(source: Source, given: Mapping[str, Array], seed: int = 0) -
 def _uses(source: Source, given: Mapping[str, Array]) -> _Uses:
     if isinstance(source, Precompiled):
         return _Uses({x.name: x.index_limit for x in source.executables[0].inputs if x.index_limit})
-    if isinstance(source, Mlir) and (plan := source.text.plan) and source.text.reference is None:
-        return _Uses({x.label: x.index_limit for x in plan.inputs if x.index_limit})
+    stated: dict[str, int] = {}
+    if isinstance(source, Mlir) and (plan := source.text.plan):
+        stated = {x.label: x.index_limit for x in plan.inputs if x.index_limit}
+        if source.text.reference is None:
+            return _Uses(stated)
     if isinstance(source, Dependent) and (missing := sorted(source.model.deciding - given.keys())):
         raise Error(f"input {missing[0]!r} decides a shape, so it cannot be made up; give it with --input")
     module = rewrite(source.reference_for(given), inline_kernel)
     ranges = Ranges.of(module)
-    return _Uses(ranges.indices, ranges.lengths, _scales(module), _packed(module))
+    limits = {name: min(limit, ranges.indices.get(name, limit)) for name, limit in stated.items()}
+    return _Uses({**ranges.indices, **limits}, ranges.lengths, _scales(module), _packed(module))
 
 
 def _generate(name: str, shape: Shape, uses: _Uses, seed: int) -> Array:
