@@ -1,5 +1,9 @@
 """The types of a builder's attributes, and the checks that it makes of its arguments."""
 
+from collections.abc import Callable
+from inspect import Signature, isclass, signature
+from typing import Any
+
 from nibble.graph import Value
 from nibble_runtime.errors import Error
 
@@ -9,6 +13,28 @@ Strings = tuple[str, ...]
 
 LensPattern = tuple[int | str, ...]
 """The lengths that a tensor must have: a number for an exact length, and a word for any length."""
+
+
+class AttributeGroup:
+    """A keyword-only dataclass of attributes that several operators share. A builder takes it as one keyword."""
+
+
+def spread_groups(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, taking the fields of each `AttributeGroup` in its signature as keywords of their own."""
+    annotations = getattr(function, "__annotations__", {})
+    groups = {name: kind for name, kind in annotations.items() if isclass(kind) and issubclass(kind, AttributeGroup)}
+    if not groups:
+        return function
+    own = signature(function).parameters
+    members = {name: signature(groups[name]).parameters if name in groups else {name: own[name]} for name in own}
+
+    def call(*inputs: Any, **keywords: Any) -> Any:
+        for name, group in groups.items():
+            keywords[name] = group(**{member: keywords.pop(member) for member in members[name] if member in keywords})
+        return function(*inputs, **keywords)
+
+    call.__signature__ = Signature([x for listed in members.values() for x in listed.values()])  # type: ignore[attr-defined]
+    return call
 
 
 def require(condition: object, rule: str) -> None:

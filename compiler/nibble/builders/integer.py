@@ -9,8 +9,9 @@ from math import prod
 
 import numpy as np
 
-from nibble.builders.arguments import Ints, require, require_lens
-from nibble.builders.convolution import AutoPad, check_filters, resolve_padding
+from nibble.builders.arguments import require, require_lens
+from nibble.builders.basic import unsqueeze
+from nibble.builders.convolution import ConvWindow, check_filters
 from nibble.builders.quantization import check_zero_point
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.access import beneath_views
@@ -83,18 +84,11 @@ def conv_integer(
     x_zero_point: Value | None = None,
     filter_zero_point: Value | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    window: ConvWindow,
 ) -> Value:
-    check_filters(x, filters, kernel_shape)
+    check_filters(x, filters, window.kernel_shape)
     require_lens("the filters' zero point", filter_zero_point, (), (1,), filters.lens[:1])
-    ones = (1,) * (x.rank - 2)
-    counts, mode = resolve_padding(auto_pad, pads, len(ones))
-    op = ops.Convolution(counts, strides or ones, dilations or ones, group, mode)
+    op = window.convolution(x.rank - 2)
     image = checked_codes(x, x_zero_point and per_tensor(x_zero_point))
     return integer_convolution(op, image, checked_codes(filters, filter_zero_point))
 
@@ -113,9 +107,7 @@ def integer_convolution(convolution: ops.Convolution, x: Codes, filters: Codes) 
         windows = op(x.data, literal(1, ElementType.I8).broadcast_to((op.group, *lens[1:])))
         windows = windows - x.zero_point * prod(lens[1:]) if x.zero_point else windows
         batch, groups, *spatial = windows.lens
-        shared = windows.reshape((batch, groups, 1, *spatial)).broadcast_to(
-            (batch, groups, lens[0] // groups, *spatial)
-        )
+        shared = unsqueeze(windows, 2).broadcast_to((batch, groups, lens[0] // groups, *spatial))
         total -= per_filter(filters.zero_point, total) * shared.reshape(total.lens)
     return total
 

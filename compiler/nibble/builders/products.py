@@ -1,6 +1,8 @@
 """Matrix products."""
 
-from nibble.builders.arguments import require
+from dataclasses import dataclass
+
+from nibble.builders.arguments import AttributeGroup, require
 from nibble.builders.basic import as_wide_float, squeeze, unsqueeze
 from nibble.builders.microscaling import product_operand
 from nibble.graph import Value, ops
@@ -23,12 +25,19 @@ def require_matrices(a: Value, b: Value) -> None:
     require(a.rank == b.rank == 2, f"both operands must be matrices, not of lengths {list(a.lens)} and {list(b.lens)}")
 
 
-def gemm(
-    a: Value, b: Value, c: Value | None, *, alpha: float, beta: float, transpose_a: bool, transpose_b: bool
-) -> Value:
+@dataclass(frozen=True, kw_only=True)
+class GemmAttributes(AttributeGroup):
+    alpha: float = 1.0
+    beta: float = 1.0
+    transA: bool = False
+    transB: bool = False
+
+
+def gemm(a: Value, b: Value, c: Value | None, given: GemmAttributes) -> Value:
     """`alpha * a @ b + beta * c`, for a matrix `b`."""
-    product = _scaled(matmul(a.swapped if transpose_a and a.rank > 1 else a, b.swapped if transpose_b else b), alpha)
-    return product + _scaled(c, beta).broadcast_to(product.lens) if c and beta else product
+    a, b = a.swapped if given.transA and a.rank > 1 else a, b.swapped if given.transB else b
+    product = _scaled(matmul(a, b), given.alpha)
+    return product + _scaled(c, given.beta).broadcast_to(product.lens) if c and given.beta else product
 
 
 def _scaled(x: Value, factor: float) -> Value:

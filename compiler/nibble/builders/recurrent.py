@@ -6,7 +6,7 @@ from functools import partial
 from typing import Literal
 
 from nibble.builders.activations import BY_NAME
-from nibble.builders.arguments import Floats, Strings, require, require_lens
+from nibble.builders.arguments import AttributeGroup, Floats, Strings, require, require_lens
 from nibble.builders.basic import at_least_f32, clamp, full, less, move_axis, pick, split, stack, unsqueeze, where
 from nibble.builders.limits import check_steps
 from nibble.builders.products import matmul
@@ -15,7 +15,6 @@ from nibble.graph import ElementType, Value
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Callable[[Value], Value]
 
-LSTM_ACTIVATIONS = ("Sigmoid", "Tanh", "Tanh")
 
 GateProduct = Callable[[Value, Value, int], Value]
 """Computes the gates' sums from an input, one direction's weights as `[gates, input]`, and the direction's number."""
@@ -50,6 +49,21 @@ CellStep = Callable[..., tuple[Value, ...]]
 """Computes the next states from a cell, one step's projected input and the states. The hidden state comes first."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class RecurrentAttributes(AttributeGroup):
+    activation_alpha: Floats = ()
+    activation_beta: Floats = ()
+    activations: Strings = ()
+    clip: float | None = None
+    direction: Direction = "forward"
+    hidden_size: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RnnAttributes(RecurrentAttributes):
+    activations: Strings = ("Tanh", "Tanh")
+
+
 @dataclass(frozen=True)
 class RecurrentLayer:
     """The inputs and attributes that RNN, GRU and LSTM have in common."""
@@ -59,22 +73,20 @@ class RecurrentLayer:
     recurrent_weights: Value
     bias: Value | None
     lengths: Value | None
-    direction: Direction
-    hidden_size: int | None
+    given: RecurrentAttributes
     batch_first: bool
-    clip: float | None
     input_product: GateProduct = _float_product
     recurrent_product: GateProduct = _float_product
 
     @property
     def directions(self) -> int:
-        return 2 if self.direction == "bidirectional" else 1
+        return 2 if self.given.direction == "bidirectional" else 1
 
-    def activations(self, given: Strings, default: Strings, alphas: Floats, betas: Floats) -> list[list[Activation]]:
+    def activations(self, *default: str) -> list[list[Activation]]:
         """The activation functions of each direction."""
-        names, count = given or default * self.directions, len(default)
+        names, count = self.given.activations or default * self.directions, len(default)
         require(len(names) >= count * self.directions, f"needs {count * self.directions} activations, not {len(names)}")
-        bound = list(_bound(names, alphas, betas))
+        bound = list(_bound(names, self.given.activation_alpha, self.given.activation_beta))
         return [bound[i * count : (i + 1) * count] for i in range(self.directions)]
 
     def unroll(
@@ -92,7 +104,7 @@ class RecurrentLayer:
             input_bias, recurrent_bias = split(pick(bias, 0, i), 0, (rows, rows))
             projected = self.input_product(x, pick(self.input_weights, 0, i), i) + input_bias
             weights = pick(self.recurrent_weights, 0, i)
-            cell = Cell(i, weights, recurrent_bias, activations[i], self.clip, self.recurrent_product)
+            cell = Cell(i, weights, recurrent_bias, activations[i], self.given.clip, self.recurrent_product)
             runs.append(self._run(step, cell, projected, [pick(state, 0, i) for state in starts]))
         outputs, *lasts = (stack(parts).convert(self.x.type) for parts in zip(*runs, strict=True))
         return outputs.transpose((2, 1, 0, 3) if self.batch_first else (1, 0, 2, 3)), *map(self._swap_batch, lasts)
@@ -102,7 +114,7 @@ class RecurrentLayer:
         times = range(projected.lens[0])
         lengths = self.lengths and unsqueeze(self.lengths.convert(ElementType.I64), 1)
         outputs = {}
-        for time in reversed(times) if cell.direction or self.direction == "reverse" else times:
+        for time in reversed(times) if cell.direction or self.given.direction == "reverse" else times:
             new = step(cell, pick(projected, 0, time), *states)
             if lengths:
                 live = less(time, lengths)
@@ -121,7 +133,7 @@ class RecurrentLayer:
         steps, batch, width = self._swap_batch(self.x).lens
         require(steps, "the sequence must not be empty")
         check_steps(steps)
-        size = self.hidden_size or self.recurrent_weights.lens[-1]
+        size = self.given.hidden_size or self.recurrent_weights.lens[-1]
         require_lens("W", self.input_weights, (self.directions, gates * size, width))
         require_lens("R", self.recurrent_weights, (self.directions, gates * size, size))
         require_lens("B", self.bias, (self.directions, 2 * gates * size))
@@ -129,7 +141,7 @@ class RecurrentLayer:
         for state in initial:
             leading = (batch, self.directions) if self.batch_first else (self.directions, batch)
             require_lens("an initial state", state, (*leading, size))
-        require(self.clip is None or self.clip > 0, f"clip must be positive, not {self.clip}")
+        require(self.given.clip is None or self.given.clip > 0, f"clip must be positive, not {self.given.clip}")
 
 
 def _bound(names: Strings, alphas: Floats, betas: Floats) -> Iterator[Activation]:
@@ -153,21 +165,14 @@ def rnn(
     sequence_lens: Value | None = None,
     initial_h: Value | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Strings = ("Tanh", "Tanh"),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
+    given: RnnAttributes,
     layout: Literal[0, 1] = 0,
 ) -> tuple[Value, ...]:
     def step(cell: Cell, projected: Value, hidden: Value) -> tuple[Value]:
         return (cell.activate(0, projected + cell.recurrence(hidden)),)
 
-    layer = RecurrentLayer(x, w, r, bias, sequence_lens, direction, hidden_size, bool(layout), clip)
-    return layer.unroll(
-        step, 1, layer.activations(activations, ("Tanh",), activation_alpha, activation_beta), initial_h
-    )
+    layer = RecurrentLayer(x, w, r, bias, sequence_lens, given, bool(layout))
+    return layer.unroll(step, 1, layer.activations("Tanh"), initial_h)
 
 
 def gru(
@@ -178,12 +183,7 @@ def gru(
     sequence_lens: Value | None = None,
     initial_h: Value | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Strings = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
+    given: RecurrentAttributes,
     layout: Literal[0, 1] = 0,
     linear_before_reset: bool = False,
 ) -> tuple[Value, ...]:
@@ -194,9 +194,8 @@ def gru(
         memory = reset * recurrent[2] if linear_before_reset else cell.recurrence(reset * hidden, range(2, 3))
         return ((1 - update) * cell.activate(1, inputs[2] + memory) + update * hidden,)
 
-    layer = RecurrentLayer(x, w, r, bias, sequence_lens, direction, hidden_size, bool(layout), clip)
-    chosen = layer.activations(activations, ("Sigmoid", "Tanh"), activation_alpha, activation_beta)
-    return layer.unroll(step, 3, chosen, initial_h)
+    layer = RecurrentLayer(x, w, r, bias, sequence_lens, given, bool(layout))
+    return layer.unroll(step, 3, layer.activations("Sigmoid", "Tanh"), initial_h)
 
 
 def lstm(
@@ -209,27 +208,16 @@ def lstm(
     initial_c: Value | None = None,
     peepholes: Value | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Strings = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
+    given: RecurrentAttributes,
     input_forget: bool = False,
     layout: Literal[0, 1] = 0,
 ) -> tuple[Value, ...]:
-    layer = RecurrentLayer(x, w, r, bias, sequence_lens, direction, hidden_size, bool(layout), clip)
-    chosen = layer.activations(activations, LSTM_ACTIVATIONS, activation_alpha, activation_beta)
-    return unroll_lstm(layer, chosen, initial_h, initial_c, peepholes, input_forget)
+    layer = RecurrentLayer(x, w, r, bias, sequence_lens, given, bool(layout))
+    return unroll_lstm(layer, initial_h, initial_c, peepholes, input_forget)
 
 
 def unroll_lstm(
-    layer: RecurrentLayer,
-    activations: list[list[Activation]],
-    initial_h: Value | None,
-    initial_c: Value | None,
-    peepholes: Value | None,
-    input_forget: bool,
+    layer: RecurrentLayer, initial_h: Value | None, initial_c: Value | None, peepholes: Value | None, input_forget: bool
 ) -> tuple[Value, ...]:
     """Unrolls an LSTM. Its gates are stored in the order input, output, forget, and then comes the candidate."""
 
@@ -245,5 +233,6 @@ def unroll_lstm(
         memory = kept * memory + admitted * cell.activate(1, sums[3])
         return gate(1, memory) * cell.activations[2](memory), memory
 
+    activations = layer.activations("Sigmoid", "Tanh", "Tanh")
     require_lens("P", peepholes, (layer.directions, 3 * layer.recurrent_weights.lens[-1]))
     return layer.unroll(step, 4, activations, initial_h, initial_c)

@@ -1,13 +1,12 @@
 """Samples an image at coordinates that are given by data."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from math import prod
 from operator import mul
-from typing import NamedTuple
 
 import numpy as np
 
-from nibble.builders.arguments import require, require_lens
+from nibble.builders.arguments import AttributeGroup, require, require_lens
 from nibble.builders.basic import (
     along,
     at_least_f32,
@@ -64,23 +63,22 @@ class Bins:
         return pixels, weights, outside, less(sample, self.samples).broadcast_to(pixels.lens)
 
 
-class RoiPooling(NamedTuple):
-    """The attributes of RoiAlign. If `centred`, coordinates name the centres of pixels."""
-
-    output_height: int
-    output_width: int
-    sampling_ratio: int
-    spatial_scale: float
-    centred: bool
-    takes_max: bool
+@dataclass(frozen=True, kw_only=True)
+class RoiPooling(AttributeGroup):
+    output_height: int = 1
+    output_width: int = 1
+    sampling_ratio: int = 0
+    spatial_scale: float = 1.0
 
 
-def roi_align(x: Value, rois: Value, batch_indices: Value, pooling: RoiPooling, folder: Folder) -> Value:
-    """Pools each region to a fixed size.
+def roi_align(
+    x: Value, rois: Value, batch_indices: Value, pooling: RoiPooling, folder: Folder, *, centred: bool, takes_max: bool
+) -> Value:
+    """Pools each region to a fixed size. If `centred`, coordinates name the centres of pixels.
 
     Without a sampling ratio, the largest region decides how many samples are made; the others leave some out.
     """
-    output_height, output_width, sampling_ratio, spatial_scale, centred, takes_max = pooling
+    output_height, output_width, sampling_ratio, spatial_scale = astuple(pooling)
     require_lens("the input", x, ("N", "C", "H", "W"))
     require_lens("rois", rois, ("regions", 4))
     require_lens("batch_indices", batch_indices, rois.lens[:1])

@@ -14,7 +14,7 @@ import numpy as np
 
 from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import concat
-from nibble.builders.convolution import AutoPad, add_bias, check_filters, resolve_padding
+from nibble.builders.convolution import ConvWindow, add_bias, check_filters
 from nibble.builders.limits import check_computed
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import literal
@@ -56,25 +56,18 @@ def conv_transpose(
     filters: Value,
     bias: Value | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
+    window: ConvWindow,
     output_padding: Ints = (),
     output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
 ) -> Value:
-    check_filters(x, filters, kernel_shape)
-    rank = x.rank - 2
-    strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
-    require(
-        len(strides) == len(dilations) == rank and min(strides + dilations) > 0,
-        f"needs {rank} positive strides and dilations",
-    )
+    check_filters(x, filters, window.kernel_shape)
+    rank, group = x.rank - 2, window.group
+    strides, dilations = window.strides or (1,) * rank, window.dilations or (1,) * rank
+    fits = len(strides) == len(dilations) == rank and min(strides + dilations) > 0
+    require(fits, f"needs {rank} positive strides and dilations")
     fits = group > 0 and x.lens[1] == filters.lens[0] and x.lens[1] % group == 0
     require(fits, f"filters {list(filters.lens)} in {group} groups do not fit {list(x.lens)}")
-    pads, mode = resolve_padding(auto_pad, pads, rank)
+    pads, mode = window.padding(rank)
     y = _uncropped(x, filters, strides, dilations, group)
     for i, extra in zip(range(rank), output_padding or (0,) * rank, strict=True):
         whole = (x.lens[2 + i] - 1) * strides[i] + (filters.lens[2 + i] - 1) * dilations[i] + 1 + extra

@@ -2,6 +2,7 @@
 
 from math import prod
 
+from nibble.builders.convolution import ConvWindow
 from nibble.builders.transposed_convolution import conv_transpose
 from nibble.graph import ops
 from nibble.graph.value import literal
@@ -51,9 +52,8 @@ def transposed_convolution(g):
     filters = g.weight(x.type, [x.lens[1], count // op.group, *lengths], 0.3)
     pads = tuple(min(n, 1) for n in op.padding) if min(x.lens[2:]) > 2 else ()
     extra = tuple(g.between(0, stride - 1) for stride in op.stride)
-    return conv_transpose(
-        x, filters, dilations=op.dilation, group=op.group, output_padding=extra, pads=pads, strides=op.stride
-    )
+    sliding = ConvWindow(dilations=op.dilation, group=op.group, pads=pads, strides=op.stride)
+    return conv_transpose(x, filters, window=sliding, output_padding=extra)
 
 
 def pooling(g, x=None):

@@ -15,6 +15,7 @@ from functools import cache
 from inspect import Parameter, signature
 from typing import Any, TypeVar
 
+from nibble.builders.arguments import spread_groups
 from nibble.builders.folding import Folder, Undecided
 from nibble.builders.limits import Budget, check_size
 from nibble.frontends.migraphx.tensors import with_rank
@@ -132,7 +133,7 @@ def macro(name: str) -> Callable[[Function], Function]:
 
 def _registering(table: dict[str, Composite], name: str, has_fixed_shape: bool) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        table[name] = Composite(name, function, has_fixed_shape)
+        table[name] = Composite(name, spread_groups(function), has_fixed_shape)
         return function
 
     return register

@@ -8,7 +8,8 @@ Positional parameters are the node's inputs, and keyword-only ones its attribute
 An input annotated `Value` stays in the graph. One annotated `int`, `float`, `bool`, `Ints`, `Floats` or `Array` is
 worked out at import, and may also arrive as the attribute of that name, as it does in older opsets. A `Literal[...]`
 annotation lists the accepted values. A keyword named `node` receives the `Node`, and `**ignored` takes attributes that
-have no bearing on the result. The function returns its output, or a tuple of all that the operator can have.
+have no bearing on the result. A keyword annotated with an `AttributeGroup` stands for all the fields of that group.
+The function returns its output, or a tuple of all that the operator can have.
 """
 
 import importlib
@@ -16,12 +17,13 @@ import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from inspect import Parameter, signature
 from typing import Any, Protocol, TypeVar
 
 from onnx import ModelProto, defs
 
+from nibble.builders.arguments import spread_groups
 from nibble.builders.folding import Folder
 from nibble.builders.limits import Budget
 from nibble.frontends.onnx import parsers
@@ -85,10 +87,13 @@ def parses(*op_types: str, domain: str = "", since: int = 1) -> Callable[[Functi
 
     def register(function: Function) -> Function:
         for op_type in op_types:
-            _PARSERS[op_type].insert(0, Parser(domain, op_type, since, function))
+            _PARSERS[op_type].insert(0, Parser(domain, op_type, since, spread_groups(function)))
         return function
 
     return register
+
+
+parses_contrib = partial(parses, domain="com.microsoft")
 
 
 def registered() -> list[Parser]:

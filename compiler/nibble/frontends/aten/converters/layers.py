@@ -7,7 +7,7 @@ from nibble.builders import normalization
 from nibble.builders.arguments import Ints, require
 from nibble.builders.attention import attend
 from nibble.builders.basic import full, where
-from nibble.builders.convolution import conv
+from nibble.builders.convolution import ConvWindow, conv
 from nibble.builders.masks import additive_mask, fully_masked, key_positions, query_positions, window_mask
 from nibble.builders.products import matmul
 from nibble.builders.transposed_convolution import conv_transpose
@@ -59,7 +59,8 @@ def convolve(
     require(x.type.is_float, "only floats are convolved")
     each = partial(_each, rank=x.rank - 2)
     build = partial(conv_transpose, output_padding=each(output_padding)) if transposed else conv
-    return build(x, filters, bias, dilations=each(dilation), group=groups, pads=each(padding) * 2, strides=each(stride))
+    window = ConvWindow(dilations=each(dilation), group=groups, pads=each(padding) * 2, strides=each(stride))
+    return build(x, filters, bias, window=window)
 
 
 def _pooled(rank: int, out: Shape, x: Value, op: ops.Pooling, window: Axes, stride: Axes, padding: Axes) -> Value:

@@ -1,9 +1,11 @@
 """Operators on images, on packed integers, and of grouped-query attention."""
 
+from dataclasses import dataclass
 from typing import Any, get_args
 
-from nibble.builders.arguments import Floats, Ints, require, require_lens
+from nibble.builders.arguments import AttributeGroup, Floats, Ints, require, require_lens
 from nibble.builders.basic import as_matrix, concat, flattened, iota, unsqueeze
+from nibble.builders.convolution import ConvWindow
 from nibble.builders.normalization import local_response_normalization
 from nibble.builders.resize import Filter, Rounding, Transformation, resize
 from nibble.builders.rotary import apply_rotary, cos_sin_at
@@ -24,36 +26,28 @@ def both_ends(padding: Ints, rank: int) -> Ints:
     return padding * 2 if len(padding) == rank else padding
 
 
+@dataclass(frozen=True, kw_only=True)
+class MigraphxWindow(AttributeGroup):
+    padding: Ints = (0, 0)
+    stride: Ints = (1, 1)
+    dilation: Ints = (1, 1)
+    padding_mode: ops.PaddingMode = ops.PaddingMode.explicit
+
+
 @composite("convolution_backwards")
-def convolution_backwards(
-    x: Value,
-    filters: Value,
-    *,
-    padding: Ints = (0, 0),
-    stride: Ints = (1, 1),
-    dilation: Ints = (1, 1),
-    padding_mode: ops.PaddingMode = ops.PaddingMode.explicit,
-    group: int = 1,
-) -> Value:
+def convolution_backwards(x: Value, filters: Value, *, given: MigraphxWindow, group: int = 1) -> Value:
     """A transposed convolution. As in MIGraphX, `padding_mode` has no effect."""
-    pads = both_ends(padding, x.rank - 2)
-    return conv_transpose(x, filters, dilations=dilation, group=group, pads=pads, strides=stride)
+    pads = both_ends(given.padding, x.rank - 2)
+    window = ConvWindow(dilations=given.dilation, group=group, pads=pads, strides=given.stride)
+    return conv_transpose(x, filters, window=window)
 
 
 @composite("im2col")
-def image_to_columns(
-    x: Value,
-    filters: Value,
-    *,
-    padding: Ints = (0, 0),
-    stride: Ints = (1, 1),
-    dilation: Ints = (1, 1),
-    padding_mode: ops.PaddingMode = ops.PaddingMode.explicit,
-) -> Value:
+def image_to_columns(x: Value, filters: Value, *, given: MigraphxWindow) -> Value:
     """The image as a matrix with a row for each window."""
     require_lens("the image", x, (1, "C", "H", "W"))
-    windows = ops.Windows(filters.lens[2:], stride, dilation)
-    padded = ops.spatial_pad(ops.window_padding(x.shape, windows, padding, padding_mode))(x)
+    windows = ops.Windows(filters.lens[2:], given.stride, given.dilation)
+    padded = ops.spatial_pad(ops.window_padding(x.shape, windows, given.padding, given.padding_mode))(x)
     return as_matrix(windows(padded).transpose((0, 2, 3, 1, 4, 5)), 3)
 
 
@@ -95,16 +89,12 @@ def roialign(
     context: BuildContext,
     coordinate_transformation_mode: str = "half_pixel",
     mode: ops.PoolingMode = ops.PoolingMode.average,
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
+    pooling: RoiPooling,
 ) -> Value:
     one_of("coordinate_transformation_mode", coordinate_transformation_mode, ("half_pixel", "output_half_pixel"))
     one_of("mode", mode.name, ("average", "max"))
     centred = coordinate_transformation_mode == "half_pixel"
-    pooling = RoiPooling(output_height, output_width, sampling_ratio, spatial_scale, centred, mode.name == "max")
-    return roi_align(x, rois, batch_indices, pooling, context.folder)
+    return roi_align(x, rois, batch_indices, pooling, context.folder, centred=centred, takes_max=mode.name == "max")
 
 
 def _byte_axis(x: Value, axis: int) -> int:

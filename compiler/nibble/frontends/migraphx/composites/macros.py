@@ -6,7 +6,7 @@ from typing import get_args
 from nibble.builders import activations, layout, normalization, products, quantization
 from nibble.builders.arguments import Ints, require, require_lens
 from nibble.builders.basic import flattened, iota, maximum, minimum, split, unsqueeze
-from nibble.builders.convolution import AutoPad, conv
+from nibble.builders.convolution import AutoPad, ConvWindow, conv
 from nibble.builders.einsum import einsum
 from nibble.builders.integer import conv_integer
 from nibble.builders.rotary import apply_rotary, cos_sin_at
@@ -38,18 +38,9 @@ macro("batchnorm")(normalization.batch_norm)
 
 
 @macro("gemm")
-def gemm(
-    a: Value,
-    b: Value,
-    c: Value | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
-) -> Value:
+def gemm(a: Value, b: Value, c: Value | None = None, *, given: products.GemmAttributes) -> Value:
     products.require_matrices(a, b)
-    return products.gemm(a, b, c, alpha=alpha, beta=beta, transpose_a=transA, transpose_b=transB)
+    return products.gemm(a, b, c, given)
 
 
 @macro("clip")
@@ -77,12 +68,11 @@ def _register_convolution(name: str, build: Callable[..., Value], most: int) -> 
         padding_mode: ops.PaddingMode = ops.PaddingMode.explicit,
     ) -> Value:
         require(len(optional) <= most, f"takes at most {2 + most} inputs, not {2 + len(optional)}")
-        auto_pad = padding_mode.name if padding_mode else auto_pad
-        auto_pad = one_of("auto_pad", auto_pad.upper(), get_args(AutoPad))
-        pads = () if auto_pad.startswith("SAME") else both_ends(paddings, x.rank - 2)
-        return build(
-            x, filters, *optional, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides
-        )
+        spelling = padding_mode.name if padding_mode else auto_pad
+        mode = one_of("auto_pad", spelling.upper(), get_args(AutoPad))
+        pads = () if mode.startswith("SAME") else both_ends(paddings, x.rank - 2)
+        window = ConvWindow(auto_pad=mode, dilations=dilations, group=group, pads=pads, strides=strides)
+        return build(x, filters, *optional, window=window)
 
 
 _register_convolution("convolution", conv, 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nibble.builders import recurrent
-from nibble.builders.arguments import require, require_lens
+from nibble.builders.arguments import require, require_lens, spread_groups
 from nibble.builders.basic import along, clamp, less, positions, squeeze, where
 from nibble.builders.indexing import gather_elements
 from nibble.frontends.migraphx import encodings
@@ -49,7 +49,7 @@ def _unrolled(
         create_operator(encodings.field(tree, "name", str), encodings.field(tree, "operator", dict))
         for tree in functions
     ]
-    outputs, *lasts = layer(
+    outputs, *lasts = spread_groups(layer)(
         *inputs,
         activations=tuple(op.name.replace("_", "") for op in operators),
         activation_alpha=tuple(op.alpha for op in operators if isinstance(op, ops.Elu | ops.LeakyRelu)),

@@ -4,14 +4,12 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from nibble.builders.arguments import Ints
 from nibble.builders.basic import move_axis
-from nibble.builders.convolution import AutoPad, conv
+from nibble.builders.convolution import conv
 from nibble.builders.normalization import local_response_normalization
 from nibble.builders.transposed_convolution import conv_transpose
-from nibble.frontends.onnx.parser import parses
+from nibble.frontends.onnx.parser import parses, parses_contrib
 from nibble.frontends.onnx.parsers import layout, normalization, pooling
-from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
 from nibble.frontends.onnx.parsers.fused_products import fused_conv
 from nibble.graph import Value, ops
 
@@ -32,17 +30,8 @@ def channels_last(function: Callable[..., Any], *images: int) -> Callable[..., V
 
 @parses_contrib("NhwcMaxPool")
 @channels_last
-def nhwc_max_pool(
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    return pooling.pooling(ops.PoolingMode.max, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)(x)
+def nhwc_max_pool(x: Value, *, window: pooling.PoolWindow) -> Value:
+    return window.pooling(ops.PoolingMode.max)(x)
 
 
 parses_contrib("NhwcConv")(channels_last(conv, 1))

@@ -5,7 +5,7 @@ from onnx import TensorProto
 from nibble.builders.arguments import Floats, Ints, Strings, require
 from nibble.builders.basic import equal, full, positions
 from nibble.builders.indexing import arange
-from nibble.frontends.onnx.parser import Node, parses
+from nibble.frontends.onnx.parser import Node, parses, parses_contrib
 from nibble.frontends.onnx.types import UnsupportedType, as_data_type, data_type, element_type
 from nibble.graph import ElementType, Value
 from nibble.graph.value import literal
@@ -66,7 +66,7 @@ def size_of(x: Value) -> Value:
     return literal(x.shape.elements, ElementType.I64)
 
 
-@parses("Range", domain="com.microsoft")
+@parses_contrib("Range")
 def contrib_arange(start: Value, limit: Value, delta: Value | None = None, *, node: Node) -> Value:
     return arange(start, limit, delta or start.filled(1), node.folder)
 

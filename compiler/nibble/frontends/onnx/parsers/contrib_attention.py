@@ -8,8 +8,8 @@ from nibble.builders.attention import attend, merge_heads, split_heads
 from nibble.builders.basic import along, concat, either, less, pick, split, stack, unsqueeze
 from nibble.builders.masks import key_positions, mask_out, per_batch, query_positions
 from nibble.builders.products import matmul
+from nibble.frontends.onnx.parser import parses_contrib
 from nibble.frontends.onnx.parsers.attention import check_past
-from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
 from nibble.frontends.onnx.parsers.integer import matmul_integer_to_float
 from nibble.graph import ElementType, Value
 

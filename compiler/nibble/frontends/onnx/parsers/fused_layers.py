@@ -1,6 +1,5 @@
 """The layers that ONNX Runtime's optimisers fuse, spelt out again. Norms of 16-bit data are taken in f32."""
 
-from functools import partial
 from typing import Literal
 
 from onnx import TensorProto
@@ -23,13 +22,11 @@ from nibble.builders.basic import (
 from nibble.builders.normalization import rms_norm_with_statistics
 from nibble.builders.products import matmul
 from nibble.builders.reductions import reduce_sum
-from nibble.frontends.onnx.parser import Node, parses
+from nibble.frontends.onnx.parser import Node, parses, parses_contrib
 from nibble.frontends.onnx.parsers.normalization import group_normalization, layer_normalization
 from nibble.frontends.onnx.parsers.random import dropout
 from nibble.frontends.onnx.types import element_type
 from nibble.graph import ElementType, Value, ops
-
-parses_contrib = partial(parses, domain="com.microsoft")
 
 
 def _wide_sum(x: Value, *terms: Value | None) -> Value:

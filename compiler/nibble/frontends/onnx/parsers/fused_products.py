@@ -1,16 +1,17 @@
 """The convolutions and matrix products into which ONNX Runtime's optimiser folds an activation."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
 from nibble.builders import activations
-from nibble.builders.arguments import Floats, Ints, require
+from nibble.builders.arguments import Floats, require
 from nibble.builders.basic import at_least_f32, clamp
-from nibble.builders.convolution import AutoPad, conv
-from nibble.builders.products import matmul
-from nibble.frontends.onnx.parser import Node
+from nibble.builders.convolution import ConvWindow, conv
+from nibble.builders.products import GemmAttributes, matmul
+from nibble.frontends.onnx.parser import Node, parses_contrib
 from nibble.frontends.onnx.parsers.activations import selu
-from nibble.frontends.onnx.parsers.fused_layers import fast_gelu, fused_matmul, parses_contrib, quick_gelu
+from nibble.frontends.onnx.parsers.fused_layers import fast_gelu, fused_matmul, quick_gelu
 from nibble.frontends.onnx.parsers.products import gemm
 from nibble.graph import Value, ops
 
@@ -71,36 +72,20 @@ def _named(activation: ActivationName, numbers: Floats) -> dict[str, float]:
     return dict(zip(names, numbers, strict=False))
 
 
+@dataclass(frozen=True, kw_only=True)
+class FusedConvAttributes(ConvWindow):
+    activation: ActivationName = ""
+    activation_params: Floats = ()
+
+
 @parses_contrib("FusedConv")
 def fused_conv(
-    x: Value,
-    filters: Value,
-    bias: Value | None = None,
-    residual: Value | None = None,
-    *,
-    activation: ActivationName = "",
-    activation_params: Floats = (),
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    x: Value, filters: Value, bias: Value | None = None, residual: Value | None = None, *, given: FusedConvAttributes
 ) -> Value:
     """`activation(conv(x, filters) + bias + residual)`."""
-    y = conv(
-        x,
-        filters,
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = conv(x, filters, bias, window=given)
     y = y + residual.broadcast_to(y.lens) if residual else y
-    return activate(y, activation, **_named(activation, activation_params))
+    return activate(y, given.activation, **_named(given.activation, given.activation_params))
 
 
 @parses_contrib("FusedGemm")
@@ -114,12 +99,9 @@ def fused_gemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
+    given: GemmAttributes,
 ) -> Value:
-    y = gemm(a, b, c, node=node, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = gemm(a, b, c, node=node, given=given)
     return activate(y, activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
 
 

@@ -8,8 +8,9 @@ from nibble.builders.basic import both, clamp, flattened, full, less, maximum, m
 from nibble.builders.indexing import gather_elements
 from nibble.builders.masks import key_positions, mask_out, per_batch, query_positions, window_mask
 from nibble.builders.rotary import apply_rotary, cos_sin_at
+from nibble.frontends.onnx.parser import parses_contrib
 from nibble.frontends.onnx.parsers.attention import check_past
-from nibble.frontends.onnx.parsers.fused_layers import parses_contrib, simplified_layer_normalization
+from nibble.frontends.onnx.parsers.fused_layers import simplified_layer_normalization
 from nibble.graph import ElementType, Value
 
 

@@ -1,12 +1,11 @@
 """Products and convolutions of quantised tensors. They are summed in i32 and scaled afterwards."""
 
-from nibble.builders.arguments import Ints, require, require_lens
+from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import at_least_f32, full, move_axis, squeeze, unsqueeze
-from nibble.builders.convolution import AutoPad, add_bias
+from nibble.builders.convolution import ConvWindow, add_bias
 from nibble.builders.integer import checked_codes, conv_integer, integer_dot, per_filter, per_tensor
 from nibble.builders.products import matmul, require_matrices
-from nibble.frontends.onnx.parser import parses
-from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
+from nibble.frontends.onnx.parser import parses, parses_contrib
 from nibble.frontends.onnx.parsers.quantization import dynamic_quantize, quantize
 from nibble.graph import ElementType, Value
 
@@ -135,27 +134,11 @@ def qlinear_conv(
     y_zero_point: Value,
     bias: Value | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
+    window: ConvWindow,
     channels_last: bool = False,
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
 ) -> Value:
     axis = -1 if channels_last else 1
-    total = conv_integer(
-        move_axis(x, axis, 1),
-        filters,
-        x_zero_point,
-        filter_zero_point,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    total = conv_integer(move_axis(x, axis, 1), filters, x_zero_point, filter_zero_point, window=window)
     require_lens("the filters' scale", filter_scale, (), (1,), filters.lens[:1])
     unit = at_least_f32(per_tensor(x_scale)) * at_least_f32(per_filter(filter_scale, total))
     return move_axis(_requantized(add_bias(total, bias), unit, y_scale, y_zero_point), 1, axis)

@@ -7,14 +7,13 @@ optimiser applies ordinary operators, such as Add and Reshape, to blocked tensor
 from functools import partial
 from typing import Literal
 
-from nibble.builders.arguments import Floats, Ints, require, require_lens
+from nibble.builders.arguments import Ints, require, require_lens
 from nibble.builders.basic import move_axis
-from nibble.builders.convolution import AutoPad
 from nibble.builders.resize import Filter, resize
 from nibble.frontends.onnx.channel_blocks import NCHWC_DOMAIN, block_size
 from nibble.frontends.onnx.parser import Node, parses
-from nibble.frontends.onnx.parsers.fused_products import ActivationName, fused_conv
-from nibble.frontends.onnx.parsers.pooling import average_pool, global_average_pool, global_max_pool, pooling
+from nibble.frontends.onnx.parsers.fused_products import FusedConvAttributes, fused_conv
+from nibble.frontends.onnx.parsers.pooling import PoolWindow, average_pool, global_average_pool, global_max_pool
 from nibble.graph import Value, ops
 
 parses_nchwc = partial(parses, domain=NCHWC_DOMAIN)
@@ -70,78 +69,27 @@ def blocked_conv(
     residual: Value | None = None,
     *,
     node: Node,
-    activation: ActivationName = "",
-    activation_params: Floats = (),
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    given: FusedConvAttributes,
 ) -> Value:
     """An NCHWc convolution. An input with fewer channels than a block, such as an RGB image, is not blocked."""
     require_lens("the input", x, ("N", "C", "H", "W"))
     block = block_size(node.model)
-    y = fused_conv(
-        from_blocked(x, block) if x.lens[1] >= block else x,
-        _standard_filters(filters, block),
-        bias,
-        residual and from_blocked(residual, block),
-        activation=activation,
-        activation_params=activation_params,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    return to_blocked(y, block)
+    planes, filters = from_blocked(x, block) if x.lens[1] >= block else x, _standard_filters(filters, block)
+    return to_blocked(fused_conv(planes, filters, bias, residual and from_blocked(residual, block), given=given), block)
 
 
 @parses_nchwc("MaxPool")
-def blocked_max_pool(
-    x: Value,
-    *,
-    node: Node,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    dilations: Ints = (),
-    pads: Ints = (),
-    storage_order: bool = False,
-    strides: Ints = (),
-) -> Value:
+def blocked_max_pool(x: Value, *, node: Node, window: PoolWindow, storage_order: bool = False) -> Value:
     """NCHWc max pooling. `storage_order` is for the output of indices, which this operator lacks."""
-    op = pooling(ops.PoolingMode.max, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    op = window.pooling(ops.PoolingMode.max)
     block = block_size(node.model)
     return to_blocked(op(from_blocked(x, block)), block)
 
 
 @parses_nchwc("AveragePool")
-def blocked_average_pool(
-    x: Value,
-    *,
-    node: Node,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    y = average_pool(
-        from_blocked(x, block := block_size(node.model)),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        dilations=dilations,
-        pads=pads,
-        strides=strides,
-    )
-    return to_blocked(y, block)
+def blocked_average_pool(x: Value, *, node: Node, window: PoolWindow, count_include_pad: bool = False) -> Value:
+    planes = from_blocked(x, block := block_size(node.model))
+    return to_blocked(average_pool(planes, window=window, count_include_pad=count_include_pad), block)
 
 
 @parses_nchwc("GlobalAveragePool")

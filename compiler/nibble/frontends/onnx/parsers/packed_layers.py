@@ -5,8 +5,8 @@ from typing import Literal
 
 from nibble.builders.activations import swish
 from nibble.builders.arguments import require
+from nibble.frontends.onnx.parser import parses_contrib
 from nibble.frontends.onnx.parsers.fused_layers import (
-    parses_contrib,
     simplified_layer_normalization,
     skip_simplified_layer_normalization,
 )

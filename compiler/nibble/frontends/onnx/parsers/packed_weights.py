@@ -7,7 +7,7 @@ import numpy as np
 from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import flattened, take, unsqueeze
 from nibble.builders.products import matmul
-from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
+from nibble.frontends.onnx.parser import parses_contrib
 from nibble.graph import ElementType, Value, mx, ops
 from nibble.graph.value import broadcast, literal
 

@@ -1,10 +1,11 @@
 """Pooling over windows and over whole images."""
 
+from dataclasses import dataclass
 from math import prod
 
 from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import at_least_f32, both, either, equal, less, positions, unsqueeze
-from nibble.builders.convolution import AutoPad, resolve_padding
+from nibble.builders.convolution import Window
 from nibble.builders.indexing import gather_elements, offsets
 from nibble.builders.reductions import reduce_max, reduce_mean, reduce_sum
 from nibble.frontends.onnx.parser import Node, parses
@@ -12,61 +13,31 @@ from nibble.graph import ElementType, Value, ops
 from nibble.graph.shape import row_major
 
 
-def pooling(
-    mode: ops.PoolingMode, window: Ints, auto_pad: AutoPad, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: bool
-) -> ops.Pooling:
-    ones = (1,) * len(window)
-    counts, padding_mode = resolve_padding(auto_pad, pads, len(window))
-    ceil_mode = ceil_mode and auto_pad != "VALID"
-    return ops.Pooling(mode, counts, padding_mode, strides or ones, window, dilations or ones, bool(ceil_mode))
+@dataclass(frozen=True, kw_only=True)
+class PoolWindow(Window):
+    kernel_shape: Ints
+    ceil_mode: bool = False
+
+    def pooling(self, mode: ops.PoolingMode) -> ops.Pooling:
+        lengths, ones = self.kernel_shape, (1,) * len(self.kernel_shape)
+        counts, padding_mode = self.padding(len(lengths))
+        ceil_mode = bool(self.ceil_mode) and self.auto_pad != "VALID"
+        return ops.Pooling(mode, counts, padding_mode, self.strides or ones, lengths, self.dilations or ones, ceil_mode)
 
 
 @parses("AveragePool")
-def average_pool(
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    op = pooling(ops.PoolingMode.average, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-    return op.replace(count_include_pad=bool(count_include_pad))(x)
+def average_pool(x: Value, *, window: PoolWindow, count_include_pad: bool = False) -> Value:
+    return window.pooling(ops.PoolingMode.average).replace(count_include_pad=bool(count_include_pad))(x)
 
 
 @parses("LpPool")
-def lp_pool(
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    dilations: Ints = (),
-    p: int = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    op = pooling(ops.PoolingMode.lpnorm, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-    return op.replace(lp_order=p)(at_least_f32(x)).convert(x.type)
+def lp_pool(x: Value, *, window: PoolWindow, p: int = 2) -> Value:
+    return window.pooling(ops.PoolingMode.lpnorm).replace(lp_order=p)(at_least_f32(x)).convert(x.type)
 
 
 @parses("MaxPool")
-def max_pool(
-    x: Value,
-    *,
-    node: Node,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    dilations: Ints = (),
-    pads: Ints = (),
-    storage_order: bool = False,
-    strides: Ints = (),
-) -> tuple[Value, ...]:
-    op = pooling(ops.PoolingMode.max, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode).normalized(x.shape)
+def max_pool(x: Value, *, node: Node, window: PoolWindow, storage_order: bool = False) -> tuple[Value, ...]:
+    op = window.pooling(ops.PoolingMode.max).normalized(x.shape)
     largest = op(x)
     return (largest, _argmax_indices(largest, x, op, storage_order)) if node.wants(1) else (largest,)
 

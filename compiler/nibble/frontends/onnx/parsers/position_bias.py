@@ -5,7 +5,7 @@ import numpy as np
 from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import unsqueeze
 from nibble.builders.limits import check_computed
-from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
+from nibble.frontends.onnx.parser import parses_contrib
 from nibble.graph import Array, Value, ops
 from nibble.graph.value import literal
 

@@ -19,20 +19,10 @@ parses("MatMul")(matmul)
 
 
 @parses("Gemm")
-def gemm(
-    a: Value,
-    b: Value,
-    c: Value | None = None,
-    *,
-    node: Node,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
-) -> Value:
+def gemm(a: Value, b: Value, c: Value | None = None, *, node: Node, given: products.GemmAttributes) -> Value:
     if node.opset < 29 or b.rank != 2:
         products.require_matrices(a, b)
-    return products.gemm(a, b, c, alpha=alpha, beta=beta, transpose_a=transA, transpose_b=transB)
+    return products.gemm(a, b, c, given)
 
 
 @parses("Det")

@@ -1,17 +1,22 @@
 """ONNX Runtime's QLinear operators other than products. Each dequantises, computes in f32 and quantises again."""
 
 from collections.abc import Callable
+from inspect import Signature, signature
 from operator import add, mul
+from typing import Any
 
+from nibble.builders.activations import leaky_relu
 from nibble.builders.arguments import Ints, require
-from nibble.builders.basic import concat, move_axis, squeeze, where
+from nibble.builders.basic import concat, move_axis, where
 from nibble.builders.convolution import AutoPad
 from nibble.builders.integer import per_tensor
 from nibble.builders.reductions import reduce_mean
+from nibble.frontends.onnx.parser import parses_contrib
 from nibble.frontends.onnx.parsers.activations import over_trailing_axes, softmax
-from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
-from nibble.frontends.onnx.parsers.pooling import global_average_pool, pooling
+from nibble.frontends.onnx.parsers.arithmetic import unary
+from nibble.frontends.onnx.parsers.pooling import PoolWindow, average_pool, global_average_pool
 from nibble.frontends.onnx.parsers.quantization import dequantize, quantize
+from nibble.frontends.onnx.parsers.reductions import reducing
 from nibble.frontends.onnx.types import data_type
 from nibble.graph import Value, ops
 
@@ -42,28 +47,29 @@ def qlinear_binary(function: Callable[[Value, Value], Value]) -> Callable[..., V
     return parse
 
 
+def qlinear_unary(function: Callable[..., Value]) -> Callable[..., Value]:
+    """The parser of `function` for a quantised tensor. It has the attributes of `function`."""
+
+    def parse(
+        x: Value,
+        x_scale: Value,
+        x_zero_point: Value | None,
+        y_scale: Value,
+        y_zero_point: Value | None = None,
+        **given: Any,
+    ) -> Value:
+        return _like(x, function(_real(x, x_scale, x_zero_point), **given), y_scale, y_zero_point)
+
+    *inputs, _ = signature(parse).parameters.values()
+    _, *attributes = signature(function).parameters.values()
+    parse.__signature__ = Signature([*inputs, *attributes])  # type: ignore[attr-defined]
+    return parse
+
+
 parses_contrib("QLinearAdd")(qlinear_binary(add))
 parses_contrib("QLinearMul")(qlinear_binary(mul))
-
-
-@parses_contrib("QLinearSigmoid")
-def qlinear_sigmoid(
-    x: Value, x_scale: Value, x_zero_point: Value | None, y_scale: Value, y_zero_point: Value | None = None
-) -> Value:
-    return _like(x, ops.Sigmoid()(_real(x, x_scale, x_zero_point)), y_scale, y_zero_point)
-
-
-@parses_contrib("QLinearLeakyRelu")
-def qlinear_leaky_relu(
-    x: Value,
-    x_scale: Value,
-    x_zero_point: Value | None,
-    y_scale: Value,
-    y_zero_point: Value | None = None,
-    *,
-    alpha: float = 0.01,
-) -> Value:
-    return _like(x, ops.LeakyRelu(alpha)(_real(x, x_scale, x_zero_point)), y_scale, y_zero_point)
+parses_contrib("QLinearSigmoid")(qlinear_unary(unary(ops.Sigmoid())))
+parses_contrib("QLinearLeakyRelu")(qlinear_unary(leaky_relu))
 
 
 @parses_contrib("QLinearSoftmax")
@@ -105,43 +111,22 @@ def qlinear_concat(y_scale: Value, y_zero_point: Value, *parts: Value, axis: int
 
 
 @parses_contrib("QLinearReduceMean")
-def qlinear_reduce_mean(
-    x: Value,
-    x_scale: Value,
-    x_zero_point: Value | None,
-    y_scale: Value,
-    y_zero_point: Value | None = None,
-    *,
-    axes: Ints = (),
-    keepdims: bool = True,
-) -> Value:
-    axes = x.shape.axes(axes or range(x.rank))
-    y = reduce_mean(_real(x, x_scale, x_zero_point), axes)
-    return _like(x, y if keepdims else squeeze(y, *axes), y_scale, y_zero_point)
+@qlinear_unary
+def qlinear_reduce_mean(x: Value, *, axes: Ints = (), keepdims: bool = True) -> Value:
+    return reducing(reduce_mean)(x, axes, keepdims=keepdims)
 
 
 @parses_contrib("QLinearGlobalAveragePool")
-def qlinear_global_average_pool(
-    x: Value,
-    x_scale: Value,
-    x_zero_point: Value | None,
-    y_scale: Value,
-    y_zero_point: Value | None = None,
-    *,
-    channels_last: bool = False,
-) -> Value:
+@qlinear_unary
+def qlinear_global_average_pool(x: Value, *, channels_last: bool = False) -> Value:
     axis = -1 if channels_last else 1
-    y = global_average_pool(move_axis(_real(x, x_scale, x_zero_point), axis, 1))
-    return _like(x, move_axis(y, 1, axis), y_scale, y_zero_point)
+    return move_axis(global_average_pool(move_axis(x, axis, 1)), 1, axis)
 
 
 @parses_contrib("QLinearAveragePool")
+@qlinear_unary
 def qlinear_average_pool(
     x: Value,
-    x_scale: Value,
-    x_zero_point: Value | None,
-    y_scale: Value,
-    y_zero_point: Value | None = None,
     *,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
@@ -152,6 +137,5 @@ def qlinear_average_pool(
     strides: Ints = (),
 ) -> Value:
     axis = -1 if channels_last else 1
-    op = pooling(ops.PoolingMode.average, kernel_shape, auto_pad, pads, strides, (), ceil_mode)
-    y = op.replace(count_include_pad=bool(count_include_pad))(move_axis(_real(x, x_scale, x_zero_point), axis, 1))
-    return _like(x, move_axis(y, 1, axis), y_scale, y_zero_point)
+    window = PoolWindow(kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode, pads=pads, strides=strides)
+    return move_axis(average_pool(move_axis(x, axis, 1), window=window, count_include_pad=count_include_pad), 1, axis)

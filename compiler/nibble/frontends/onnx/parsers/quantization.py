@@ -8,8 +8,7 @@ from nibble.builders import quantization
 from nibble.builders.arguments import require
 from nibble.builders.basic import clamp, equal, maximum, minimum, where
 from nibble.builders.reductions import reduce_max, reduce_min
-from nibble.frontends.onnx.parser import parses
-from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
+from nibble.frontends.onnx.parser import parses, parses_contrib
 from nibble.frontends.onnx.types import CARRIERS, as_data_type, data_type, element_type, limits, type_name
 from nibble.graph import ElementType, Value, mx
 

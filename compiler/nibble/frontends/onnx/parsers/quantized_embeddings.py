@@ -8,7 +8,8 @@ from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import both, clamp, less, take, where
 from nibble.builders.indexing import wrap_negative
 from nibble.builders.integer import per_tensor
-from nibble.frontends.onnx.parsers.fused_layers import embed_layer_normalization, parses_contrib
+from nibble.frontends.onnx.parser import parses_contrib
+from nibble.frontends.onnx.parsers.fused_layers import embed_layer_normalization
 from nibble.frontends.onnx.parsers.packed_weights import check_block_size, dequantized, unpack_fields
 from nibble.frontends.onnx.parsers.quantization import dequantize
 from nibble.frontends.onnx.types import data_type, type_name

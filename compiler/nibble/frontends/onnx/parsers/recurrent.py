@@ -1,11 +1,10 @@
 """RNN, GRU, LSTM, and the LSTM with 8-bit weights that ONNX Runtime's dynamic quantiser writes."""
 
 from nibble.builders import recurrent
-from nibble.builders.arguments import Floats, Strings, require_lens
+from nibble.builders.arguments import require_lens
 from nibble.builders.basic import pick
-from nibble.builders.recurrent import LSTM_ACTIVATIONS, Direction, GateProduct, RecurrentLayer, unroll_lstm
-from nibble.frontends.onnx.parser import parses
-from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
+from nibble.builders.recurrent import GateProduct, RecurrentAttributes, RecurrentLayer, unroll_lstm
+from nibble.frontends.onnx.parser import parses, parses_contrib
 from nibble.frontends.onnx.parsers.integer import dynamic_quantize_matmul
 from nibble.graph import Value
 
@@ -43,17 +42,11 @@ def dynamic_quantize_lstm(
     r_scale: Value,
     r_zero_point: Value,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Strings = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
+    given: RecurrentAttributes,
     input_forget: bool = False,
 ) -> tuple[Value, ...]:
     """An LSTM that quantises its input once, and its hidden state at each step. Its weights are LSTM's, transposed."""
     products = _quantized_product("W", w, w_scale, w_zero_point), _quantized_product("R", r, r_scale, r_zero_point)
     w, r = w.transpose((0, 2, 1)), r.transpose((0, 2, 1))
-    layer = RecurrentLayer(x, w, r, bias, sequence_lens, direction, hidden_size, False, clip, *products)
-    chosen = layer.activations(activations, LSTM_ACTIVATIONS, activation_alpha, activation_beta)
-    return unroll_lstm(layer, chosen, initial_h, initial_c, peepholes, input_forget)
+    layer = RecurrentLayer(x, w, r, bias, sequence_lens, given, False, *products)
+    return unroll_lstm(layer, initial_h, initial_c, peepholes, input_forget)

@@ -6,8 +6,7 @@ from nibble.builders.arguments import require, require_lens
 from nibble.builders.attention import merge_heads, split_heads
 from nibble.builders.basic import flattened, iota, unsqueeze
 from nibble.builders.rotary import apply_rotary, cos_sin_at
-from nibble.frontends.onnx.parser import parses
-from nibble.frontends.onnx.parsers.fused_layers import parses_contrib
+from nibble.frontends.onnx.parser import parses, parses_contrib
 from nibble.graph import ElementType, Value
 
 

@@ -26,7 +26,7 @@ from nibble.builders.limits import check_computed
 from nibble.builders.products import matmul
 from nibble.builders.resize import for_interpolation
 from nibble.builders.sampling import RoiPooling, gather_pixels, roi_align
-from nibble.frontends.onnx.parser import Node, parses
+from nibble.frontends.onnx.parser import Node, parses, parses_contrib
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import literal
 
@@ -61,7 +61,7 @@ def _padded_indices(pixels: Value, length: int, padding: GridPadding, align_corn
 
 
 @parses("GridSample")
-@parses("GridSample", domain="com.microsoft")
+@parses_contrib("GridSample")
 def grid_sample(
     x: Value,
     grid: Value,
@@ -116,11 +116,7 @@ def parse_roi_align(
     node: Node,
     coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] | None = None,
     mode: Literal["avg", "max"] = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
+    pooling: RoiPooling,
 ) -> Value:
     centred = coordinate_transformation_mode == "half_pixel" if coordinate_transformation_mode else node.opset >= 16
-    pooling = RoiPooling(output_height, output_width, sampling_ratio, spatial_scale, centred, mode == "max")
-    return roi_align(x, rois, batch_indices, pooling, node.folder)
+    return roi_align(x, rois, batch_indices, pooling, node.folder, centred=centred, takes_max=mode == "max")
