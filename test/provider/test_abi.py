@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from nibble.provider import abi, plugin, shim, values
-from nibble.provider.element_types import OrtElementType
+from nibble.provider.values import OrtElementType
 
 METHODS = {
     ("Factory", "OrtEpFactory"): """GetName GetVendor GetSupportedDevices CreateEp ReleaseEp GetVendorId GetVersion

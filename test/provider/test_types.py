@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import nibble
 from nibble.frontends.onnx.types import CARRIERS, ELEMENT_TYPES, bit_width, numpy_type, type_name
-from nibble.provider.element_types import OrtElementType, onnx_data_type
+from nibble.provider.values import OrtElementType, onnx_data_type
 from support.onnx_graphs import gaussian, graph_of, run, with_weights
 from support.sessions import session
 

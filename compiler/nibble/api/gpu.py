@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,9 +22,7 @@ from nibble_runtime.devices.gpu import Driver, GpuDevice
 from nibble_runtime.dlpack import GpuArray, address_of, gpu_of, is_on_gpu
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Platform, Tensor
-
-if TYPE_CHECKING:
-    from nibble_runtime.session import Session
+from nibble_runtime.session import Session
 
 _started: weakref.WeakSet[GpuDevice] = weakref.WeakSet()
 """The devices that have been given asynchronous runs."""
@@ -78,12 +76,12 @@ def gpu_sync() -> None:
             device.driver.synchronize()
 
 
-def holds(session: "Session") -> bool:
+def holds(session: Session) -> bool:
     """Whether the session is loaded on a real GPU."""
     return isinstance(session.device, GpuDevice)
 
 
-def start(session: "Session", params: Mapping[str, Any], stream: int) -> list[GpuArgument]:
+def start(session: Session, params: Mapping[str, Any], stream: int) -> list[GpuArgument]:
     """Enqueues a run on `stream`. An input made by `argument_from_pointer` is taken to lie on the GPU."""
     gpu = session.device.driver.gpu if isinstance(session.device, GpuDevice) else None
     results = session.run_async({name: _resolved(x, gpu) for name, x in params.items()}, stream)

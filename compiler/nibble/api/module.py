@@ -12,7 +12,7 @@ from nibble import text
 from nibble.api import operators, shapes
 from nibble.api.arguments import argument
 from nibble.frontends.migraphx.blocks import RETURN, InstructionBlock, MigraphxInstruction
-from nibble.frontends.migraphx.operators import SOURCES, tensors_of
+from nibble.frontends.migraphx.operators import SOURCES, Composite, tensors_of
 from nibble.graph import Value, ops
 from nibble.graph.shape import laid_out
 from nibble_runtime.errors import Error
@@ -47,11 +47,9 @@ class instruction_ref:
 
     def shape(self) -> shapes.shape:
         result = self._instruction.known_result()
-        return (
-            shapes.shape._of(result.shape)
-            if isinstance(result, Value)
-            else shapes.TupleShape(x.shape for x in result or ())
-        )
+        if isinstance(result, Value):
+            return shapes.shape._of(result.shape)
+        return shapes.TupleShape(x.shape for x in result or ())
 
     def op(self) -> operators.op:
         """The instruction's operator. One that the graph has natively comes with its axes counted from the front."""
@@ -126,7 +124,8 @@ class module:
         debug_symbols: Symbols = (),
     ) -> list[instruction_ref]:
         """Adds the instructions that `macro` stands for, and gives one for each of its results."""
-        return self._expand(None, macro, args, mod_args, debug_symbols)
+        added = self._block.expand(_composite(macro, mod_args), self._own(args), None, _symbols(debug_symbols))
+        return list(map(self._ref, added))
 
     def insert_macro(
         self,
@@ -139,21 +138,9 @@ class module:
         """Inserts the instructions that `macro` stands for before `ins`, and gives one for each of its results."""
         if ins not in list(self):
             raise Error(f"{ins!r} is not an instruction of this module")
-        return self._expand(ins._instruction, macro, args, mod_args, debug_symbols)
-
-    def _expand(
-        self,
-        before: MigraphxInstruction | None,
-        macro: operators.macro,
-        args: Sequence[instruction_ref],
-        mod_args: Sequence[module],
-        debug_symbols: Symbols,
-    ) -> list[instruction_ref]:
-        if not isinstance(macro, operators.macro):
-            raise Error(f"expected a macro made with nibble.macro, not {macro!r}")
-        if mod_args:
-            raise Error(f"{macro.name()} takes no modules, but was given {len(mod_args)}")
-        return list(map(self._ref, self._block.expand(macro._macro, self._own(args), before, _symbols(debug_symbols))))
+        composite = _composite(macro, mod_args)
+        added = self._block.expand(composite, self._own(args), ins._instruction, _symbols(debug_symbols))
+        return list(map(self._ref, added))
 
     def add_return(self, args: Sequence[instruction_ref], debug_symbols: Symbols = ()) -> instruction_ref:
         if self._block.returned:
@@ -187,6 +174,14 @@ class module:
             if not isinstance(arg, instruction_ref) or arg._blocks is not self._blocks:
                 raise Error(f"{arg!r} is not an instruction of this module")
         return [arg._instruction for arg in args]
+
+
+def _composite(macro: operators.macro, mod_args: Sequence[module]) -> Composite:
+    if not isinstance(macro, operators.macro):
+        raise Error(f"expected a macro made with nibble.macro, not {macro!r}")
+    if mod_args:
+        raise Error(f"{macro.name()} takes no modules, but was given {len(mod_args)}")
+    return macro._macro
 
 
 def _symbols(given: Symbols) -> list[str]:

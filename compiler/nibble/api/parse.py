@@ -77,7 +77,7 @@ def parse_tf(
 
 def get_onnx_operators() -> list[str]:
     """The names of the ONNX operators that are supported, in any domain."""
-    from nibble.frontends.onnx.coverage import supported_operators
+    from nibble.frontends.onnx.parser import supported_operators
 
     return supported_operators()
 

@@ -16,10 +16,9 @@ from nibble.frontends.migraphx import scripts
 from nibble.frontends.migraphx.blocks import InstructionBlock
 from nibble.frontends.migraphx.export import portable
 from nibble.graph import Module, Op, ops
-from nibble.programs.block_source import source_of
 from nibble.programs.dynamic import Dynamic
 from nibble.programs.runners import Native, Runner, compile_source, load_executables
-from nibble.programs.sources import Dependent, Precompiled, Source, shape_of
+from nibble.programs.sources import Dependent, Precompiled, Source, shape_of, source_of
 from nibble_runtime import selection
 from nibble_runtime.devices import installed_gpu
 from nibble_runtime.dlpack import is_on_gpu
@@ -50,9 +49,8 @@ class program:
         if isinstance(source, Dependent | Dynamic | Precompiled):
             made._content = source
         else:
-            made._content = module._of(
-                source if isinstance(source, InstructionBlock) else InstructionBlock.of(source.graph())
-            )
+            block = source if isinstance(source, InstructionBlock) else InstructionBlock.of(source.graph())
+            made._content = module._of(block)
         if isinstance(source, Precompiled):
             chosen = selection.for_target(source.executables, None, source.device)
             made._runner = load_executables(chosen, source.device)
@@ -63,11 +61,9 @@ class program:
         return source_of(self._content._block) if isinstance(self._content, module) else self._content
 
     def get_main_module(self) -> module:
-        return (
-            self._content
-            if isinstance(self._content, module)
-            else module._of(InstructionBlock.of(self._content.graph()))
-        )
+        if isinstance(self._content, module):
+            return self._content
+        return module._of(InstructionBlock.of(self._content.graph()))
 
     def create_module(self, name: str) -> module:
         """Creates a submodule for an instruction's `mod_args`. It may use the instructions of enclosing modules."""

@@ -8,6 +8,7 @@ from nibble.api.programs import program
 from nibble.devtools.quantization.per_tensor import quantized
 from nibble.graph import ElementType, Module, Value
 from nibble.graph.value import parameter
+from nibble.passes.precision import narrow_floats
 from nibble.programs.sources import Fixed, Source
 from nibble.targets import Target
 from nibble_runtime.errors import Error
@@ -26,8 +27,6 @@ def quantize_bf16(prog: program, ins_names: Sequence[str] = ("all",)) -> None:
 
 
 def _narrow(prog: program, type: ElementType, names: Sequence[str]) -> None:
-    from nibble.passes.precision import narrow_floats
-
     _check_names(names)
     _change(prog, lambda source: source.transformed(lambda graph: narrow_floats(graph, type, names)))
 

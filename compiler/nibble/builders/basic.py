@@ -136,11 +136,9 @@ def take(x: Value, indices: Value, axis: int = 0) -> Value:
 def scatter_rows(
     data: Value, rows: Value, updates: Value, reduction: ops.ScatterReduction = ops.ScatterReduction.none
 ) -> Value:
-    return (
-        ops.Scatter(reduction)(data, _clamped_if_speculative(rows, data.lens[0]), updates)
-        if updates.shape.elements
-        else data
-    )
+    if not updates.shape.elements:
+        return data
+    return ops.Scatter(reduction)(data, _clamped_if_speculative(rows, data.lens[0]), updates)
 
 
 def _clamped_if_speculative(indices: Value, length: int) -> Value:

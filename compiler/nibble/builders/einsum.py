@@ -106,6 +106,5 @@ def _contract(a: LabelledTensor, b: LabelledTensor, kept: set[str], lengths: dic
 
     left, right = matrices(a, rows, inner), matrices(b, inner, columns)
     labels = batch + rows + columns
-    return LabelledTensor(
-        (matmul(left, right) if inner else left * right).reshape(map(lengths.__getitem__, labels)), labels
-    )
+    product = matmul(left, right) if inner else left * right
+    return LabelledTensor(product.reshape(map(lengths.__getitem__, labels)), labels)

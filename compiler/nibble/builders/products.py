@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nibble.builders.arguments import AttributeGroup, require
 from nibble.builders.basic import as_wide_float, squeeze, unsqueeze
-from nibble.builders.microscaling import product_operand
+from nibble.builders.quantization import product_operand
 from nibble.graph import Value, ops
 from nibble.graph.value import common_lens
 

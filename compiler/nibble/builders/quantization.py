@@ -1,9 +1,13 @@
-"""Linear quantisation: per tensor, per axis and in blocks."""
+"""Linear quantisation, per tensor, per axis and in blocks, and MX fake quantisation."""
+
+from dataclasses import dataclass, field
+from functools import reduce
 
 from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import along, at_least_f32
 from nibble.graph import ElementType, Value, mx, ops, reference
-from nibble.graph.module import in_order
+from nibble.graph.access import beneath_views
+from nibble.graph.module import in_order, with_inputs
 
 
 def quantize(
@@ -82,3 +86,28 @@ def _is_zero(x: Value) -> bool:
     """Whether `x` is a stored tensor of zeros."""
     is_stored = all(isinstance(step.op, ops.Literal | ops.View | ops.UnpackFp4) for step in in_order([x]))
     return is_stored and not reference.evaluate([x])[0].astype(float).any()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _RoundTrip(Value):
+    """MX fake quantisation in its elementwise form, which carries the blockwise one.
+
+    Most operators see NaN and infinity pass through element by element. A matrix product sees the whole MX block as
+    NaN, which is what the scaled matrix instructions compute, and so lets it use them.
+    """
+
+    blockwise: Value = field(kw_only=True)
+
+
+def mx_round_trip(x: Value, axis: int, element: ElementType) -> Value:
+    """`x` quantised in MX blocks along `axis`, and dequantised again."""
+    y = mx.fake_quantize_finite(x, axis, element)
+    return _RoundTrip(y.op, y.inputs, y.shape, blockwise=mx.fake_quantize(x, axis, element))
+
+
+def product_operand(x: Value) -> Value:
+    """`x` as a matrix product reads it."""
+    if not isinstance(source := beneath_views(x), _RoundTrip):
+        return x
+    views = list(in_order([x], stop=lambda value: value is source))[1:]
+    return reduce(lambda value, view: with_inputs(view, [value]), views, source.blockwise)

@@ -1,6 +1,7 @@
 """Reductions along axes. Narrow floats are widened first, so that a square or a sum cannot overflow on the way."""
 
 from collections.abc import Callable
+from functools import partial
 
 from nibble.builders.arguments import Ints
 from nibble.builders.basic import as_wide_float, at_least_f32, where
@@ -14,24 +15,11 @@ def _apply(op: type[ops.Reduce], x: Value, axes: Ints) -> Value:
     return op(axes)(x) if axes else x
 
 
-def reduce_sum(x: Value, axes: Ints) -> Value:
-    return _apply(ops.ReduceSum, x, axes)
-
-
-def reduce_mean(x: Value, axes: Ints) -> Value:
-    return _apply(ops.ReduceMean, x, axes)
-
-
-def reduce_prod(x: Value, axes: Ints) -> Value:
-    return _apply(ops.ReduceProd, x, axes)
-
-
-def reduce_max(x: Value, axes: Ints) -> Value:
-    return _apply(ops.ReduceMax, x, axes)
-
-
-def reduce_min(x: Value, axes: Ints) -> Value:
-    return _apply(ops.ReduceMin, x, axes)
+reduce_sum: Reduction = partial(_apply, ops.ReduceSum)
+reduce_mean: Reduction = partial(_apply, ops.ReduceMean)
+reduce_prod: Reduction = partial(_apply, ops.ReduceProd)
+reduce_max: Reduction = partial(_apply, ops.ReduceMax)
+reduce_min: Reduction = partial(_apply, ops.ReduceMin)
 
 
 def sum_of_squares(x: Value, axes: Ints) -> Value:

@@ -67,9 +67,8 @@ class Stretch:
                 return centres
             case "tf_crop_and_resize":
                 start, end = self.region
-                return last * (
-                    np.linspace(start, end, len(indices)) if len(indices) > 1 else np.full(1, start + end) / 2
-                )
+                parts = np.linspace(start, end, len(indices)) if len(indices) > 1 else np.full(1, start + end) / 2
+                return last * parts
 
 
 @dataclass(frozen=True)

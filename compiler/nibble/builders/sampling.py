@@ -6,24 +6,9 @@ from operator import mul
 
 import numpy as np
 
+from nibble.builders import basic
 from nibble.builders.arguments import AttributeGroup, require, require_lens
-from nibble.builders.basic import (
-    along,
-    at_least_f32,
-    both,
-    clamp,
-    either,
-    iota,
-    less,
-    maximum,
-    minimum,
-    move_axis,
-    pick,
-    squeeze,
-    take,
-    unsqueeze,
-    where,
-)
+from nibble.builders.basic import along, both, either, iota, less, maximum, minimum, move_axis, pick, unsqueeze, where
 from nibble.builders.folding import Folder
 from nibble.builders.indexing import offsets
 from nibble.graph import ElementType, Value, ops
@@ -34,7 +19,7 @@ def gather_pixels(x: Value, images: Value, coordinates: list[Value]) -> Value:
     """Every channel of `x`, as `[channels, ...]`, at integer coordinates that broadcast together."""
     batch, channels, *spatial = x.lens
     planes = move_axis(x, 1, 0).reshape((channels, batch * prod(spatial)))
-    return take(planes, offsets([images, *coordinates], row_major((batch, *spatial))), 1)
+    return basic.take(planes, offsets([images, *coordinates], row_major((batch, *spatial))), 1)
 
 
 @dataclass(frozen=True)
@@ -55,7 +40,7 @@ class Bins:
         sample = along(ops.Floor()(iota(2 * most, type) / 2), 2, 3)
         side = along(iota(2 * most, type), 2, 3) - 2 * sample
         coordinate = self.start + along(iota(count, type), 1, 3) * self.size + (sample + 0.5) * self.size / self.samples
-        held = clamp(coordinate, 0, length - 1)
+        held = basic.clamp(coordinate, 0, length - 1)
         below = ops.Floor()(held)
         outside = either(less(coordinate, -1), less(length, coordinate))
         weights = where(side, held - below, 1 - (held - below))
@@ -83,7 +68,7 @@ def roi_align(
     require_lens("rois", rois, ("regions", 4))
     require_lens("batch_indices", batch_indices, rois.lens[:1])
     require(min(output_height, output_width) > 0 and sampling_ratio >= 0, "sizes and the ratio must be positive")
-    corners = unsqueeze(at_least_f32(rois) * spatial_scale - (0.5 if centred else 0), 2, 3)
+    corners = unsqueeze(basic.at_least_f32(rois) * spatial_scale - (0.5 if centred else 0), 2, 3)
 
     def along_axis(axis: int, count: int) -> tuple[Value, ...]:
         """The taps along one axis, arranged as `[regions, bin row, bin column, tap row, tap column]`."""
@@ -98,9 +83,9 @@ def roi_align(
     axes = along_axis(0, output_height), along_axis(1, output_width)
     pixels, weights, outside, counted, samples = zip(*axes, strict=True)
     images = along(batch_indices.convert(ElementType.I64), 0, 5)
-    terms = where(either(*outside), 0, gather_pixels(at_least_f32(x), images, list(pixels)) * mul(*weights))
+    terms = where(either(*outside), 0, gather_pixels(basic.at_least_f32(x), images, list(pixels)) * mul(*weights))
     if takes_max:
         y = where(less(0, minimum(*samples)), ops.ReduceMax((-2, -1))(where(both(*counted), terms, -np.inf)), 0)
     else:
         y = ops.ReduceSum((-2, -1))(where(both(*counted), terms, 0)) / maximum(mul(*samples), 1)
-    return move_axis(squeeze(y, -2, -1), 0, 1).convert(x.type)
+    return move_axis(basic.squeeze(y, -2, -1), 0, 1).convert(x.type)

@@ -7,8 +7,7 @@ from textwrap import fill
 from onnx import defs
 
 from nibble.frontends.onnx.binding import attribute_names
-from nibble.frontends.onnx.coverage import built_from_definitions, supported_operators
-from nibble.frontends.onnx.parser import registered
+from nibble.frontends.onnx.parser import built_from_definitions, registered, supported_operators
 
 __all__ = ["operators_page", "supported_operators"]
 

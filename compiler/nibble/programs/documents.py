@@ -18,11 +18,10 @@ from nibble.frontends.migraphx.reading import read_program
 from nibble.frontends.onnx.options import ImportOptions
 from nibble.graph import Module
 from nibble.plan.fusing import graph_of_listing
-from nibble.programs.block_source import source_of
 from nibble.programs.dynamic import Dynamic
 from nibble.programs.resizing import Resizing
 from nibble.programs.runners import Batched, Native, Reference, Runner, Specializing
-from nibble.programs.sources import Fixed, Imported, Mlir, Precompiled, Source, from_model
+from nibble.programs.sources import Fixed, Imported, Mlir, Precompiled, Source, from_model, source_of
 from nibble.targets import REFERENCE
 from nibble_runtime import saved
 from nibble_runtime.errors import Error

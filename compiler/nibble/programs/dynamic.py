@@ -62,15 +62,7 @@ class Dynamic(Source):
     def output_dims(self) -> list[tuple[ElementType, list[int | Range]]]:
         """Each output's type, and the lengths that it has between the least inputs and the largest."""
         least, most = (self.at(self.lens(end)).graph().outputs for end in (lambda n: max(n.min, 1), lambda n: n.max))
-        return [
-            (
-                y.type,
-                [Range(min(m, n), max(m, n)) for m, n in zip(x.lens, y.lens, strict=True)]
-                if x.rank == y.rank
-                else list(y.lens),
-            )
-            for x, y in zip(least, most, strict=True)
-        ]
+        return [(y.type, _between(x.lens, y.lens)) for x, y in zip(least, most, strict=True)]
 
     def graph_for(self, inputs: Mapping[str, Array]) -> Module:
         return self.at(self.lens_of(inputs)).graph_for(inputs)
@@ -137,6 +129,12 @@ class Dynamic(Source):
             name: tuple(size if axis == self.batch_axes[name] else n for axis, n in enumerate(lens[name]))
             for name in self.dims
         }
+
+
+def _between(least: tuple[int, ...], most: tuple[int, ...]) -> list[int | Range]:
+    if len(least) != len(most):
+        return list(most)
+    return [Range(min(m, n), max(m, n)) for m, n in zip(least, most, strict=True)]
 
 
 def _check_fit(name: str, lens: tuple[int, ...], dims: tuple[int | Range, ...]) -> None:

@@ -5,17 +5,16 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import cached_property
 from threading import Lock
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from nibble.graph import Array, ElementType, Module, reference
+from nibble.plan.fusing import is_named
 from nibble.programs.dynamic import Dynamic
 from nibble.programs.sources import Dependent, Fixed, Mlir, Precompiled, Source
 from nibble.targets import REFERENCE, Machine, Target
 from nibble_runtime import Program, selection
 from nibble_runtime.executable import Executable
-
-if TYPE_CHECKING:
-    from nibble_runtime.session import Session
+from nibble_runtime.session import Session
 
 MAX_SPECIALIZATIONS = 32
 
@@ -47,9 +46,7 @@ class Native:
     """The number of the GPU to run on, if the user named one."""
 
     @cached_property
-    def session(self) -> "Session":
-        from nibble_runtime.session import Session
-
+    def session(self) -> Session:
         return Session(self.executable, self.device)
 
     def run(self, inputs: Mapping[str, object]) -> list[Output]:
@@ -151,9 +148,7 @@ def compile_source(
 
 def runs_as_written(source: Mlir, target: Target) -> bool:
     """Whether the text's own plan and kernels run. Text that still has a graph is compiled anew for another target."""
-    from nibble.plan.fusing import is_named
-
     text = source.text
-    return (
-        bool(text.plan) and target is not REFERENCE and (not text.has_graph or is_named(target, text.contents.target))
-    )
+    if not text.plan or target is REFERENCE:
+        return False
+    return not text.has_graph or is_named(target, text.contents.target)

@@ -1,18 +1,20 @@
-"""What a program is compiled from: a graph, an ONNX model, MLIR text, or machine code."""
+"""What a program is compiled from: a graph, an ONNX model, MIGraphX's instructions, MLIR text, or machine code."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
+from nibble.builders.folding import Evaluate, Folder
+from nibble.frontends.migraphx.blocks import InstructionBlock
 from nibble.graph import Array, Module, Shape
+from nibble.graph.module import numbered_outputs
 from nibble_runtime import batching, selection
 from nibble_runtime.arguments import check_arguments
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Executable, Tensor
 
 if TYPE_CHECKING:
-    from nibble.builders.folding import Evaluate
     from nibble.compilation.stage_text import StageText
 
 
@@ -30,7 +32,7 @@ class Replayable(Protocol):
 
     def halves(self) -> "tuple[Module, Replayable] | None": ...
 
-    def module(self, known: Mapping[str, Array] = ..., evaluate: "Evaluate | None" = None) -> Module: ...
+    def module(self, known: Mapping[str, Array] = ..., evaluate: Evaluate | None = None) -> Module: ...
 
 
 class Source:
@@ -169,3 +171,24 @@ def from_model(model: Replayable) -> Source:
 
 def shape_of(tensor: Tensor) -> Shape:
     return Shape(tensor.type, tensor.lens, tensor.strides)
+
+
+def source_of(main: InstructionBlock) -> Source:
+    return Dependent(_Replayed(main)) if main.waits_for else Fixed(main.graph())
+
+
+class _Replayed:
+    refusal = None
+
+    def __init__(self, main: InstructionBlock) -> None:
+        self._main, self.deciding = main, main.waits_for
+        self.inputs = {name: value.shape for name, value in main.inputs.items()}
+        self.output_names = main.output_names or numbered_outputs(main.output_count)
+
+    def halves(self) -> None:
+        return None
+
+    def module(self, known: Mapping[str, Array] = {}, evaluate: Evaluate | None = None) -> Module:
+        graph = self._main.graph(folder := Folder(known, evaluate))
+        self.deciding |= folder.consulted
+        return graph

@@ -1,21 +1,9 @@
 """The provider's callbacks, which ONNX Runtime reaches through `shim.c`."""
 
+import ctypes
 import os
 from collections.abc import Callable
-from ctypes import (
-    CFUNCTYPE,
-    POINTER,
-    Structure,
-    byref,
-    c_bool,
-    c_char_p,
-    c_int,
-    c_int64,
-    c_size_t,
-    c_uint32,
-    c_void_p,
-    cast,
-)
+from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from inspect import signature
 from traceback import format_exc
 from typing import Any
@@ -34,7 +22,7 @@ _providers: dict[Handle, Provider] = {}
 _partitions: dict[Handle, Partition] = {}
 
 
-class _FusionOptions(Structure):
+class _FusionOptions(ctypes.Structure):
     _fields_ = (("ort_version_supported", c_uint32), ("drop_constant_initializers", c_bool))
 
 
@@ -49,11 +37,11 @@ def _callback(function: Callable[..., None]) -> Any:
             return int(abi.invoke("CreateStatus", _FAIL, message.encode(errors="backslashreplace")))
         return None
 
-    return CFUNCTYPE(c_void_p, *[c_size_t] * len(signature(function).parameters))(guarded)
+    return ctypes.CFUNCTYPE(c_void_p, *[c_size_t] * len(signature(function).parameters))(guarded)
 
 
 def _words(address: Handle) -> Any:
-    return cast(address, POINTER(c_size_t))
+    return ctypes.cast(address, POINTER(c_size_t))
 
 
 def _supported_devices(factory: Handle, devices: Handle, count: int, offered: Handle, room: int, used: Handle) -> None:
@@ -87,10 +75,8 @@ def _claim(address: Handle, handle: Handle, support: Handle) -> None:
 
 
 def _compile(address: Handle, graphs: Handle, fused: Handle, count: int, made: Handle, contexts: Handle) -> None:
-    provider = _providers[address]
-    partitions, nodes = provider.compile(
-        [*map(OrtGraph, _words(graphs)[:count])], [*map(OrtNode, _words(fused)[:count])]
-    )
+    parts, fused_nodes = map(OrtGraph, _words(graphs)[:count]), map(OrtNode, _words(fused)[:count])
+    partitions, nodes = _providers[address].compile(list(parts), list(fused_nodes))
     for position, partition in enumerate(partitions):
         _words(made)[position] = computation = shim.new("computation")
         _partitions[computation] = partition

@@ -91,9 +91,8 @@ class Partition:
                 return weight_set.program
             weight_set.changes.update(changed)
         weight_set.program = None  # Frees the old constants first.
-        weight_set.program = self._compile(
-            {i: inputs[i] for i in self.weights if weight_set.changes[i] <= MOST_CHANGES}
-        )
+        steady = {i: inputs[i] for i in self.weights if weight_set.changes[i] <= MOST_CHANGES}
+        weight_set.program = self._compile(steady)
         return weight_set.program
 
     def _weight_set(self, weights: list[Tensor]) -> WeightSet:

@@ -31,18 +31,16 @@ def add_deploying_options(parser: ArgumentParser) -> None:
 
 
 def check_deploying_options(arguments: Namespace) -> None:
-    if arguments.embed and arguments.ep_context is None:
+    context = arguments.ep_context
+    if arguments.embed and context is None:
         raise Error("--embed needs --ep-context")
-    if arguments.ep_context is not None and (arguments.emit or arguments.output):
+    if context is not None and (arguments.emit or arguments.output):
         raise Error("--ep-context names the output itself, so it takes neither --emit nor -o")
-    if arguments.ep_context == "" or (arguments.ep_context and Path(arguments.ep_context).is_dir()):
-        raise Error(f"--ep-context takes the name of a file, not {arguments.ep_context!r}")
-    if (
-        arguments.ep_context not in (None, "-")
-        and Path(arguments.ep_context).resolve() == Path(arguments.file).resolve()
-    ):
+    if context == "" or (context and Path(context).is_dir()):
+        raise Error(f"--ep-context takes the name of a file, not {context!r}")
+    if context not in (None, "-") and Path(context).resolve() == Path(arguments.file).resolve():
         raise Error("the context would overwrite the model; name another file")
-    if arguments.format and (arguments.emit or arguments.ep_context):
+    if arguments.format and (arguments.emit or context):
         raise Error(f"--{arguments.format} chooses what is written, so it takes neither --emit nor --ep-context")
     if arguments.emit and batch_sizes(arguments):
         raise Error("--emit prints one batch size; choose it with --batch")

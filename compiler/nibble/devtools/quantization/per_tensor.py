@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from nibble.builders.basic import at_least_f32, equal, where
 from nibble.builders.folding import Folder
-from nibble.graph import ElementType, Module, Value, ops, originating, reference
+from nibble.graph import ElementType, Module, Value, ops, reference
 from nibble.graph.access import beneath_views, under_views
 from nibble.graph.module import with_inputs
 from nibble.graph.value import broadcast, literal
@@ -33,17 +33,16 @@ def quantized(
     products = {value for value in module.values if value.op.name in names and _is_wide(value)}
     operands = list(dict.fromkeys(beneath_views(x) for y in module.values if y in products for x in y.inputs))
     largest = _calibrated(module, operands, calibration, target)
-    new: dict[Value, Value] = {}
     rounded: dict[Value, Value] = {}
-    for value in module.values:
-        with originating(value.origin):
-            inputs = [new[x] for x in value.inputs]
-            if value in products:
-                inputs = [under_views(x, rounded.__getitem__) for x in inputs]
-            new[value] = with_inputs(value, inputs)
-            if value in largest:
-                rounded[new[value]] = _rounded(new[value], largest[value] or _largest(new[value]), type)
-    return module.returning(new[value] for value in module.outputs)
+
+    def change(old: Value, new: Value) -> Value:
+        if old in products:
+            new = with_inputs(old, [under_views(x, rounded.__getitem__) for x in new.inputs])
+        if old in largest:
+            rounded[new] = _rounded(new, largest[old] or _largest(new), type)
+        return new
+
+    return module.mapped(change)
 
 
 def _is_wide(product: Value) -> bool:

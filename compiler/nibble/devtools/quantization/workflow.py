@@ -68,9 +68,8 @@ def quantize(
 
     native = _native_nodes(model, target, options)
     lines = tuple(_layer_report(layer, outcomes, native) for layer in layers)
-    report = QuantizationReport(
-        recipe, target, lines, tuple(outcomes.values()), bytes_before, files.stored_bytes(model)
-    )
+    bytes_after = files.stored_bytes(model)
+    report = QuantizationReport(recipe, target, lines, tuple(outcomes.values()), bytes_before, bytes_after)
     return Quantized(model, report)
 
 

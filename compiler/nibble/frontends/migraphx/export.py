@@ -8,6 +8,9 @@ from nibble.frontends.migraphx.operators import Operator, create_operator, tenso
 from nibble.frontends.migraphx.tensors import check_type, scalar_shape
 from nibble.graph import ElementType, Module, Op, Value, ops, originating
 from nibble.graph.module import in_order, with_inputs
+from nibble.passes.decompose import inline_kernel
+from nibble.passes.mx_packing import expand_mx_packing
+from nibble.passes.rewriting import rewrite
 from nibble_runtime.errors import Error
 
 _SHARED = """
@@ -57,10 +60,6 @@ def exported(graph: Module) -> InstructionBlock:
 def _unfused(graph: Module) -> Module:
     if not any(isinstance(value.op, ops.KernelCall | ops.PackMxfp4 | ops.Mxfp4Half) for value in graph.values):
         return graph
-    from nibble.passes.decompose import inline_kernel
-    from nibble.passes.mx_packing import expand_mx_packing
-    from nibble.passes.rewriting import rewrite
-
     return expand_mx_packing(rewrite(graph, inline_kernel))
 
 

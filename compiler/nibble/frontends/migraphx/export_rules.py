@@ -85,10 +85,8 @@ def _scale(code: Value, lowered_by: int = 0) -> Value:
 
 def _power_of_two(count: Value) -> Value:
     """`2 ** count`, wrapping, and 0 for a count outside the type's width."""
-    bits = 8 * count.type.size
-    table = np.append(
-        np.ones(bits, count.type.dtype) << np.arange(bits, dtype=count.type.dtype), count.type.dtype.type(0)
-    )
+    bits, dtype = 8 * count.type.size, count.type.dtype
+    table = np.append(np.ones(bits, dtype) << np.arange(bits, dtype=dtype), dtype.type(0))
     is_outside = ops.LogicalOr()(less(count, 0), less(bits, count))
     return ops.Gather()(literal(table), where(is_outside, bits, count).convert(I32))
 

@@ -74,9 +74,8 @@ class Importer:
             case Parser() as parser:
                 yield from (scope.problem(node, "attribute", fault) for fault in binding.attribute_faults(parser, node))
             case defs.OpSchema() as schema:
-                yield from (
-                    scope.problem(node, "attribute", fault) for fault in functions.attribute_faults(schema, node)
-                )
+                for fault in functions.attribute_faults(schema, node):
+                    yield scope.problem(node, "attribute", fault)
             case FunctionProto() as function if (key := function_key(function)) not in visited:
                 visited.add(key)
                 if scope.depth < MAX_NESTING:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
-from onnx import NodeProto
+from onnx import NodeProto, helper
 
 from nibble import text
 from nibble.builders.folding import Folder, Undecided
@@ -15,7 +16,7 @@ from nibble.frontends.onnx.report import ImportProblem, ImportReport, ProblemKin
 from nibble.frontends.onnx.schedule import names_read
 from nibble.frontends.onnx.scope import Scope
 from nibble.frontends.onnx.source import ModelFile, input_shape, is_assumed
-from nibble.frontends.onnx.types import UnsupportedType, as_data_type
+from nibble.frontends.onnx.types import UnsupportedType, as_data_type, data_type
 from nibble.graph import Module, Shape, Value, originating
 from nibble.graph.value import parameter
 from nibble_runtime.errors import Error
@@ -133,3 +134,25 @@ class MainGraph:
                 if not isinstance(item := self.scope[name], Value):
                     raise UnsupportedType("sequence" if item else "optional")
                 yield item
+
+
+def cut(graph: MainGraph) -> tuple[Module, ModelFile] | None:
+    """Cuts a model where its shapes start to depend on computed data: what `graph` could build, and the waiting nodes.
+
+    The head, most of a detection model, is then compiled once, and only the tail is built again for new data.
+    None if no computed tensor crosses the cut, or something that could not be an input does.
+    """
+    file, folder = graph.file, graph.importer.folder
+    read = [*(name for node in graph.waiting for name in names_read(node)), *file.outputs]
+    constants = dict(file.constants)
+    crossing: dict[str, Value] = {}
+    for name in read:
+        if name not in graph.blocked:
+            if not isinstance(item := graph.scope.items.get(name), Value) or not isinstance(name, str):
+                return None
+            (constants if folder.is_constant(item) else crossing)[name] = item
+    if not any(x.inputs for x in crossing.values()):
+        return None
+    head = Module(tuple(graph.parameters.values()), tuple(crossing.values()), output_names=tuple(crossing))
+    inputs = [helper.make_tensor_value_info(name, data_type(x), x.lens) for name, x in crossing.items()]
+    return head, replace(file, inputs=inputs, nodes=graph.waiting, constants=constants)

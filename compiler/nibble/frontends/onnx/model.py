@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nibble.builders.folding import Evaluate, Folder, Undecided
-from nibble.frontends.onnx.cutting import cut
-from nibble.frontends.onnx.main_graph import MainGraph
+from nibble.frontends.onnx.main_graph import MainGraph, cut
 from nibble.frontends.onnx.options import ImportOptions
 from nibble.frontends.onnx.report import Refusal, text_of
 from nibble.frontends.onnx.source import ModelFile, Origin, declared_lens, read

@@ -27,6 +27,7 @@ from nibble.builders.arguments import spread_groups
 from nibble.builders.folding import Folder
 from nibble.builders.limits import Budget
 from nibble.frontends.onnx import parsers
+from nibble.frontends.onnx.functions import has_body
 from nibble.frontends.onnx.options import ImportOptions
 from nibble.frontends.onnx.types import Item
 from nibble.graph import Array, Value
@@ -99,6 +100,17 @@ parses_contrib = partial(parses, domain="com.microsoft")
 def registered() -> list[Parser]:
     _discover()
     return [parser for versions in _PARSERS.values() for parser in versions]
+
+
+def supported_operators() -> list[str]:
+    """The names of the operators that have a parser, or a function body in the standard."""
+    return sorted({parser.op_type for parser in registered()} | {schema.name for schema in built_from_definitions()})
+
+
+def built_from_definitions() -> list[defs.OpSchema]:
+    """The standard's operators that have no parser, but a function body to expand."""
+    parsed = {(parser.domain, parser.op_type) for parser in registered()}
+    return [s for s in defs.get_all_schemas() if has_body(s) and (s.domain, s.name) not in parsed]
 
 
 def find_parser(domain: str, op_type: str, opset: int) -> Parser | None:

@@ -14,24 +14,7 @@ from nibble.graph import ElementType, Value, ops
 from nibble_runtime.errors import Error
 
 ELEMENT_TYPES: dict[int, ElementType] = {
-    TensorProto.BOOL: ElementType.BOOL,
-    TensorProto.UINT8: ElementType.U8,
-    TensorProto.UINT16: ElementType.U16,
-    TensorProto.UINT32: ElementType.U32,
-    TensorProto.UINT64: ElementType.U64,
-    TensorProto.INT8: ElementType.I8,
-    TensorProto.INT16: ElementType.I16,
-    TensorProto.INT32: ElementType.I32,
-    TensorProto.INT64: ElementType.I64,
-    TensorProto.FLOAT16: ElementType.F16,
-    TensorProto.BFLOAT16: ElementType.BF16,
-    TensorProto.FLOAT: ElementType.F32,
-    TensorProto.DOUBLE: ElementType.F64,
-    TensorProto.FLOAT8E4M3FN: ElementType.E4M3FN,
-    TensorProto.FLOAT8E4M3FNUZ: ElementType.E4M3FNUZ,
-    TensorProto.FLOAT8E5M2: ElementType.E5M2,
-    TensorProto.FLOAT8E5M2FNUZ: ElementType.E5M2FNUZ,
-    TensorProto.FLOAT8E8M0: ElementType.E8M0,
+    helper.np_dtype_to_tensor_dtype(type.dtype): type for type in ElementType if type is not ElementType.FP4X2
 }
 
 CARRIERS: dict[int, ElementType] = {

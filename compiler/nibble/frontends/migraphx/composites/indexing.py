@@ -1,6 +1,6 @@
 """Operators that read or write at indices given by data, and those that select indices."""
 
-from nibble.builders import indexing, scatter, selection, suppression
+from nibble.builders import indexing, selection
 from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import both, flattened, full, iota, less, minimum, squeeze, take, unsqueeze, where
 from nibble.frontends.migraphx.operators import BuildContext, composite
@@ -13,7 +13,7 @@ def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return indexing.gather_nd(data, indices, batch_dims=batch_dims)
 
 
-def _register_scatters(reduction: scatter.ScatterMode) -> None:
+def _register_scatters(reduction: indexing.ScatterMode) -> None:
     @composite(f"scatter_{reduction}")
     def scatter_elements(
         data: Value, indices: Value, updates: Value, *, axis: int = 0, skip_out_of_bounds: bool = False
@@ -24,19 +24,17 @@ def _register_scatters(reduction: scatter.ScatterMode) -> None:
             updates = updates.slice(i, 0, n)
         if skip_out_of_bounds:
             indices = indexing.wrap_negative(indices, length)
-            indices, data = (
-                where(both(less(-1, indices), less(indices, length)), indices, length),
-                data.pad_end(axis, 1),
-            )
-        return scatter.scatter_elements(data, indices, updates, axis=axis, reduction=reduction).slice(axis, 0, length)
+            indices = where(both(less(-1, indices), less(indices, length)), indices, length)
+            data = data.pad_end(axis, 1)
+        return indexing.scatter_elements(data, indices, updates, axis=axis, reduction=reduction).slice(axis, 0, length)
 
     @composite(f"scatternd_{reduction}")
     def scatter_nd(data: Value, indices: Value, updates: Value) -> Value:
         updates = updates.reshape(()) if indices.lens == (data.rank,) else updates
-        return scatter.scatter_nd(data, indices, updates, reduction=reduction)
+        return indexing.scatter_nd(data, indices, updates, reduction=reduction)
 
 
-_REDUCTIONS: tuple[scatter.ScatterMode, ...] = ("none", "add", "mul", "min", "max")
+_REDUCTIONS: tuple[indexing.ScatterMode, ...] = ("none", "add", "mul", "min", "max")
 for _reduction in _REDUCTIONS:
     _register_scatters(_reduction)
 
@@ -102,16 +100,14 @@ def _suppressed(
     context: BuildContext,
 ) -> Value | None:
     """The box that each round keeps. A score equal to the threshold passes, and a threshold of 0 or less passes all."""
-    if not (
-        rounds := suppression.count_rounds(boxes, scores, int(context.folder.contents(most).item()) if most else 0)
-    ):
+    rounds = selection.count_rounds(boxes, scores, int(context.folder.contents(most).item()) if most else 0)
+    if not rounds:
         return None
     threshold = floor.reshape(()).convert(scores.type) if floor else full((), 0, scores.type)
     remaining = ops.Not()(both(less(0, threshold), less(scores, threshold)))
-    corners = suppression.Boxes.read(boxes, scores.lens[1], centred)
-    return suppression.greedy_nms(
-        corners, scores, remaining, overlap.reshape(()) if overlap else 0, rounds, context.folder
-    )
+    corners = selection.Boxes.read(boxes, scores.lens[1], centred)
+    iou_threshold = overlap.reshape(()) if overlap else 0
+    return selection.greedy_nms(corners, scores, remaining, iou_threshold, rounds, context.folder)
 
 
 @composite("nonmaxsuppression", has_fixed_shape=True)
@@ -132,9 +128,7 @@ def non_max_suppression(
         return full((0 if use_dyn_output else scores.shape.elements, 3), 0, ElementType.I64)
     is_kept, room = less(-1, flattened(kept)), kept.shape.elements
     if use_dyn_output:
-        return suppression.chosen_rows(kept, selection.nonzero_indices(is_kept, context.folder))
+        return selection.chosen_rows(kept, selection.nonzero_indices(is_kept, context.folder))
     is_used = less(iota(room), ops.ReduceSum((0,))(is_kept.convert(ElementType.I64)))
-    rows = where(
-        unsqueeze(is_used, 1), suppression.chosen_rows(kept, selection.padded_nonzero_indices(is_kept, room)), 0
-    )
-    return rows.pad_end(0, scores.shape.elements - room)
+    rows = selection.chosen_rows(kept, selection.padded_nonzero_indices(is_kept, room))
+    return where(unsqueeze(is_used, 1), rows, 0).pad_end(0, scores.shape.elements - room)

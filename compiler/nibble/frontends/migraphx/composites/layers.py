@@ -6,11 +6,11 @@ from typing import Any, get_args
 from nibble.builders.arguments import AttributeGroup, Floats, Ints, require, require_lens
 from nibble.builders.basic import as_matrix, concat, flattened, iota, unsqueeze
 from nibble.builders.convolution import ConvWindow
+from nibble.builders.indexing import tensor_scatter
 from nibble.builders.normalization import local_response_normalization
 from nibble.builders.resize import Filter, Rounding, Transformation, resize
 from nibble.builders.rotary import apply_rotary, cos_sin_at
 from nibble.builders.sampling import RoiPooling, roi_align
-from nibble.builders.scatter import tensor_scatter
 from nibble.builders.transposed_convolution import conv_transpose
 from nibble.frontends.migraphx.operators import BuildContext, composite
 from nibble.graph import ElementType, Value, int4, ops
@@ -135,9 +135,8 @@ def gqa_rotary_embedding(
     past, rotated = _past_lengths(qkv, lengths), num_heads + kv_num_heads
     require(qkv.lens[1] == rotated + kv_num_heads, f"{list(qkv.lens)} must have {rotated + kv_num_heads} heads")
     position_ids = unsqueeze(past, 1) if past else unsqueeze(iota(qkv.lens[2]), 0)
-    heads = apply_rotary(
-        qkv.slice(1, 0, rotated), *cos_sin_at(cos_cache, sin_cache, position_ids), interleaved=interleaved
-    )
+    cos, sin = cos_sin_at(cos_cache, sin_cache, position_ids)
+    heads = apply_rotary(qkv.slice(1, 0, rotated), cos, sin, interleaved=interleaved)
     return concat([heads, qkv.slice(1, rotated, qkv.lens[1])], 1)
 
 

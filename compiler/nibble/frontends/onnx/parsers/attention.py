@@ -5,18 +5,11 @@ from typing import Literal
 
 from onnx import TensorProto
 
+from nibble.builders import masks
 from nibble.builders.arguments import require, require_lens
 from nibble.builders.attention import attend, merge_heads, split_heads
 from nibble.builders.basic import concat, less, where
-from nibble.builders.masks import (
-    additive_mask,
-    fully_masked,
-    key_positions,
-    mask_out,
-    per_batch,
-    query_positions,
-    window_mask,
-)
+from nibble.builders.masks import key_positions, mask_out, per_batch, query_positions
 from nibble.frontends.onnx.parser import parses
 from nibble.graph import Value
 
@@ -57,12 +50,12 @@ def attention(
         first = per_batch(nonpad_kv_seqlen) - q.lens[2]
         bias = mask_out(less(per_batch(nonpad_kv_seqlen) - 1, keys), bias)
     after = 0 if is_causal else right_window_size
-    bias = window_mask(query_positions(q.lens[2], first), keys, bias, before=left_window_size, after=after)
+    bias = masks.window_mask(query_positions(q.lens[2], first), keys, bias, before=left_window_size, after=after)
 
     steps = attend(q, k, v, bias, scale=scale, softcap=softcap)
     y, weights = steps.output, steps.weights
     if bias and (attn_mask or nonpad_kv_seqlen or left_window_size >= 0):
-        sees_nothing = fully_masked(bias)
+        sees_nothing = masks.fully_masked(bias)
         y, weights = where(sees_nothing, 0, y), where(sees_nothing, 0, weights)
     scores = (steps.scaled, steps.capped, steps.masked, weights)[qk_matmul_output_mode]
     return (merge_heads(y) if query.rank == 3 else y).convert(q.type), k, v, scores.convert(q.type)
@@ -84,4 +77,4 @@ def _in_heads(name: str, x: Value, heads: int) -> Value:
 def _additive(mask: Value, keys: int) -> Value:
     """`attn_mask` as a bias. A mask that is too short masks out the keys past its end."""
     require(mask.rank and mask.lens[-1] <= keys, f"attn_mask {list(mask.lens)} does not fit {keys} keys")
-    return additive_mask(mask).pad_end(-1, keys - mask.lens[-1], -inf)
+    return masks.additive_mask(mask).pad_end(-1, keys - mask.lens[-1], -inf)

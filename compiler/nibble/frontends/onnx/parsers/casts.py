@@ -7,9 +7,9 @@ from onnx import TensorProto
 from nibble.builders.arguments import require
 from nibble.builders.basic import at_least_f32, clamp, less, where
 from nibble.frontends.onnx.parser import parses
-from nibble.frontends.onnx.parsers.microscaling import spelt_scale
 from nibble.frontends.onnx.types import CARRIERS, as_data_type, data_type, element_type, limits
 from nibble.graph import ElementType, Value, mx, ops
+from nibble.graph.access import splat
 
 RoundMode = Literal["up", "down", "nearest"]
 
@@ -26,7 +26,7 @@ def cast(x: Value, *, to: int, saturate: bool = True, round_mode: RoundMode = "u
     elif to in CARRIERS:
         result = _to_narrow_integer(x, to).convert(type)
     elif type is ElementType.E8M0:
-        scale = spelt_scale(x) if saturate and round_mode == "down" else None
+        scale = _spelt_scale(x) if saturate and round_mode == "down" else None
         result = scale or _to_power_of_two(x.convert(ElementType.F32), saturate, round_mode)
     elif type.is_float and type.size == 1 and saturate:
         result = clamp(at_least_f32(x) if x.type.is_float else x.convert(ElementType.F32), *type.limits).convert(type)
@@ -63,3 +63,13 @@ def _to_power_of_two(x: Value, saturate: bool, round_mode: RoundMode) -> Value:
     code = where(less(one // 2, bits), ops.ShiftRight()(bits + nudge, bits.filled(F32_FRACTION_BITS)), 0)
     code = clamp(code, 0, 0xFE) if saturate else where(less(bits, one // 2), 0xFF, code)
     return ops.BitCast(ElementType.E8M0)(where(ops.IsNan()(x), 0xFF, code).convert(ElementType.U8))
+
+
+def _spelt_scale(x: Value) -> Value | None:
+    """`x` rounded down to E8M0, if it is `largest / 2^n + (largest - largest)`, as `nibble quantize` writes a scale."""
+    match x:
+        case Value(ops.Add(), [Value(ops.Mul(), [largest, factor]), Value(ops.Sub(), [a, b])]) if a is b is largest:
+            for element, exponent in mx.MAX_EXPONENTS.items():
+                if splat(factor) == 2.0**-exponent and x.type is ElementType.F32:
+                    return mx.scale_for(largest, element)
+    return None

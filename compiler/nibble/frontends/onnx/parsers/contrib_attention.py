@@ -1,17 +1,21 @@
-"""ONNX Runtime's Attention, QAttention and MultiHeadAttention, which share their masks and their past state."""
+"""ONNX Runtime's Attention, QAttention and MultiHeadAttention, which share masks and past state, and T5's bias."""
 
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from nibble.builders.arguments import Ints, fits, require, require_lens
 from nibble.builders.attention import attend, merge_heads, split_heads
 from nibble.builders.basic import along, concat, either, less, pick, split, stack, unsqueeze
+from nibble.builders.limits import check_computed
 from nibble.builders.masks import key_positions, mask_out, per_batch, query_positions
 from nibble.builders.products import matmul
 from nibble.frontends.onnx.parser import parses_contrib
 from nibble.frontends.onnx.parsers.attention import check_past
 from nibble.frontends.onnx.parsers.integer import matmul_integer_to_float
-from nibble.graph import ElementType, Value
+from nibble.graph import Array, ElementType, Value, ops
+from nibble.graph.value import literal
 
 MASK_FILTER_VALUE = -10000.0
 
@@ -206,3 +210,29 @@ def _unpacked(query: Value, key: Value | None, value: Value | None, heads: int) 
         require_lens(name, x, ("batch", "sequence", "hidden"), ("batch", heads, "sequence", "head size"))
     require(key.rank == value.rank, f"the key {list(key.lens)} and the value {list(value.lens)} must share a rank")
     return [q, key, value] if key.rank == 4 else [q, split_heads(key, heads), split_heads(value, heads)]
+
+
+@parses_contrib("RelativePositionBias")
+def relative_position_bias(
+    table: Value, query_length: int, key_length: int, *, max_distance: int, is_bidirectional: bool = False
+) -> Value:
+    """T5's bias `[1, heads, queries, keys]`. The table is `[buckets, heads]`, but is stored column by column."""
+    require_lens("the table", table, ("buckets", "heads"))
+    require(query_length == key_length >= 0, f"{query_length} queries need as many keys, not {key_length}")
+    check_computed(query_length * key_length, "a table of buckets")
+    count, heads = table.lens
+    ahead = np.arange(key_length) - np.arange(query_length)[:, None]
+    if is_bidirectional:
+        buckets = _buckets(np.abs(ahead), count // 2, max_distance) + count // 2 * (ahead > 0)
+    else:
+        buckets = _buckets(np.maximum(-ahead, 0), count, max_distance)
+    return unsqueeze(ops.Gather(1)(table.reshape((heads, count)), literal(buckets.astype(np.int32))), 0)
+
+
+def _buckets(distances: Array, count: int, max_distance: int) -> Array:
+    """The bucket of each distance. Half hold one distance each, and the rest widen geometrically to `max_distance`."""
+    exact = count // 2
+    require(0 < exact < max_distance, f"{count} buckets in one direction do not fit max_distance={max_distance}")
+    ratios = np.maximum(distances, exact).astype(np.float32) / exact  # In f32, which settles the buckets' edges.
+    far = exact + (np.log(ratios) / np.log(np.float32(max_distance / exact)) * (count - exact)).astype(np.int64)
+    return np.where(distances < exact, distances, np.minimum(far, count - 1))

@@ -42,15 +42,10 @@ def deformable_convolution(
 
     taps = (batch, offset_group, 1, prod(window) * prod(output_lens))
     shifts = at_least_f32(offset).reshape((batch, offset_group, *window, rank, *output_lens))
-    coordinates = [
-        (pick(shifts, 2 + rank, axis) + _tap_positions(plain, window + output_lens, axis).convert(shifts.type)).reshape(
-            taps
-        )
-        for axis in range(rank)
-    ]
-    samples = _interpolate(
-        at_least_f32(x).reshape((batch, offset_group, channels // offset_group, *spatial)), coordinates
-    )
+    regular = (_tap_positions(plain, window + output_lens, axis).convert(shifts.type) for axis in range(rank))
+    coordinates = [(pick(shifts, 2 + rank, axis) + at).reshape(taps) for axis, at in enumerate(regular)]
+    grouped = at_least_f32(x).reshape((batch, offset_group, channels // offset_group, *spatial))
+    samples = _interpolate(grouped, coordinates)
     if mask:
         samples *= at_least_f32(mask).reshape(taps)
     depth = prod(filters.lens[1:])

@@ -4,21 +4,10 @@ from typing import Literal
 
 from onnx import TensorProto
 
+from nibble.builders import basic
 from nibble.builders.activations import gelu, swish
 from nibble.builders.arguments import require, require_lens
-from nibble.builders.basic import (
-    as_matrix,
-    at_least_f32,
-    clamp,
-    equal,
-    full,
-    iota,
-    minimum,
-    move_axis,
-    split,
-    squeeze,
-    take,
-)
+from nibble.builders.basic import at_least_f32, clamp, equal, full, iota, minimum, move_axis, split, squeeze, take
 from nibble.builders.normalization import rms_norm_with_statistics
 from nibble.builders.products import matmul
 from nibble.builders.reductions import reduce_sum
@@ -98,14 +87,13 @@ def scaled_silu(x: Value, scale: Value | None = None, *, alpha: float = 1.0) -> 
 @parses_contrib("BiasSoftmax")
 def bias_softmax(x: Value, bias: Value, *, is_inner_broadcast: bool, axis: int = 1) -> Value:
     """A softmax over all axes from `axis` on. A row of the bias serves a run of rows, or they take turns."""
-    rows, length = as_matrix(x, x.shape.axis(axis)).lens
+    rows, length = basic.as_matrix(x, x.shape.axis(axis)).lens
     count = bias.shape.elements // length if length else 0
     fits = count and count * length == bias.shape.elements and rows % count == 0
     require(fits, f"the bias {list(bias.lens)} does not repeat evenly over {rows} rows of {length}")
     runs = (count, rows // count) if is_inner_broadcast else (rows // count, count)
-    total = _wide_sum(
-        x.reshape((*runs, length)), bias.reshape((count, 1, length) if is_inner_broadcast else (count, length))
-    )
+    bias = bias.reshape((count, 1, length) if is_inner_broadcast else (count, length))
+    total = _wide_sum(x.reshape((*runs, length)), bias)
     return ops.Softmax(-1)(total).convert(x.type).reshape(x.lens)
 
 
@@ -191,10 +179,8 @@ def embed_layer_normalization(
     for table in (words, position_embedding, segments):
         require_lens("an embedding", table, ("rows", *gamma.lens))
     require((segment_ids is None) == (segments is None), "segment_ids and segment_embedding must come together")
-    require(
-        position_ids or length <= position_embedding.lens[0],
-        f"{length} words are past the {position_embedding.lens[0]} positions",
-    )
+    most = position_embedding.lens[0]
+    require(position_ids or length <= most, f"{length} words are past the {most} positions")
 
     segment = take(segments, segment_ids) if segments and segment_ids else None
     total = _wide_sum(take(words, input_ids), take(position_embedding, position_ids or iota(length)), segment)

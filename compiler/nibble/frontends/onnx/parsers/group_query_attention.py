@@ -79,9 +79,8 @@ def group_query_attention(
     k, v = _present(past_key, k, start, capacity), _present(past_value, v, start, capacity)
 
     before = max(local_window_size - 1, -1)  # The window counts the query's own position.
-    mask = window_mask(
-        minimum(queries, last), keys, mask_out(less(last, keys)), before=before, after=0 if causal else -1
-    )
+    filled = mask_out(less(last, keys))
+    mask = window_mask(minimum(queries, last), keys, filled, before=before, after=0 if causal else -1)
     bias = attention_bias and attention_bias.pad_end(-1, max(capacity - attention_bias.lens[-1], 0))
     sinks = head_sink or (full((1,), 0, ElementType.F32) if smooth_softmax == 1 else None)
     steps = attend(q, k, v, bias, mask, scale=scale or None, softcap=softcap, sinks=sinks)

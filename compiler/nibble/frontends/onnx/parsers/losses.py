@@ -34,9 +34,8 @@ def negative_log_likelihood(
     losses = where(ignored, 0, -squeeze(gather_elements(wide, unsqueeze(classes, 1), axis=1), 1) * shares)
     if reduction == "none":
         return losses.convert(x.type)
-    return (_total(losses) / _total(where(ignored, 0, shares)) if reduction == "mean" else _total(losses)).convert(
-        x.type
-    )
+    loss = _total(losses) / _total(where(ignored, 0, shares)) if reduction == "mean" else _total(losses)
+    return loss.convert(x.type)
 
 
 def _total(x: Value) -> Value:

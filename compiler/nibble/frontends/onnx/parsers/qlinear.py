@@ -15,14 +15,10 @@ from nibble.frontends.onnx.parser import parses_contrib
 from nibble.frontends.onnx.parsers.activations import over_trailing_axes, softmax
 from nibble.frontends.onnx.parsers.arithmetic import unary
 from nibble.frontends.onnx.parsers.pooling import PoolWindow, average_pool, global_average_pool
-from nibble.frontends.onnx.parsers.quantization import dequantize, quantize
+from nibble.frontends.onnx.parsers.quantization import quantize, real
 from nibble.frontends.onnx.parsers.reductions import reducing
 from nibble.frontends.onnx.types import data_type
 from nibble.graph import Value, ops
-
-
-def _real(x: Value, scale: Value, zero_point: Value | None) -> Value:
-    return dequantize(x, per_tensor(scale), zero_point)
 
 
 def _like(codes: Value, y: Value, scale: Value, zero_point: Value | None) -> Value:
@@ -41,7 +37,7 @@ def qlinear_binary(function: Callable[[Value, Value], Value]) -> Callable[..., V
         y_scale: Value,
         y_zero_point: Value | None = None,
     ) -> Value:
-        y = function(_real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point))
+        y = function(real(a, a_scale, a_zero_point), real(b, b_scale, b_zero_point))
         return _like(a, y, y_scale, y_zero_point)
 
     return parse
@@ -58,7 +54,7 @@ def qlinear_unary(function: Callable[..., Value]) -> Callable[..., Value]:
         y_zero_point: Value | None = None,
         **given: Any,
     ) -> Value:
-        return _like(x, function(_real(x, x_scale, x_zero_point), **given), y_scale, y_zero_point)
+        return _like(x, function(real(x, x_scale, x_zero_point), **given), y_scale, y_zero_point)
 
     *inputs, _ = signature(parse).parameters.values()
     _, *attributes = signature(function).parameters.values()
@@ -84,7 +80,7 @@ def qlinear_softmax(
     axis: int = -1,
 ) -> Value:
     function: Callable[..., Value] = softmax if opset >= 13 else over_trailing_axes(softmax)
-    return _like(x, function(_real(x, x_scale, x_zero_point), axis=axis), y_scale, y_zero_point)
+    return _like(x, function(real(x, x_scale, x_zero_point), axis=axis), y_scale, y_zero_point)
 
 
 @parses_contrib("QLinearWhere")
@@ -99,14 +95,14 @@ def qlinear_where(
     y_scale: Value,
     y_zero_point: Value,
 ) -> Value:
-    y = where(condition, _real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point))
+    y = where(condition, real(a, a_scale, a_zero_point), real(b, b_scale, b_zero_point))
     return _like(a, y, y_scale, y_zero_point)
 
 
 @parses_contrib("QLinearConcat")
 def qlinear_concat(y_scale: Value, y_zero_point: Value, *parts: Value, axis: int) -> Value:
     require(parts and len(parts) % 3 == 0, f"{len(parts)} inputs are not tensors, each with a scale and a zero point")
-    y = concat([_real(*parts[i : i + 3]) for i in range(0, len(parts), 3)], axis)
+    y = concat([real(*parts[i : i + 3]) for i in range(0, len(parts), 3)], axis)
     return _like(parts[0], y, y_scale, y_zero_point)
 
 

@@ -1,4 +1,4 @@
-"""Linear quantisation: per tensor, per axis and in blocks, with scales that are given or found in the data."""
+"""Linear quantisation, with scales that are given or found in the data, and Quark's MX operator."""
 
 from typing import Literal
 
@@ -7,10 +7,14 @@ from onnx import TensorProto
 from nibble.builders import quantization
 from nibble.builders.arguments import require
 from nibble.builders.basic import clamp, equal, maximum, minimum, where
+from nibble.builders.integer import per_tensor
+from nibble.builders.quantization import mx_round_trip
 from nibble.builders.reductions import reduce_max, reduce_min
 from nibble.frontends.onnx.parser import parses, parses_contrib
 from nibble.frontends.onnx.types import CARRIERS, as_data_type, data_type, element_type, limits, type_name
 from nibble.graph import ElementType, Value, mx
+
+_ELEMENTS = {"fp4_e2m1": ElementType.FP4X2, "fp8_e4m3": ElementType.E4M3FN, "fp8_e5m2": ElementType.E5M2}
 
 
 @parses("QuantizeLinear")
@@ -52,6 +56,11 @@ def dequantize(
     return quantization.dequantize(x, scale, zero_point, axis=axis, block_size=block_size, type=type)
 
 
+def real(codes: Value, scale: Value, zero_point: Value | None) -> Value:
+    """The real numbers that `codes` stand for, with one scale and zero point for the whole tensor."""
+    return dequantize(codes, per_tensor(scale), zero_point)
+
+
 @parses("DynamicQuantizeLinear")
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     """Quantises to uint8 over the range of `x` and 0. If that holds only 0, the scale is 1."""
@@ -77,3 +86,17 @@ def dynamic_scale(
     require(x.type.is_float, f"takes floats, not {x.type}")
     element = ElementType.FP4X2 if output_dtype == TensorProto.FLOAT4E2M1 else element_type(output_dtype)
     return mx.block_scales(x.convert(ElementType.F32), group_dim, element).convert(ElementType.F32)
+
+
+@parses("MXQuantizeDequantize", "MXFixNeuron", domain="com.amd.quark")
+@parses("MXQuantizeDequantize", "MXFixNeuron", domain="com.vai.quantize")
+def quantize_dequantize(
+    x: Value,
+    *,
+    element_dtype: Literal["fp4_e2m1", "fp8_e4m3", "fp8_e5m2"],
+    axis: int = 1,
+    block_size: Literal[32] = 32,
+    rounding_mode: Literal[2],
+    scale_dtype: Literal["e8m0"] = "e8m0",
+) -> Value:
+    return mx_round_trip(x, x.shape.axis(axis), _ELEMENTS[element_dtype])

@@ -7,11 +7,10 @@ from onnx import TensorProto
 from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import both, clamp, less, take, where
 from nibble.builders.indexing import wrap_negative
-from nibble.builders.integer import per_tensor
 from nibble.frontends.onnx.parser import parses_contrib
 from nibble.frontends.onnx.parsers.fused_layers import embed_layer_normalization
 from nibble.frontends.onnx.parsers.packed_weights import check_block_size, dequantized, unpack_fields
-from nibble.frontends.onnx.parsers.quantization import dequantize
+from nibble.frontends.onnx.parsers.quantization import real
 from nibble.frontends.onnx.types import data_type, type_name
 from nibble.graph import ElementType, Value, mx
 
@@ -119,9 +118,6 @@ def quantized_embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: Literal[0, 1] = 1,
 ) -> tuple[Value, ...]:
-    def real(codes: Value, scale: Value, zero_point: Value | None) -> Value:
-        return dequantize(codes, per_tensor(scale), zero_point)
-
     require(segment_scale or not segments, "segment_embedding needs its scale")
     return embed_layer_normalization(
         input_ids,

@@ -1,4 +1,4 @@
-"""Operators that interpolate an image at coordinates given by data: GridSample and RoiAlign, with AffineGrid."""
+"""Operators that interpolate an image: GridSample with AffineGrid, RoiAlign, Resize and Upsample."""
 
 from functools import reduce
 from math import prod
@@ -7,24 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from nibble.builders.arguments import Ints, require, require_lens
-from nibble.builders.basic import (
-    along,
-    at_least_f32,
-    both,
-    clamp,
-    iota,
-    less,
-    minimum,
-    move_axis,
-    pick,
-    squeeze,
-    unsqueeze,
-    where,
-)
+from nibble.builders import basic
+from nibble.builders.arguments import Floats, Ints, require, require_lens
+from nibble.builders.basic import along, at_least_f32, both, clamp, iota, less, minimum, pick, squeeze, unsqueeze, where
 from nibble.builders.limits import check_computed
 from nibble.builders.products import matmul
-from nibble.builders.resize import for_interpolation
+from nibble.builders.resize import AspectPolicy, Filter, Rounding, Transformation, for_interpolation, resize, upsample
 from nibble.builders.sampling import RoiPooling, gather_pixels, roi_align
 from nibble.frontends.onnx.parser import Node, parses, parses_contrib
 from nibble.graph import ElementType, Value, ops
@@ -33,6 +21,7 @@ from nibble.graph.value import literal
 GridPadding = Literal["zeros", "border", "reflection"]
 
 CUBIC_COEFFICIENT = -0.75
+parses("Resize", "Upsample")(upsample)
 
 
 def _taps(coordinate: Value, mode: str, axis: int) -> tuple[Value, Value]:
@@ -90,7 +79,7 @@ def grid_sample(
         y = where(reduce(both, inside), y, 0)
     if mode != "nearest":
         y = ops.ReduceSum(tap_axes)(y * reduce(mul, weights).convert(y.type))
-    return move_axis(squeeze(y, *tap_axes), 0, 1).convert(x.type)
+    return basic.move_axis(squeeze(y, *tap_axes), 0, 1).convert(x.type)
 
 
 @parses("AffineGrid")
@@ -120,3 +109,37 @@ def parse_roi_align(
 ) -> Value:
     centred = coordinate_transformation_mode == "half_pixel" if coordinate_transformation_mode else node.opset >= 16
     return roi_align(x, rois, batch_indices, pooling, node.folder, centred=centred, takes_max=mode == "max")
+
+
+@parses("Resize", since=11)
+def parse_resize(
+    x: Value,
+    roi: Value | None = None,
+    scales: Floats = (),
+    sizes: Ints = (),
+    *,
+    node: Node,
+    antialias: bool = False,
+    axes: Ints = (),
+    coordinate_transformation_mode: Transformation = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: bool = False,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: AspectPolicy = "stretch",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
+    nearest_mode: Rounding = "round_prefer_floor",
+) -> Value:
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    filter = Filter(cubic_coeff_a if mode == "cubic" else None, antialias, exclude_outside)
+    return resize(
+        x,
+        scales,
+        sizes,
+        axes=axes,
+        transformation=coordinate_transformation_mode,
+        rounding=nearest_mode,
+        filter=None if mode == "nearest" else filter,
+        region=tuple(map(float, node.contents(roi).flat)) if roi and crops else (),
+        policy=keep_aspect_ratio_policy,
+        fill=extrapolation_value,
+    )

@@ -3,8 +3,7 @@
 from nibble.builders import selection
 from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import flattened, full, less
-from nibble.builders.selection import nonzero_indices, unravel_indices
-from nibble.builders.suppression import Boxes, chosen_rows, count_rounds, greedy_nms
+from nibble.builders.selection import Boxes, chosen_rows, count_rounds, greedy_nms, nonzero_indices, unravel_indices
 from nibble.frontends.onnx.parser import Node, parses
 from nibble.graph import ElementType, Value, ops
 
@@ -23,9 +22,8 @@ def non_zero(x: Value, *, node: Node) -> Value:
 def compress(x: Value, condition: Value, *, node: Node, axis: int | None = None) -> Value:
     require(condition.rank == 1, f"the condition must be a vector, not of lengths {list(condition.lens)}")
     x, axis = (flattened(x), 0) if axis is None else (x, x.shape.axis(axis))
-    return ops.Gather(axis)(
-        x, nonzero_indices(condition.slice(0, 0, min(condition.lens[0], x.lens[axis])), node.folder)
-    )
+    kept = nonzero_indices(condition.slice(0, 0, min(condition.lens[0], x.lens[axis])), node.folder)
+    return ops.Gather(axis)(x, kept)
 
 
 @parses("Unique")
@@ -49,9 +47,8 @@ def non_max_suppression(
         return full((0, 3), 0, ElementType.I64)
     floor, overlap = _scalar(score_threshold), _scalar(iou_threshold)
     remaining = less(floor, scores) if floor else full(scores.lens, True, ElementType.BOOL)
-    kept = greedy_nms(
-        Boxes.read(boxes, scores.lens[1], center_point_box), scores, remaining, overlap or 0, rounds, node.folder
-    )
+    corners = Boxes.read(boxes, scores.lens[1], center_point_box)
+    kept = greedy_nms(corners, scores, remaining, overlap or 0, rounds, node.folder)
     return chosen_rows(kept, nonzero_indices(less(-1, flattened(kept)), node.folder))
 
 
