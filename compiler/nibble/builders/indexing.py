@@ -62,9 +62,8 @@ def one_hot(indices: Value, depth: float, values: Value, *, axis: int = -1) -> V
     require(depth >= 0, f"depth must not be negative, not {depth}")
     require(values.lens == (2,), f"values must be [off, on], not of lengths {list(values.lens)}")
     chosen = basic.unsqueeze(wrap_negative(indices.convert(ElementType.I64), int(depth)), axis)
-    return where(
-        basic.equal(chosen, basic.along(iota(int(depth)), axis, chosen.rank)), pick(values, 0, 1), pick(values, 0, 0)
-    )
+    classes = basic.along(iota(int(depth)), axis, chosen.rank)
+    return where(basic.equal(chosen, classes), pick(values, 0, 1), pick(values, 0, 0))
 
 
 def arange(start: Value, limit: Value, delta: Value, folder: Folder, wide: ElementType = ElementType.F32) -> Value:

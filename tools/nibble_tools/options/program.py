@@ -95,9 +95,8 @@ def add_target_choice(parser: argparse.ArgumentParser) -> argparse._ArgumentGrou
         choice.add_argument(f"--{name}", dest="target", action="store_const", const=name, help=f"--target {name}")
     summary = "the number of the GPU to use; default: NIBBLE_DEVICE, or else the first that suits"
     group.add_argument("--device", type=at_least(0), metavar="N", help=summary)
-    group.add_argument(
-        "--disable-fast-math", dest="fast_math", action="store_false", help="no reassociation or approximation"
-    )
+    summary = "no reassociation or approximation"
+    group.add_argument("--disable-fast-math", dest="fast_math", action="store_false", help=summary)
     return group
 
 
@@ -167,9 +166,8 @@ def _tune(arguments: argparse.Namespace, document: Document) -> None:
 def choose_target(arguments: argparse.Namespace, document: Document) -> Target:
     name = arguments.target if arguments.target is not None else document.target
     if arguments.target is None and isinstance(document.source, Precompiled):
-        name = selection.for_target(document.source.executables, None, arguments.device)[
-            0
-        ].target  # Says if it falls back.
+        chosen = selection.for_target(document.source.executables, None, arguments.device)  # Says if it falls back.
+        name = chosen[0].target
     target = default_target(arguments.device) if name is None else get_target(name, arguments.device)
     output.detail(f"the target is {target}")
     return target

@@ -98,14 +98,10 @@ def _replace_weights(editor: onnx_writer.Editor, sharers: list[Layer], method: M
 
 
 def _round(matrix: Array, method: Method, gram: Array | None) -> rounding.Rounded:
-    match method:
-        case Method.FLOOR:
-            return rounding.floor_rule(matrix)
-        case Method.LEAST_ERROR:
-            return rounding.least_error(matrix)
-        case Method.GPTQ:
-            assert gram is not None
-            return gptq(matrix, gram)
+    if method is Method.GPTQ:
+        assert gram is not None
+        return gptq(matrix, gram)
+    return rounding.floor_rule(matrix) if method is Method.FLOOR else rounding.least_error(matrix)
 
 
 def _native_nodes(proto: ModelProto, target: Target, options: ImportOptions) -> set[str] | None:

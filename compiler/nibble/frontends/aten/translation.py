@@ -12,11 +12,9 @@ from nibble.builders.arguments import require
 from nibble.builders.basic import both, flattened
 from nibble.frontends.aten.converters import CONVERTERS, Checked, aten
 from nibble.frontends.aten.tensors import is_dense, memory_order, shape_of, tensors_in
-from nibble.graph import Module, Value, ops, originating
+from nibble.graph import Array, Module, Shape, Value, ops, originating
 from nibble.graph.ops.views import inverse
-from nibble.graph.shape import Shape
 from nibble.graph.value import literal, parameter
-from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error
 
 _SHOWN_BY_THE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}

@@ -11,7 +11,7 @@ import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum
-from functools import cache
+from functools import cache, partial
 from inspect import Parameter, signature
 from typing import Any, TypeVar
 
@@ -123,20 +123,17 @@ _COMPOSITES: dict[str, Composite] = {}
 _MACROS: dict[str, Composite] = {}
 
 
-def composite(name: str, has_fixed_shape: bool = False) -> Callable[[Function], Function]:
-    return _registering(_COMPOSITES, name, has_fixed_shape)
-
-
-def macro(name: str) -> Callable[[Function], Function]:
-    return _registering(_MACROS, name, False)
-
-
-def _registering(table: dict[str, Composite], name: str, has_fixed_shape: bool) -> Callable[[Function], Function]:
+def composite(
+    name: str, has_fixed_shape: bool = False, table: dict[str, Composite] = _COMPOSITES
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         table[name] = Composite(name, spread_groups(function), has_fixed_shape)
         return function
 
     return register
+
+
+macro = partial(composite, table=_MACROS)
 
 
 @cache

@@ -33,18 +33,14 @@ def rounding(op: Op) -> Callable[..., Value]:
     return lambda out, x: op(x) if x.type.is_float else x
 
 
-def comparison(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-    def stand_in(x: TensorOrScalar) -> Any:
-        if not isinstance(x, Value):
-            return x
-        return torch.empty(x.lens, dtype=getattr(torch, x.type.dtype_name), device="meta")
+def _stand_in(x: TensorOrScalar) -> Any:
+    return torch.empty(x.lens, dtype=getattr(torch, x.type.dtype_name), device="meta") if isinstance(x, Value) else x
 
-    def compare(out: Shape, a: TensorOrScalar, b: TensorOrScalar) -> Value:
-        common = torch.result_type(stand_in(a), stand_in(b))
-        require(common in TYPES, f"{common} is not supported")
-        return function(cast(a, TYPES[common]), cast(b, TYPES[common]))
 
-    return compare
+def compare(function: Callable[[Value, Value], Value], out: Shape, a: TensorOrScalar, b: TensorOrScalar) -> Value:
+    common = torch.result_type(_stand_in(a), _stand_in(b))
+    require(common in TYPES, f"{common} is not supported")
+    return function(cast(a, TYPES[common]), cast(b, TYPES[common]))
 
 
 def _sign(x: Value) -> Value:
@@ -91,7 +87,7 @@ for name, function in _ELEMENTWISE.items():
 for name, op in _ROUNDINGS.items():
     converts(getattr(aten, name))(rounding(op))
 for name, test in _COMPARISONS.items():
-    converts(getattr(aten, name))(comparison(test))
+    converts(getattr(aten, name))(partial(compare, test))
 
 
 @converts(aten._to_copy, torch.ops.prims.convert_element_type)
@@ -99,21 +95,16 @@ def to(out: Shape, x: Value, *details: object) -> Value:
     return cast(x, out.type)
 
 
-def _terms(out: Shape, a: TensorOrScalar, b: TensorOrScalar, alpha: float) -> list[Value]:
+def combine(op: Op, out: Shape, a: TensorOrScalar, b: TensorOrScalar, alpha: float = 1) -> Value:
+    """The sum or the difference of `a` and `alpha * b`."""
     if alpha == 1:
-        return operands(out, a, b)
+        return op(*operands(out, a, b))
     x, y, scale = operands(out, a, b, alpha)
-    return [x, y * scale]
+    return op(x, y * scale)
 
 
-@converts(aten.add)
-def add(out: Shape, a: TensorOrScalar, b: TensorOrScalar, alpha: float = 1) -> Value:
-    return ops.Add()(*_terms(out, a, b, alpha))
-
-
-@converts(aten.sub)
-def sub(out: Shape, a: TensorOrScalar, b: TensorOrScalar, alpha: float = 1) -> Value:
-    return ops.Sub()(*_terms(out, a, b, alpha))
+converts(aten.add)(partial(combine, ops.Add()))
+converts(aten.sub)(partial(combine, ops.Sub()))
 
 
 def _dividing(result: Value, divisor: Value) -> Value | Checked:

@@ -1,6 +1,6 @@
 """Reductions and softmax. The result's shape tells whether the reduced axes are kept."""
 
-from collections.abc import Callable
+from functools import partial
 from math import inf, prod
 
 from nibble.builders import activations, reductions
@@ -17,18 +17,17 @@ def _axes(x: Value, axes: Axes | int | None) -> Ints:
     return x.shape.axes([axes] if isinstance(axes, int) else axes or range(x.rank))
 
 
-def reduction(function: reductions.Reduction) -> Callable[..., Value]:
-    def convert(out: Shape, x: Value, axes: Axes | int | None = None, keepdim: bool = False) -> Value:
-        return function(cast(x, out.type), _axes(x, axes)).reshape(out.lens)
+def reduction(
+    function: reductions.Reduction, out: Shape, x: Value, axes: Axes | int | None = None, keepdim: bool = False
+) -> Value:
+    return function(cast(x, out.type), _axes(x, axes)).reshape(out.lens)
 
-    return convert
 
-
-converts(aten.sum)(reduction(reductions.reduce_sum))
-converts(aten.mean)(reduction(reductions.reduce_mean))
-converts(aten.prod)(reduction(reductions.reduce_prod))
-converts(aten.amax, aten.max.default)(reduction(reductions.reduce_max))
-converts(aten.amin, aten.min.default)(reduction(reductions.reduce_min))
+converts(aten.sum)(partial(reduction, reductions.reduce_sum))
+converts(aten.mean)(partial(reduction, reductions.reduce_mean))
+converts(aten.prod)(partial(reduction, reductions.reduce_prod))
+converts(aten.amax, aten.max.default)(partial(reduction, reductions.reduce_max))
+converts(aten.amin, aten.min.default)(partial(reduction, reductions.reduce_min))
 
 
 @converts(aten.any)
@@ -37,25 +36,19 @@ def any_of(out: Shape, x: Value, axes: Axes | int | None = None, keepdim: bool =
     return reductions.reduce_max(x.convert(ElementType.BOOL), () if axes == [] else _axes(x, axes)).reshape(out.lens)
 
 
-def position(op: type[ops.ArgExtreme]) -> Callable[..., Value]:
-    def convert(out: Shape, x: Value, axis: int | None = None, keepdim: bool = False) -> Value:
-        return (op(0)(flattened(x)) if axis is None else op(axis)(x)).reshape(out.lens)
-
-    return convert
+def position(op: type[ops.ArgExtreme], out: Shape, x: Value, axis: int | None = None, keepdim: bool = False) -> Value:
+    return (op(0)(flattened(x)) if axis is None else op(axis)(x)).reshape(out.lens)
 
 
-def extreme(op: type[ops.ArgExtreme]) -> Callable[..., list[Value]]:
-    def convert(out: Shape, x: Value, axis: int, keepdim: bool = False) -> list[Value]:
-        indices = op(axis)(x)
-        return [gather_elements(x, indices, axis=axis).reshape(out.lens), indices.reshape(out.lens)]
-
-    return convert
+def extreme(op: type[ops.ArgExtreme], out: Shape, x: Value, axis: int, keepdim: bool = False) -> list[Value]:
+    indices = op(axis)(x)
+    return [gather_elements(x, indices, axis=axis).reshape(out.lens), indices.reshape(out.lens)]
 
 
-converts(aten.argmax)(position(ops.Argmax))
-converts(aten.argmin)(position(ops.Argmin))
-converts(aten.max.dim)(extreme(ops.Argmax))
-converts(aten.min.dim)(extreme(ops.Argmin))
+converts(aten.argmax)(partial(position, ops.Argmax))
+converts(aten.argmin)(partial(position, ops.Argmin))
+converts(aten.max.dim)(partial(extreme, ops.Argmax))
+converts(aten.min.dim)(partial(extreme, ops.Argmin))
 
 
 @converts(aten.var_mean.correction)

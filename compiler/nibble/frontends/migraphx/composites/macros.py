@@ -1,6 +1,7 @@
 """MIGraphX's macros. Most are a builder under other names."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import get_args
 
 from nibble.builders import activations, layout, normalization, products, quantization
@@ -18,19 +19,17 @@ from nibble.graph.value import broadcast
 _BROADCASTING = "add sub mul div pow prelu sqdiff logical_and logical_or logical_xor bitwise_and"
 
 
-def _register_broadcasting(name: str) -> None:
-    @macro(name)
-    def binary(a: Value, b: Value, *, broadcasted_axis: int | None = None) -> Value:
-        """Broadcasts and applies. The operand of lower rank starts at `broadcasted_axis`, or ends with the other."""
-        if broadcasted_axis is not None:
-            lens = max(a.lens, b.lens, key=len)
-            a, b = (x if x.lens == lens else ops.Broadcast(broadcasted_axis, lens)(x) for x in (a, b))
-        type = max(a.type, b.type, key=lambda type: (type.is_float, type.size))
-        return OPERATORS[name]()(*broadcast(a.convert(type), b.convert(type)))
+def _broadcasting(name: str, a: Value, b: Value, *, broadcasted_axis: int | None = None) -> Value:
+    """Broadcasts and applies. The operand of lower rank starts at `broadcasted_axis`, or ends with the other."""
+    if broadcasted_axis is not None:
+        lens = max(a.lens, b.lens, key=len)
+        a, b = (x if x.lens == lens else ops.Broadcast(broadcasted_axis, lens)(x) for x in (a, b))
+    type = max(a.type, b.type, key=lambda type: (type.is_float, type.size))
+    return OPERATORS[name]()(*broadcast(a.convert(type), b.convert(type)))
 
 
 for _name in _BROADCASTING.split():
-    _register_broadcasting(_name)
+    macro(_name)(partial(_broadcasting, _name))
 
 macro("dot")(products.matmul)
 macro("celu")(activations.celu)
@@ -54,29 +53,29 @@ def einsum_macro(first: Value, *rest: Value, equation: str = "") -> Value:
     return einsum(first, *rest, equation=equation)
 
 
-def _register_convolution(name: str, build: Callable[..., Value], most: int) -> None:
-    @macro(name)
-    def convolution(
-        x: Value,
-        filters: Value,
-        *optional: Value,
-        auto_pad: str = "NOTSET",
-        paddings: Ints = (),
-        strides: Ints = (),
-        dilations: Ints = (),
-        group: int = 1,
-        padding_mode: ops.PaddingMode = ops.PaddingMode.explicit,
-    ) -> Value:
-        require(len(optional) <= most, f"takes at most {2 + most} inputs, not {2 + len(optional)}")
-        spelling = padding_mode.name if padding_mode else auto_pad
-        mode = one_of("auto_pad", spelling.upper(), get_args(AutoPad))
-        pads = () if mode.startswith("SAME") else both_ends(paddings, x.rank - 2)
-        window = ConvWindow(auto_pad=mode, dilations=dilations, group=group, pads=pads, strides=strides)
-        return build(x, filters, *optional, window=window)
+def _convolution(
+    build: Callable[..., Value],
+    most: int,
+    x: Value,
+    filters: Value,
+    *optional: Value,
+    auto_pad: str = "NOTSET",
+    paddings: Ints = (),
+    strides: Ints = (),
+    dilations: Ints = (),
+    group: int = 1,
+    padding_mode: ops.PaddingMode = ops.PaddingMode.explicit,
+) -> Value:
+    require(len(optional) <= most, f"takes at most {2 + most} inputs, not {2 + len(optional)}")
+    spelling = padding_mode.name if padding_mode else auto_pad
+    mode = one_of("auto_pad", spelling.upper(), get_args(AutoPad))
+    pads = () if mode.startswith("SAME") else both_ends(paddings, x.rank - 2)
+    window = ConvWindow(auto_pad=mode, dilations=dilations, group=group, pads=pads, strides=strides)
+    return build(x, filters, *optional, window=window)
 
 
-_register_convolution("convolution", conv, 1)
-_register_convolution("convolution_integer", conv_integer, 2)
+macro("convolution")(partial(_convolution, conv, 1))
+macro("convolution_integer")(partial(_convolution, conv_integer, 2))
 
 
 @macro("mean_variance_normalization")

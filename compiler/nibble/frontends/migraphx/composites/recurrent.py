@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nibble.builders import recurrent
-from nibble.builders.arguments import require, require_lens, spread_groups
+from nibble.builders.arguments import AttributeGroup, require, require_lens, spread_groups
 from nibble.builders.basic import along, clamp, less, positions, squeeze, where
 from nibble.builders.indexing import gather_elements
 from nibble.frontends.migraphx import encodings
@@ -37,79 +37,63 @@ def _completed(given: Functions, default: Functions, direction: RnnDirection) ->
     return (given + (given[:1] if count == 2 else given[-1:]) * count)[: count * directions]
 
 
+@dataclass(frozen=True, kw_only=True)
+class RnnOptions(AttributeGroup):
+    hidden_size: int = 1
+    actv_func: Functions = (TANH, TANH)
+    direction: RnnDirection = RnnDirection.forward
+    clip: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class GruOptions(RnnOptions):
+    actv_func: Functions = (SIGMOID, TANH)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LstmOptions(RnnOptions):
+    actv_func: Functions = (SIGMOID, TANH, TANH)
+
+
 def _unrolled(
-    layer: Callable[..., tuple[Value, ...]],
-    inputs: tuple[Value | None, ...],
-    functions: Functions,
-    direction: RnnDirection,
-    clip: float,
-    **attributes: Any,
+    layer: Callable[..., Any], inputs: tuple[Value | None, ...], given: RnnOptions, default: Functions, **flags: int
 ) -> Value:
     operators = [
         create_operator(encodings.field(tree, "name", str), encodings.field(tree, "operator", dict))
-        for tree in functions
+        for tree in _completed(given.actv_func, default, given.direction)
     ]
     outputs, *lasts = spread_groups(layer)(
         *inputs,
         activations=tuple(op.name.replace("_", "") for op in operators),
         activation_alpha=tuple(op.alpha for op in operators if isinstance(op, ops.Elu | ops.LeakyRelu)),
-        direction=direction.name,
-        clip=clip or None,
-        **attributes,
+        direction=given.direction.name,
+        clip=given.clip or None,
+        hidden_size=given.hidden_size,
+        **flags,
     )
     return _HiddenStates(outputs.op, outputs.inputs, outputs.shape, last_states=lasts)
 
 
 @composite("rnn")
-def rnn(
-    x: Value,
-    w: Value,
-    r: Value,
-    *optional: Value | None,
-    hidden_size: int = 1,
-    actv_func: Functions = (TANH, TANH),
-    direction: RnnDirection = RnnDirection.forward,
-    clip: float = 0.0,
-) -> Value:
+def rnn(x: Value, w: Value, r: Value, *optional: Value | None, given: RnnOptions) -> Value:
     require(len(optional) <= 3, f"takes at most 6 inputs, not {3 + len(optional)}")
-    functions = _completed(actv_func, (TANH,), direction)
-    return _unrolled(recurrent.rnn, (x, w, r, *optional), functions, direction, clip, hidden_size=hidden_size)
+    return _unrolled(recurrent.rnn, (x, w, r, *optional), given, (TANH,))
 
 
 @composite("gru")
 def gru(
-    x: Value,
-    w: Value,
-    r: Value,
-    *optional: Value | None,
-    hidden_size: int = 1,
-    actv_func: Functions = (SIGMOID, TANH),
-    direction: RnnDirection = RnnDirection.forward,
-    clip: float = 0.0,
-    linear_before_reset: int = 0,
+    x: Value, w: Value, r: Value, *optional: Value | None, given: GruOptions, linear_before_reset: int = 0
 ) -> Value:
     require(len(optional) <= 3, f"takes at most 6 inputs, not {3 + len(optional)}")
-    functions = _completed(actv_func, (SIGMOID, TANH), direction)
-    attributes = {"hidden_size": hidden_size, "linear_before_reset": linear_before_reset}
-    return _unrolled(recurrent.gru, (x, w, r, *optional), functions, direction, clip, **attributes)
+    return _unrolled(
+        recurrent.gru, (x, w, r, *optional), given, (SIGMOID, TANH), linear_before_reset=linear_before_reset
+    )
 
 
 @composite("lstm")
-def lstm(
-    x: Value,
-    w: Value,
-    r: Value,
-    *optional: Value | None,
-    hidden_size: int = 1,
-    actv_func: Functions = (SIGMOID, TANH, TANH),
-    direction: RnnDirection = RnnDirection.forward,
-    clip: float = 0.0,
-    input_forget: int = 0,
-) -> Value:
+def lstm(x: Value, w: Value, r: Value, *optional: Value | None, given: LstmOptions, input_forget: int = 0) -> Value:
     require(len(optional) <= 5, f"takes at most 8 inputs, not {3 + len(optional)}")
-    functions = _completed(actv_func, (SIGMOID, TANH, TANH), direction)
-    attributes = {"hidden_size": hidden_size, "input_forget": input_forget}
-    return _unrolled(recurrent.lstm, (x, w, r, *optional), functions, direction, clip, **attributes)
+    return _unrolled(recurrent.lstm, (x, w, r, *optional), given, (SIGMOID, TANH, TANH), input_forget=input_forget)
 
 
 @composite("rnn_last_hs_output")

@@ -1,6 +1,7 @@
 """Activation functions and the softmax family."""
 
 from collections.abc import Callable
+from functools import partial
 
 from nibble.builders import activations
 from nibble.builders.arguments import Floats
@@ -54,16 +55,12 @@ def hardmax(x: Value, *, axis: int = -1) -> Value:
     return equal(ops.Argmax(axis)(x), positions(x.lens, axis)).convert(x.type)
 
 
-def over_trailing_axes(function: Callable[[Value], Value]) -> Callable[..., Value]:
-    """The parser of `function` before opset 13, which treats every axis from `axis` onward as one."""
-
-    def parse(x: Value, *, axis: int = 1) -> Value:
-        axis = x.shape.axis(axis)
-        return function(x) if axis == x.rank - 1 else function(as_matrix(x, axis)).reshape(x.lens)
-
-    return parse
+def over_trailing_axes(function: Callable[[Value], Value], x: Value, *, axis: int = 1) -> Value:
+    """`function` as it was before opset 13, which treats every axis from `axis` onward as one."""
+    axis = x.shape.axis(axis)
+    return function(x) if axis == x.rank - 1 else function(as_matrix(x, axis)).reshape(x.lens)
 
 
-parses("Softmax")(over_trailing_axes(softmax))
-parses("LogSoftmax")(over_trailing_axes(activations.log_softmax))
-parses("Hardmax")(over_trailing_axes(hardmax))
+parses("Softmax")(partial(over_trailing_axes, softmax))
+parses("LogSoftmax")(partial(over_trailing_axes, activations.log_softmax))
+parses("Hardmax")(partial(over_trailing_axes, hardmax))

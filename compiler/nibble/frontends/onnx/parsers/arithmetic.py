@@ -1,7 +1,6 @@
 """Elementwise arithmetic, comparisons and logic, with NumPy's broadcasting."""
 
-from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Literal
 
 from nibble.builders.arguments import require
@@ -40,24 +39,18 @@ BINARY: dict[str, Op] = {
 # fmt: on
 
 
-def unary(op: Op) -> Callable[[Value], Value]:
-    def parse(x: Value) -> Value:
-        return op(x)
-
-    return parse
+def unary(op: Op, x: Value) -> Value:
+    return op(x)
 
 
-def binary(op: Op) -> Callable[[Value, Value], Value]:
-    def parse(a: Value, b: Value) -> Value:
-        return op(*broadcast(a, b))
-
-    return parse
+def binary(op: Op, a: Value, b: Value) -> Value:
+    return op(*broadcast(a, b))
 
 
 for op_type, op in UNARY.items():
-    parses(op_type)(unary(op))
+    parses(op_type)(partial(unary, op))
 for op_type, op in BINARY.items():
-    parses(op_type)(binary(op))
+    parses(op_type)(partial(binary, op))
 
 
 @parses("Erf")

@@ -1,12 +1,13 @@
 """The layers that ONNX Runtime's optimisers fuse, spelt out again. Norms of 16-bit data are taken in f32."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from onnx import TensorProto
 
 from nibble.builders import basic
 from nibble.builders.activations import gelu, swish
-from nibble.builders.arguments import require, require_lens
+from nibble.builders.arguments import AttributeGroup, require, require_lens
 from nibble.builders.basic import at_least_f32, clamp, equal, full, iota, minimum, move_axis, split, squeeze, take
 from nibble.builders.normalization import rms_norm_with_statistics
 from nibble.builders.products import matmul
@@ -227,20 +228,20 @@ def skip_group_norm(
     return y.convert(x.type), total.convert(x.type)
 
 
+@dataclass(frozen=True, kw_only=True)
+class FusedMatMulAttributes(AttributeGroup):
+    alpha: float = 1.0
+    transA: bool = False
+    transB: bool = False
+    transBatchA: bool = False
+    transBatchB: bool = False
+
+
 @parses_contrib("FusedMatMul", "TransposeMatMul")
-def fused_matmul(
-    a: Value,
-    b: Value,
-    *,
-    alpha: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
-    transBatchA: bool = False,
-    transBatchB: bool = False,
-) -> Value:
+def fused_matmul(a: Value, b: Value, *, given: FusedMatMulAttributes) -> Value:
     def arranged(x: Value, transposed: bool, rows_first: bool) -> Value:
         x = move_axis(x, 0, -2) if rows_first else x
         return move_axis(x, -1, -2) if transposed and x.rank > 1 else x
 
-    product = matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB))
-    return product if alpha == 1 else (at_least_f32(product) * alpha).convert(a.type)
+    product = matmul(arranged(a, given.transA, given.transBatchA), arranged(b, given.transB, given.transBatchB))
+    return product if given.alpha == 1 else (at_least_f32(product) * given.alpha).convert(a.type)

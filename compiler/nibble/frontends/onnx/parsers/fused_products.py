@@ -11,7 +11,7 @@ from nibble.builders.convolution import ConvWindow, conv
 from nibble.builders.products import GemmAttributes, matmul
 from nibble.frontends.onnx.parser import Node, parses_contrib
 from nibble.frontends.onnx.parsers.activations import selu
-from nibble.frontends.onnx.parsers.fused_layers import fast_gelu, fused_matmul, quick_gelu
+from nibble.frontends.onnx.parsers.fused_layers import FusedMatMulAttributes, fast_gelu, fused_matmul, quick_gelu
 from nibble.frontends.onnx.parsers.products import gemm
 from nibble.graph import Value, ops
 
@@ -115,13 +115,9 @@ def fused_matmul_activation(
     activation_axis: int = -1,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
-    transBatchA: bool = False,
-    transBatchB: bool = False,
+    given: FusedMatMulAttributes,
 ) -> Value:
-    y = fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB, transBatchA=transBatchA, transBatchB=transBatchB)
+    y = fused_matmul(a, b, given=given)
     if activation == "Softmax":
         return ops.Softmax(activation_axis)(y)
     return activate(y, activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)

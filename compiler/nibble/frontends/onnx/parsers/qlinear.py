@@ -1,6 +1,7 @@
 """ONNX Runtime's QLinear operators other than products. Each dequantises, computes in f32 and quantises again."""
 
 from collections.abc import Callable
+from functools import partial
 from inspect import Signature, signature
 from operator import add, mul
 from typing import Any
@@ -16,7 +17,7 @@ from nibble.frontends.onnx.parsers.activations import over_trailing_axes, softma
 from nibble.frontends.onnx.parsers.arithmetic import unary
 from nibble.frontends.onnx.parsers.pooling import PoolWindow, average_pool, global_average_pool
 from nibble.frontends.onnx.parsers.quantization import quantize, real
-from nibble.frontends.onnx.parsers.reductions import reducing
+from nibble.frontends.onnx.parsers.reductions import reduce_axes
 from nibble.frontends.onnx.types import data_type
 from nibble.graph import Value, ops
 
@@ -26,21 +27,19 @@ def _like(codes: Value, y: Value, scale: Value, zero_point: Value | None) -> Val
     return quantize(y, per_tensor(scale), zero_point, output_dtype=data_type(codes))
 
 
-def qlinear_binary(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-    def parse(
-        a: Value,
-        a_scale: Value,
-        a_zero_point: Value | None,
-        b: Value,
-        b_scale: Value,
-        b_zero_point: Value | None,
-        y_scale: Value,
-        y_zero_point: Value | None = None,
-    ) -> Value:
-        y = function(real(a, a_scale, a_zero_point), real(b, b_scale, b_zero_point))
-        return _like(a, y, y_scale, y_zero_point)
-
-    return parse
+def qlinear_binary(
+    function: Callable[[Value, Value], Value],
+    a: Value,
+    a_scale: Value,
+    a_zero_point: Value | None,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Value | None,
+    y_scale: Value,
+    y_zero_point: Value | None = None,
+) -> Value:
+    y = function(real(a, a_scale, a_zero_point), real(b, b_scale, b_zero_point))
+    return _like(a, y, y_scale, y_zero_point)
 
 
 def qlinear_unary(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -62,9 +61,9 @@ def qlinear_unary(function: Callable[..., Value]) -> Callable[..., Value]:
     return parse
 
 
-parses_contrib("QLinearAdd")(qlinear_binary(add))
-parses_contrib("QLinearMul")(qlinear_binary(mul))
-parses_contrib("QLinearSigmoid")(qlinear_unary(unary(ops.Sigmoid())))
+parses_contrib("QLinearAdd")(partial(qlinear_binary, add))
+parses_contrib("QLinearMul")(partial(qlinear_binary, mul))
+parses_contrib("QLinearSigmoid")(qlinear_unary(partial(unary, ops.Sigmoid())))
 parses_contrib("QLinearLeakyRelu")(qlinear_unary(leaky_relu))
 
 
@@ -79,7 +78,7 @@ def qlinear_softmax(
     opset: int,
     axis: int = -1,
 ) -> Value:
-    function: Callable[..., Value] = softmax if opset >= 13 else over_trailing_axes(softmax)
+    function: Callable[..., Value] = softmax if opset >= 13 else partial(over_trailing_axes, softmax)
     return _like(x, function(real(x, x_scale, x_zero_point), axis=axis), y_scale, y_zero_point)
 
 
@@ -109,7 +108,7 @@ def qlinear_concat(y_scale: Value, y_zero_point: Value, *parts: Value, axis: int
 @parses_contrib("QLinearReduceMean")
 @qlinear_unary
 def qlinear_reduce_mean(x: Value, *, axes: Ints = (), keepdims: bool = True) -> Value:
-    return reducing(reduce_mean)(x, axes, keepdims=keepdims)
+    return reduce_axes(reduce_mean, x, axes, keepdims=keepdims)
 
 
 @parses_contrib("QLinearGlobalAveragePool")

@@ -1,13 +1,21 @@
 """Rotary position embeddings: the standard's operator, and ONNX Runtime's."""
 
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from nibble.builders.arguments import require, require_lens
+from nibble.builders.arguments import AttributeGroup, require, require_lens
 from nibble.builders.attention import merge_heads, split_heads
 from nibble.builders.basic import flattened, iota, unsqueeze
 from nibble.builders.rotary import apply_rotary, cos_sin_at
 from nibble.frontends.onnx.parser import parses, parses_contrib
 from nibble.graph import ElementType, Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotaryAttributes(AttributeGroup):
+    interleaved: bool = False
+    num_heads: int = 0
+    rotary_embedding_dim: int = 0
 
 
 def _in_heads(x: Value, heads: int) -> Value:
@@ -17,24 +25,17 @@ def _in_heads(x: Value, heads: int) -> Value:
 
 @parses("RotaryEmbedding", since=23)
 def rotary_embedding(
-    x: Value,
-    cos_cache: Value,
-    sin_cache: Value,
-    position_ids: Value | None = None,
-    *,
-    interleaved: bool = False,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
+    x: Value, cos_cache: Value, sin_cache: Value, position_ids: Value | None = None, *, given: RotaryAttributes
 ) -> Value:
-    heads = _in_heads(x, num_heads)
+    heads = _in_heads(x, given.num_heads)
     batch, _, length, size = heads.lens
-    width = rotary_embedding_dim or size
+    width = given.rotary_embedding_dim or size
     require(width % 2 == 0, f"an odd number of elements, {width}, cannot be turned in pairs")
     require_lens("position_ids", position_ids, (batch, length), (1, length))
     cos, sin = cos_sin_at(cos_cache, sin_cache, position_ids) if position_ids else (cos_cache, sin_cache)
     for table in (cos, sin):
         require_lens("the angles of the positions", table, (batch, length, width // 2), (1, length, width // 2))
-    y = apply_rotary(heads, cos, sin, interleaved=interleaved)
+    y = apply_rotary(heads, cos, sin, interleaved=given.interleaved)
     return merge_heads(y) if x.rank == 3 else y
 
 
@@ -45,27 +46,17 @@ def contrib_rotary_embedding(
     cos_cache: Value,
     sin_cache: Value,
     *,
-    interleaved: bool = False,
+    given: RotaryAttributes,
     is_packed_batching: Literal[0] = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Value:
     """RoPE in which a lone position is the first token's. Without `rotary_embedding_dim`, the caches give the size."""
     require(scale == 1, f"scale={scale:g} is not supported; it must be 1")
-    require(num_heads or not rotary_embedding_dim, "rotary_embedding_dim needs num_heads")
+    require(given.num_heads or not given.rotary_embedding_dim, "rotary_embedding_dim needs num_heads")
     require_lens("cos_cache", cos_cache, ("positions", "pairs"))
-    heads = num_heads or x.lens[-1] // (2 * cos_cache.lens[1])
+    heads = given.num_heads or x.lens[-1] // (2 * cos_cache.lens[1])
     if position_ids.lens in ((), (1,)):
         position_ids = unsqueeze(iota(x.lens[-2]) + flattened(position_ids).convert(ElementType.I64), 0)
-    if 0 < rotary_embedding_dim < 2 * cos_cache.lens[1]:
-        cos_cache, sin_cache = (cache.slice(1, 0, rotary_embedding_dim // 2) for cache in (cos_cache, sin_cache))
-    return rotary_embedding(
-        x,
-        cos_cache,
-        sin_cache,
-        position_ids,
-        interleaved=interleaved,
-        num_heads=heads,
-        rotary_embedding_dim=rotary_embedding_dim,
-    )
+    if 0 < given.rotary_embedding_dim < 2 * cos_cache.lens[1]:
+        cos_cache, sin_cache = (cache.slice(1, 0, given.rotary_embedding_dim // 2) for cache in (cos_cache, sin_cache))
+    return rotary_embedding(x, cos_cache, sin_cache, position_ids, given=replace(given, num_heads=heads))
