@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from nibble.builders.attention import attend, merge_heads, split_heads
+from nibble.builders.attention import apply_rotary, attend, cos_sin_at, merge_heads, split_heads
 from nibble.builders.masks import key_positions, query_positions, window_mask
 from nibble.builders.normalization import layer_norm, rms_norm
-from nibble.builders.rotary import apply_rotary, cos_sin_at
 from nibble.graph import reference
 from nibble.graph.value import literal
 from support.running import assert_close

@@ -7,7 +7,7 @@ from pathlib import Path
 from nibble.api.programs import program
 from nibble.frontends.migraphx import encodings
 from nibble.frontends.migraphx.export import portable
-from nibble.frontends.migraphx.writing import program_tree
+from nibble.frontends.migraphx.trees import program_tree
 from nibble.graph import ElementType
 from nibble.programs import documents
 from nibble.programs.sources import Precompiled

@@ -14,7 +14,7 @@ from nibble import text
 from nibble.frontends.migraphx import encodings
 from nibble.frontends.migraphx.blocks import InstructionBlock
 from nibble.frontends.migraphx.operators import text_composites
-from nibble.frontends.migraphx.reading import read_program
+from nibble.frontends.migraphx.trees import read_program
 from nibble.frontends.onnx.options import ImportOptions
 from nibble.graph import Module
 from nibble.plan.fusing import graph_of_listing

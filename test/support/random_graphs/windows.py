@@ -2,8 +2,7 @@
 
 from math import prod
 
-from nibble.builders.convolution import ConvWindow
-from nibble.builders.transposed_convolution import conv_transpose
+from nibble.builders.convolution import ConvWindow, conv_transpose
 from nibble.graph import ops
 from nibble.graph.value import literal
 from support.random_graphs.arithmetic import binary, norm, reduction, softmax, unary, where

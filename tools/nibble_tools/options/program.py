@@ -21,8 +21,7 @@ from nibble_runtime import selection
 from nibble_tools import output
 from nibble_tools.options.edits import add_editing_options, edited, transformed
 from nibble_tools.options.input_files import GivenInputs
-from nibble_tools.options.ranges import dimension, named_dimensions
-from nibble_tools.options.word_lists import at_least, named_lengths
+from nibble_tools.options.word_lists import at_least, dimension, named_dimensions, named_lengths
 
 
 class _BuiltIn(str):

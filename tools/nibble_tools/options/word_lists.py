@@ -1,14 +1,22 @@
-"""Lists on the command line that end where their words stop fitting, so that `FILE` may follow. argparse has none."""
+"""MIGraphX's syntax for lists on the command line, and for the lengths and ranges in them.
 
+A list ends where its words stop fitting, so that `FILE` may follow. argparse has no such list.
+"""
+
+import json
 import re
 from argparse import ArgumentTypeError
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+from nibble.api.shapes import dynamic_dimension
 
 _NUMBER = re.compile(r"[-+]?[0-9]{1,20}")
 _JOINER = "\0"
 """A separator that no word of a command line can hold."""
+Dimension = dynamic_dimension | int
 
 
 def one_item_an_option(words: Sequence[str]) -> Iterator[str]:
@@ -74,3 +82,38 @@ def at_least(least: int) -> Callable[[str], int]:
         return int(word)
 
     return whole_number
+
+
+def dimension(word: str) -> Dimension:
+    """Parses a length, or a range such as `{min:1,max:8,optimals:[4]}`."""
+    return _dimension(_decoded(word), word) if word.lstrip().startswith("{") else at_least(0)(word)
+
+
+def named_dimensions(item: str) -> tuple[str, list[Dimension]]:
+    """Parses an input's dimensions: `@x "[{min:1,max:8},3]"`, or the same as separate words."""
+    name, words = named_words(item)
+    if len(words) == 1 and words[0].lstrip().startswith("["):
+        return name, [_dimension(value, words[0]) for value in _decoded(words[0])]
+    return name, list(map(dimension, words))
+
+
+def _decoded(word: str) -> Any:
+    try:
+        return json.loads(re.sub(r"""["']?\b([a-z]+)\b["']?""", r'"\1"', word))
+    except (ValueError, RecursionError):
+        raise _malformed(word) from None
+
+
+def _dimension(value: object, word: str) -> Dimension:
+    match value:
+        case int() if value >= 0:
+            return value
+        case {"min": int(least), "max": int(most), **rest} if not rest:
+            return dynamic_dimension(least, most)
+        case {"min": int(least), "max": int(most), "optimals": list(optimals), **rest} if not rest:
+            return dynamic_dimension(least, most, optimals)
+    raise _malformed(word)
+
+
+def _malformed(word: str) -> ArgumentTypeError:
+    return ArgumentTypeError(f"a dimension is a length, or a range such as {{min:1,max:8,optimals:[4]}}, not {word!r}")

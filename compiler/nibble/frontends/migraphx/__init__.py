@@ -3,7 +3,7 @@
 `blocks` builds the graph from MIGraphX's instructions, and `export` goes the other way.
 """
 
-from nibble.frontends.migraphx import encodings, scripts, writing
+from nibble.frontends.migraphx import encodings, scripts, trees
 from nibble.frontends.migraphx.export import exported
 from nibble.frontends.migraphx.operators import operator_names
 from nibble.frontends.migraphx.tensors import read_argument
@@ -13,11 +13,11 @@ __all__ = ["operator_names", "read_argument", "to_json", "to_msgpack", "to_pytho
 
 
 def to_json(module: Module) -> str:
-    return encodings.to_json(writing.program_tree(exported(module)))
+    return encodings.to_json(trees.program_tree(exported(module)))
 
 
 def to_msgpack(module: Module) -> bytes:
-    return encodings.to_msgpack(writing.program_tree(exported(module)))
+    return encodings.to_msgpack(trees.program_tree(exported(module)))
 
 
 def to_python(module: Module) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from nibble.frontends.migraphx.blocks import MAIN, RETURN, InstructionBlock, MigraphxInstruction
 from nibble.frontends.migraphx.operators import Operator, create_operator, plain_attributes
 from nibble.frontends.migraphx.tensors import scalar_shape
-from nibble.frontends.migraphx.writing import instruction_names
+from nibble.frontends.migraphx.trees import instruction_names
 from nibble.graph import Array, ElementType, Shape, Value, ops
 
 LARGE_LITERAL = 1024

@@ -7,10 +7,9 @@ from nibble.builders import normalization
 from nibble.builders.arguments import Ints, require
 from nibble.builders.attention import attend
 from nibble.builders.basic import full, where
-from nibble.builders.convolution import ConvWindow, conv
+from nibble.builders.convolution import ConvWindow, conv, conv_transpose
 from nibble.builders.masks import additive_mask, fully_masked, key_positions, query_positions, window_mask
 from nibble.builders.products import matmul
-from nibble.builders.transposed_convolution import conv_transpose
 from nibble.frontends.aten.attention import ATTENTION
 from nibble.frontends.aten.converters.pointwise import operands
 from nibble.frontends.aten.converters.registry import Axes, aten, converts

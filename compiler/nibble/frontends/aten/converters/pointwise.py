@@ -151,14 +151,12 @@ def trunc(out: Shape, x: Value) -> Value:
     return where(less(x, 0), ops.Ceil()(x), ops.Floor()(x)) if x.type.is_float else x
 
 
-@converts(aten.isnan)
-def is_nan(out: Shape, x: Value) -> Value:
-    return ops.IsNan()(x) if x.type.is_float else x.filled(0)
+def classify(op: Op, out: Shape, x: Value) -> Value:
+    return op(x) if x.type.is_float else x.filled(0)
 
 
-@converts(aten.isinf)
-def is_inf(out: Shape, x: Value) -> Value:
-    return ops.IsInf()(x) if x.type.is_float else x.filled(0)
+converts(aten.isnan)(partial(classify, ops.IsNan()))
+converts(aten.isinf)(partial(classify, ops.IsInf()))
 
 
 @converts(aten.where.self)

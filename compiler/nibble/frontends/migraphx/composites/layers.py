@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from nibble.builders.arguments import AttributeGroup, Floats, Ints, require, require_lens
+from nibble.builders.attention import apply_rotary, cos_sin_at
 from nibble.builders.basic import as_matrix, concat, flattened, iota, unsqueeze
-from nibble.builders.convolution import ConvWindow
+from nibble.builders.convolution import ConvWindow, conv_transpose
 from nibble.builders.indexing import tensor_scatter
 from nibble.builders.normalization import local_response_normalization
 from nibble.builders.resize import Filter, Rounding, Transformation, resize
-from nibble.builders.rotary import apply_rotary, cos_sin_at
 from nibble.builders.sampling import RoiPooling, roi_align
-from nibble.builders.transposed_convolution import conv_transpose
 from nibble.frontends.migraphx.operators import BuildContext, composite
 from nibble.graph import ElementType, Value, int4, ops
 

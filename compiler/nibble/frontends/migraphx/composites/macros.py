@@ -6,11 +6,11 @@ from typing import get_args
 
 from nibble.builders import activations, layout, normalization, products, quantization
 from nibble.builders.arguments import Ints, require, require_lens
+from nibble.builders.attention import apply_rotary, cos_sin_at
 from nibble.builders.basic import flattened, iota, maximum, minimum, split, unsqueeze
 from nibble.builders.convolution import AutoPad, ConvWindow, conv
-from nibble.builders.einsum import einsum
 from nibble.builders.integer import conv_integer
-from nibble.builders.rotary import apply_rotary, cos_sin_at
+from nibble.builders.products import einsum
 from nibble.frontends.migraphx.composites.layers import both_ends, one_of
 from nibble.frontends.migraphx.operators import macro
 from nibble.graph import OPERATORS, ElementType, Value, ops

@@ -5,9 +5,8 @@ from functools import wraps
 from typing import Any
 
 from nibble.builders.basic import move_axis
-from nibble.builders.convolution import conv
+from nibble.builders.convolution import conv, conv_transpose
 from nibble.builders.normalization import local_response_normalization
-from nibble.builders.transposed_convolution import conv_transpose
 from nibble.frontends.onnx.parser import parses, parses_contrib
 from nibble.frontends.onnx.parsers import layout, normalization, pooling
 from nibble.frontends.onnx.parsers.fused_products import fused_conv

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from nibble.builders.arguments import Ints, fits, require, require_lens
+from nibble.builders.arguments import AttributeGroup, Ints, fits, require, require_lens
 from nibble.builders.attention import attend, merge_heads, split_heads
 from nibble.builders.basic import along, concat, either, less, pick, split, stack, unsqueeze
 from nibble.builders.limits import check_computed
@@ -17,8 +17,6 @@ from nibble.frontends.onnx.parsers.integer import matmul_integer_to_float
 from nibble.graph import Array, ElementType, Value, ops
 from nibble.graph.value import literal
 
-MASK_FILTER_VALUE = -10000.0
-
 
 @dataclass(frozen=True)
 class Past:
@@ -29,20 +27,26 @@ class Past:
     length: int | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class AttentionAttributes(AttributeGroup):
+    num_heads: int
+    mask_filter_value: float = -10000.0
+    scale: float = 0.0
+    unidirectional: bool = False
+
+
 @dataclass(frozen=True)
 class Masking:
     mask: Value | None
     bias: Value | None
-    penalty: float
-    unidirectional: bool
 
-    def biases(self, lens: Ints, past: int) -> tuple[Value | None, Value | None]:
+    def biases(self, lens: Ints, past: int, given: AttentionAttributes) -> tuple[Value | None, Value | None]:
         """What to add to scores of lengths `lens`, when `past` keys come before the first query."""
         batch, heads, queries, keys = lens
         require_lens("attention_bias", self.bias, *((b, h, queries, keys) for b in (batch, 1) for h in (heads, 1)))
         hidden = self.mask and _hidden_keys(self.mask, batch, queries, keys)
-        penalties = hidden and mask_out(hidden, penalty=self.penalty)
-        if self.unidirectional and queries > 1:
+        penalties = hidden and mask_out(hidden, penalty=given.mask_filter_value)
+        if given.unidirectional and queries > 1:
             later = less(query_positions(queries, past), key_positions(keys))
             penalties = mask_out(later, penalties, ElementType.F32.limits[0])
         return self.bias, penalties
@@ -67,19 +71,21 @@ def _hidden_keys(mask: Value, batch: int, queries: int, keys: int) -> Value | No
     return either(past_end, less(key_positions(keys), per_batch(mask.slice(0, batch, 2 * batch))))
 
 
-def _attend(q: Value, k: Value, v: Value, past: Past, masking: Masking, scale: float) -> tuple[Value, ...]:
+def _attend(
+    q: Value, k: Value, v: Value, past: Past, masking: Masking, given: AttentionAttributes
+) -> tuple[Value, ...]:
     """The output, the present key and value, and the scores."""
     check_past(past.key, past.value, k, v)
     start, end, queries = 0, k.lens[2], q.lens[2]
-    require(not masking.unidirectional or queries in (1, end), f"unidirectional needs {queries} new keys, not {end}")
+    require(not given.unidirectional or queries in (1, end), f"unidirectional needs {queries} new keys, not {end}")
     if past.key and past.value:
         start = past.key.lens[2] if past.length is None else past.length
         end += start
         fit = past.length is None or 0 <= start <= end <= past.key.lens[2]
         require(fit, f"places {start} to {end} lie outside a shared buffer of {past.key.lens[2]}")
         k, v = _written(past.key, k, start), _written(past.value, v, start)
-    biases = masking.biases((*q.lens[:3], end), start)
-    steps = attend(q, k.slice(2, 0, end), v.slice(2, 0, end), *biases, scale=scale or None)
+    biases = masking.biases((*q.lens[:3], end), start, given)
+    steps = attend(q, k.slice(2, 0, end), v.slice(2, 0, end), *biases, scale=given.scale or None)
     return merge_heads(steps.output), k, v, steps.masked.convert(q.type)
 
 
@@ -88,7 +94,7 @@ def _written(cache: Value, new: Value, start: int) -> Value:
 
 
 def _self_attention(
-    projected: Value, sizes: Ints, heads: int, past: Value | None, length: int | None, masking: Masking, scale: float
+    projected: Value, sizes: Ints, past: Value | None, length: int | None, masking: Masking, given: AttentionAttributes
 ) -> tuple[Value, ...]:
     """Attention on a packed QKV projection. The past and the present stack the keys on the values."""
     width = projected.lens[2]
@@ -96,9 +102,9 @@ def _self_attention(
     fit = len(sizes) == 3 and sizes[0] == sizes[1] and min(sizes) > 0 and sum(sizes) == width
     require(fit, f"hidden sizes {list(sizes)} for Q, K and V must fill the weights' {width} columns, and Q's be K's")
     require_lens("past", past, (2, "batch", "heads", "past", "head size"))
-    q, k, v = (split_heads(part, heads) for part in split(projected, 2, sizes))
+    q, k, v = (split_heads(part, given.num_heads) for part in split(projected, 2, sizes))
     state = Past(pick(past, 0, 0), pick(past, 0, 1), length) if past else Past()
-    y, k, v, _ = _attend(q, k, v, state, masking, scale)
+    y, k, v, _ = _attend(q, k, v, state, masking, given)
     return (y, stack([k, v])) if k.lens == v.lens else (y,)
 
 
@@ -118,22 +124,18 @@ def attention(
     attention_bias: Value | None = None,
     past_sequence_length: int | None = None,
     *,
-    num_heads: int,
+    given: AttentionAttributes,
     do_rotary: Literal[0] = 0,
-    mask_filter_value: float = MASK_FILTER_VALUE,
     past_present_share_buffer: bool = False,
     qkv_hidden_sizes: Ints = (),
     rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: bool = False,
 ) -> tuple[Value, ...]:
     _check_projection(x, weights, bias)
     shares = past and past_present_share_buffer
     require(not shares or past_sequence_length is not None, "past_present_share_buffer needs past_sequence_length")
     length = past_sequence_length if shares else None
     projected = matmul(x, weights) + bias if bias else matmul(x, weights)
-    masking = Masking(mask_index, attention_bias, mask_filter_value, unidirectional)
-    return _self_attention(projected, qkv_hidden_sizes, num_heads, past, length, masking, scale)
+    return _self_attention(projected, qkv_hidden_sizes, past, length, Masking(mask_index, attention_bias), given)
 
 
 @parses_contrib("QAttention")
@@ -148,17 +150,13 @@ def quantized_attention(
     weight_zero_point: Value | None = None,
     past: Value | None = None,
     *,
-    num_heads: int,
+    given: AttentionAttributes,
     do_rotary: Literal[0] = 0,
-    mask_filter_value: float = MASK_FILTER_VALUE,
     past_present_share_buffer: Literal[0] = 0,
-    scale: float = 0.0,
-    unidirectional: bool = False,
 ) -> tuple[Value, ...]:
     _check_projection(x, weights, bias)
     projected = matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero_point, weight_zero_point, bias)
-    masking = Masking(mask_index, None, mask_filter_value, unidirectional)
-    return _self_attention(projected, (), num_heads, past, None, masking, scale)
+    return _self_attention(projected, (), past, None, Masking(mask_index, None), given)
 
 
 @parses_contrib("MultiHeadAttention")
@@ -174,21 +172,19 @@ def multi_head_attention(
     past_sequence_length: int | None = None,
     cache_indirection: Value | None = None,
     *,
-    num_heads: int,
-    mask_filter_value: float = MASK_FILTER_VALUE,
-    scale: float = 0.0,
-    unidirectional: bool = False,
+    given: AttentionAttributes,
 ) -> tuple[Value, ...]:
     require(cache_indirection is None, "the input cache_indirection, for beam search, is not supported")
-    q, k, v = _unpacked(query, key, value, num_heads)
+    q, k, v = _unpacked(query, key, value, given.num_heads)
     if bias:
-        sizes = [num_heads * x.lens[3] for x in (q, k, v)]
+        sizes = [given.num_heads * x.lens[3] for x in (q, k, v)]
         require_lens("the bias", bias, (sum(sizes),))
-        q_bias, k_bias, v_bias = (split_heads(along(part, 2, 3), num_heads) for part in split(bias, 0, sizes))
+        q_bias, k_bias, v_bias = (split_heads(along(part, 2, 3), given.num_heads) for part in split(bias, 0, sizes))
         is_cached = key and key.rank == 4  # Cached keys and values have had their bias already.
         q, k, v = (q + q_bias, k, v) if is_cached else (q + q_bias, k + k_bias, v + v_bias)
-    masking = Masking(key_padding_mask, attention_bias, mask_filter_value, unidirectional)
-    return _attend(q, k, v, Past(past_key, past_value, past_sequence_length), masking, scale)
+    return _attend(
+        q, k, v, Past(past_key, past_value, past_sequence_length), Masking(key_padding_mask, attention_bias), given
+    )
 
 
 def _unpacked(query: Value, key: Value | None, value: Value | None, heads: int) -> list[Value]:

@@ -9,7 +9,7 @@ from nibble.builders import basic
 from nibble.builders.activations import gelu, swish
 from nibble.builders.arguments import AttributeGroup, require, require_lens
 from nibble.builders.basic import at_least_f32, clamp, equal, full, iota, minimum, move_axis, split, squeeze, take
-from nibble.builders.normalization import rms_norm_with_statistics
+from nibble.builders.normalization import for_statistics, rms_norm_with_statistics
 from nibble.builders.products import matmul
 from nibble.builders.reductions import reduce_sum
 from nibble.frontends.onnx.parser import Node, parses, parses_contrib
@@ -21,8 +21,7 @@ from nibble.graph import ElementType, Value, ops
 
 def _wide_sum(x: Value, *terms: Value | None) -> Value:
     """`x` plus those of `terms` that are given, in f32 or wider."""
-    require(x.type.is_float, f"takes floats, not {x.type}")
-    total = at_least_f32(x)
+    total = for_statistics(x)
     for term in filter(None, terms):
         require(term.type is x.type, f"cannot add {term.type} to {x.type}")
         total += at_least_f32(term).broadcast_to(x.lens)

@@ -3,15 +3,15 @@
 from typing import Literal
 
 from nibble.builders.arguments import require, require_lens
-from nibble.builders.attention import attend, merge_heads, split_heads
+from nibble.builders.attention import apply_rotary, attend, cos_sin_at, merge_heads, split_heads
 from nibble.builders.basic import both, clamp, flattened, full, less, maximum, minimum, split, where
 from nibble.builders.indexing import gather_elements
 from nibble.builders.masks import key_positions, mask_out, per_batch, query_positions, window_mask
-from nibble.builders.rotary import apply_rotary, cos_sin_at
 from nibble.frontends.onnx.parser import parses_contrib
 from nibble.frontends.onnx.parsers.attention import check_past
 from nibble.frontends.onnx.parsers.fused_layers import simplified_layer_normalization
 from nibble.graph import ElementType, Value
+from nibble_runtime.errors import Error
 
 
 @parses_contrib("GroupQueryAttention")
@@ -72,7 +72,9 @@ def group_query_attention(
     q, k = _normalized(q, q_norm_weight, qk_norm_epsilon), _normalized(k, k_norm_weight, qk_norm_epsilon)
     if do_rotary:
         token_positions = _positions(position_ids, queries.reshape((batch, length)), length == total_sequence_length)
-        cos, sin = _angles(cos_cache, sin_cache, token_positions)
+        if not (cos_cache and sin_cache):
+            raise Error("do_rotary needs cos_cache and sin_cache")
+        cos, sin = cos_sin_at(cos_cache, sin_cache, token_positions)
         q = apply_rotary(q, cos, sin, interleaved=rotary_interleaved)
         k = k if is_borrowed else apply_rotary(k, cos, sin, interleaved=rotary_interleaved)
     start = last + 1 if is_borrowed else first
@@ -111,12 +113,6 @@ def _positions(given: Value | None, default: Value, is_first_prompt: bool) -> Va
         return default + flattened(given).slice(0, 0, 1).convert(default.type)
     require_lens("position_ids", given, default.lens)
     return given or default
-
-
-def _angles(cos_cache: Value | None, sin_cache: Value | None, token_positions: Value) -> tuple[Value, Value]:
-    require(cos_cache and sin_cache, "do_rotary needs cos_cache and sin_cache")
-    assert cos_cache and sin_cache
-    return cos_sin_at(cos_cache, sin_cache, token_positions)
 
 
 def _present(past: Value | None, new: Value, first: Value, capacity: int) -> Value:

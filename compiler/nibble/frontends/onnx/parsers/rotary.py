@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from nibble.builders.arguments import AttributeGroup, require, require_lens
-from nibble.builders.attention import merge_heads, split_heads
+from nibble.builders.attention import apply_rotary, cos_sin_at, merge_heads, split_heads
 from nibble.builders.basic import flattened, iota, unsqueeze
-from nibble.builders.rotary import apply_rotary, cos_sin_at
 from nibble.frontends.onnx.parser import parses, parses_contrib
 from nibble.graph import ElementType, Value
 
