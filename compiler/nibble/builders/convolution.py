@@ -135,13 +135,13 @@ def conv_transpose(
 def _uncropped(x: Value, filters: Value, strides: Sequence[int], dilations: Sequence[int], group: int) -> Value:
     """The result before it is cropped, possibly with zeros after it. Filters are `[C, K / group, window...]`."""
     axes = list(map(_Axis, x.lens[2:], filters.lens[2:], strides, dilations))
-    for axis, along in enumerate(axes, 2):
-        filters = filters.pad_end(axis, -along.taps % along.period)  # Only so that it reshapes; no run takes these.
-    split = _interleaved((-(-along.taps // along.period) for along in axes), (along.period for along in axes))
+    for axis, dim in enumerate(axes, 2):
+        filters = filters.pad_end(axis, -dim.taps % dim.period)  # Only so that it reshapes; no run takes these.
+    split = _interleaved((-(-dim.taps // dim.period) for dim in axes), (dim.period for dim in axes))
     y = _all_phases(x, filters.reshape((*filters.lens[:2], *split)), axes, group)
-    y = y.reshape((*y.lens[:2], *(along.outputs * along.period for along in axes)))
-    for axis, along in enumerate(axes, 2):
-        y = y if along.dilation == 1 else _in_output_order(y, axis, along)
+    y = y.reshape((*y.lens[:2], *(dim.outputs * dim.period for dim in axes)))
+    for axis, dim in enumerate(axes, 2):
+        y = y if dim.dilation == 1 else _in_output_order(y, axis, dim)
     return y
 
 
@@ -152,11 +152,11 @@ def _all_phases(x: Value, filters: Value, axes: Sequence[_Axis], group: int, don
     """
     if done == len(axes):
         return _convolved(x, filters, axes, group)
-    along, axis = axes[done], 2 + 2 * done
-    runs = [filters.slice(axis, 0, taps).slice(axis + 1, phases.start, phases.stop) for phases, taps in along.runs]
+    dim, axis = axes[done], 2 + 2 * done
+    runs = [filters.slice(axis, 0, taps).slice(axis + 1, phases.start, phases.stop) for phases, taps in dim.runs]
     parts = [_all_phases(x, run, axes, group, done + 1) for run in runs]
-    y = concat([part.pad_end(axis, along.outputs - part.lens[axis]) for part in parts], axis + 1)
-    return y.pad_end(axis + 1, along.period - y.lens[axis + 1])
+    y = concat([part.pad_end(axis, dim.outputs - part.lens[axis]) for part in parts], axis + 1)
+    return y.pad_end(axis + 1, dim.period - y.lens[axis + 1])
 
 
 def _convolved(x: Value, filters: Value, axes: Sequence[_Axis], group: int) -> Value:
@@ -166,7 +166,7 @@ def _convolved(x: Value, filters: Value, axes: Sequence[_Axis], group: int) -> V
     tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
     grouped = ops.Reverse(tuple(tap_axes))(filters.reshape((group, channels // group, *filters.lens[1:])))
     grouped = grouped.transpose((0, 2, *phase_axes, 1, *tap_axes))
-    spacings = tuple(along.spacing for along in axes)
+    spacings = tuple(dim.spacing for dim in axes)
     padding = tuple((count - 1) * spacing for count, spacing in zip(taps, spacings, strict=True))
     convolve = ops.Convolution(padding, (1,) * rank, spacings, group)
     y = convolve(x, grouped.reshape((group * outputs * prod(phases), channels // group, *taps)))
@@ -174,13 +174,13 @@ def _convolved(x: Value, filters: Value, axes: Sequence[_Axis], group: int) -> V
     return y.reshape((x.lens[0], group * outputs, *phases, *y.lens[2:])).transpose((0, 1, *order))
 
 
-def _in_output_order(y: Value, axis: int, along: _Axis) -> Value:
+def _in_output_order(y: Value, axis: int, dim: _Axis) -> Value:
     """Moves `position * period + phase` on `axis` to `position * stride + phase * dilation`, with zeros between."""
-    length = (along.outputs - 1) * along.stride + (along.period - 1) * along.dilation + 1
+    length = (dim.outputs - 1) * dim.stride + (dim.period - 1) * dim.dilation + 1
     check_computed(length, "a table of positions")
-    positions, phases = np.divmod(np.arange(y.lens[axis]), along.period)
+    positions, phases = np.divmod(np.arange(y.lens[axis]), dim.period)
     sources = np.full(length, y.lens[axis])
-    sources[positions * along.stride + phases * along.dilation] = np.arange(y.lens[axis])
+    sources[positions * dim.stride + phases * dim.dilation] = np.arange(y.lens[axis])
     return ops.Gather(axis)(y.pad_end(axis, 1), literal(sources, ElementType.I32))
 
 

@@ -16,6 +16,7 @@ from nibble.api.shapes import dynamic_dimension
 _NUMBER = re.compile(r"[-+]?[0-9]{1,20}")
 _JOINER = "\0"
 """A separator that no word of a command line can hold."""
+
 Dimension = dynamic_dimension | int
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnx import GraphProto, ModelProto, TensorProto, helper, inliner, version_converter
 from onnx.checker import ValidationError
+from onnx.external_data_helper import set_external_data
 from onnx.shape_inference import InferenceError
 
 from nibble.frontends.onnx.functions import canonical_domain, find_schema, opset_versions
@@ -127,9 +128,6 @@ def _with_external_data(model: ModelProto, path: Path) -> ModelProto:
         for tensor in _tensors(copy.graph):
             if _is_large(tensor) and tensor.HasField("raw_data"):
                 file.write(bytes(-file.tell() % ALIGNMENT))
-                reference = {"location": path.name, "offset": file.tell(), "length": file.write(tensor.raw_data)}
+                set_external_data(tensor, path.name, offset=file.tell(), length=file.write(tensor.raw_data))
                 tensor.ClearField("raw_data")
-                tensor.data_location = TensorProto.EXTERNAL
-                for key, value in reference.items():
-                    tensor.external_data.add(key=key, value=str(value))
     return copy

@@ -6,8 +6,6 @@ attributes, with MIGraphX's defaults. A keyword `context` receives the `BuildCon
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum
@@ -18,6 +16,7 @@ from typing import Any, TypeVar
 from nibble.builders.arguments import spread_groups
 from nibble.builders.folding import Folder, Undecided
 from nibble.builders.limits import Budget, check_size
+from nibble.frontends import import_families
 from nibble.frontends.migraphx.tensors import with_rank
 from nibble.graph import OPERATORS, Op, ShapeError, Value, ops
 from nibble.graph.operator import converted_attributes
@@ -121,6 +120,7 @@ Operator = Op | Composite
 
 _COMPOSITES: dict[str, Composite] = {}
 _MACROS: dict[str, Composite] = {}
+_discover = partial(import_families, "nibble.frontends.migraphx.composites")
 
 
 def composite(
@@ -134,14 +134,6 @@ def composite(
 
 
 macro = partial(composite, table=_MACROS)
-
-
-@cache
-def _discover() -> None:
-    """Imports the composites on first use, which keeps them and the builders out of `import nibble`."""
-    package = importlib.import_module("nibble.frontends.migraphx.composites")
-    for family in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{family.name}")
 
 
 def operator_names() -> list[str]:

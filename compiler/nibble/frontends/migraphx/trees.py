@@ -1,4 +1,4 @@
-"""Reads and writes the tree in which MIGraphX saves a program. It holds only MIGraphX's own operators."""
+"""Reads and writes the tree in which MIGraphX saves a program."""
 
 from collections import ChainMap
 from collections.abc import Iterator
@@ -14,10 +14,10 @@ from nibble.text.scanner import abridged
 from nibble_runtime.errors import Error
 
 VERSION = 8
-
-Names = ChainMap[str, MigraphxInstruction]
 MIGRAPHX_VERSION = "2.16.0"
 """The release whose source this follows."""
+
+Names = ChainMap[str, MigraphxInstruction]
 
 
 def read_program(tree: Tree) -> InstructionBlock:
@@ -101,6 +101,7 @@ def _filled(attributes: Tree, defaults: dict[str, Any]) -> Tree:
 
 
 def program_tree(main: InstructionBlock) -> Tree:
+    """The tree for modules that hold only MIGraphX's own operators."""
     names = instruction_names(main)
     modules = {
         block.name: {"name": block.name, "nodes": [_node(x, names) for x in block]} for block in main.with_modules()

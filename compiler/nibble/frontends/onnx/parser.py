@@ -12,12 +12,10 @@ have no bearing on the result. A keyword annotated with an `AttributeGroup` stan
 The function returns its output, or a tuple of all that the operator can have.
 """
 
-import importlib
-import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from inspect import Parameter, signature
 from typing import Any, Protocol, TypeVar
 
@@ -26,7 +24,7 @@ from onnx import ModelProto, defs
 from nibble.builders.arguments import spread_groups
 from nibble.builders.folding import Folder
 from nibble.builders.limits import Budget
-from nibble.frontends.onnx import parsers
+from nibble.frontends import import_families
 from nibble.frontends.onnx.functions import has_body
 from nibble.frontends.onnx.options import ImportOptions
 from nibble.frontends.onnx.types import Item
@@ -81,6 +79,7 @@ class Parser:
 
 
 _PARSERS: defaultdict[str, list[Parser]] = defaultdict(list)
+_discover = partial(import_families, "nibble.frontends.onnx.parsers")
 
 
 def parses(*op_types: str, domain: str = "", since: int = 1) -> Callable[[Function], Function]:
@@ -127,9 +126,3 @@ def find_parser(domain: str, op_type: str, opset: int) -> Parser | None:
     if named and not domain and not defs.has(op_type, opset, domain):
         own = [parser for parser in named if parser.domain] or own
     return min(own, key=lambda parser: parser.since, default=None)
-
-
-@cache
-def _discover() -> None:
-    for family in pkgutil.iter_modules(parsers.__path__):
-        importlib.import_module(f"{parsers.__name__}.{family.name}")

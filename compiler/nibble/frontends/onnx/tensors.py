@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
+from onnx.external_data_helper import set_external_data
 
 from nibble.builders.limits import check_computed
 from nibble.frontends.onnx.report import text_of
@@ -35,11 +36,8 @@ class TensorReader:
         if tensor.data_location != TensorProto.EXTERNAL and len(raw := tensor.raw_data) >= MIN_HELD_BYTES:
             location = f"\0{len(self._held)}"  # No file has such a name.
             self._held[location] = np.frombuffer(raw, np.uint8)
+            set_external_data(tensor, location, length=len(raw))
             tensor.ClearField("raw_data")
-            tensor.ClearField("external_data")
-            tensor.data_location = TensorProto.EXTERNAL
-            tensor.external_data.add(key="location", value=location)
-            tensor.external_data.add(key="length", value=str(len(raw)))
 
     def read(self, tensor: TensorProto) -> Value:
         shape = Shape(element_type(tensor.data_type), tensor.dims)

@@ -25,7 +25,6 @@ from nibble_runtime import processor
 from nibble_runtime.devices.choice import announce_fallback
 
 NCHWC_DOMAIN = "com.microsoft.nchwc"
-
 METADATA_KEY = "nchwc_block_size"
 
 parses_nchwc = partial(parses, domain=NCHWC_DOMAIN)

@@ -14,7 +14,7 @@ from nibble.frontends.onnx.parser import parses, parses_contrib
 from nibble.frontends.onnx.types import CARRIERS, as_data_type, data_type, element_type, limits, type_name
 from nibble.graph import ElementType, Value, mx
 
-_ELEMENTS = {"fp4_e2m1": ElementType.FP4X2, "fp8_e4m3": ElementType.E4M3FN, "fp8_e5m2": ElementType.E5M2}
+_MX_ELEMENTS = {"fp4_e2m1": ElementType.FP4X2, "fp8_e4m3": ElementType.E4M3FN, "fp8_e5m2": ElementType.E5M2}
 
 
 @parses("QuantizeLinear")
@@ -99,4 +99,4 @@ def quantize_dequantize(
     rounding_mode: Literal[2],
     scale_dtype: Literal["e8m0"] = "e8m0",
 ) -> Value:
-    return mx_round_trip(x, x.shape.axis(axis), _ELEMENTS[element_dtype])
+    return mx_round_trip(x, x.shape.axis(axis), _MX_ELEMENTS[element_dtype])

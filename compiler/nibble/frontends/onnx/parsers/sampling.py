@@ -21,6 +21,7 @@ from nibble.graph.value import literal
 GridPadding = Literal["zeros", "border", "reflection"]
 
 CUBIC_COEFFICIENT = -0.75
+
 parses("Resize", "Upsample")(upsample)
 
 
