@@ -32,3 +32,18 @@ def test_the_page_and_the_list_give_the_reason_for_an_mlir_function():
         f"  not fused with launch 1: {reason}",
     ]
     assert f">launch 1</a>: {reason}." in succeed(*words, "-o", "-", stdin=FUNCTION.encode()).text
+
+
+def test_an_operator_outside_the_kernels_of_fused_text_has_a_reason_too():
+    fused = (TESTS / "refuses-as-written.mxt").read_text().replace("n = kernel(e), [second]", "n = tanh(e)")
+    listed = succeed("explain", "-", "--text", stdin=fused.encode()).text
+    assert listed.endswith(f"mlir_tanh\n  not fused with launch 1: {Obstacle.AS_WRITTEN.value}\n")
+
+
+def test_the_text_of_the_migraphx_stage_keeps_its_nodes(model):
+    succeed("compile", model, "--target", "cpu", "--emit", "migraphx", "-o", "s.mlir")
+    assert succeed("explain", "s.mlir", "--text").text == succeed("explain", model, "--target", "cpu", "--text").text
+
+
+def test_verify_counts_a_launch_with_several_results_once():
+    assert "  1 of 1 ok;" in succeed("verify", TESTS / "joins-residual-and-norm.mxt", "--target", "cpu").text

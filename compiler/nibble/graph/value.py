@@ -24,7 +24,10 @@ class Origins(str):
 
     @staticmethod
     def of(values: Iterable[Value]) -> Origins:
-        nodes = tuple(dict.fromkeys(node for value in values for node in value.nodes))
+        return Origins.named(tuple(dict.fromkeys(node for value in values for node in value.nodes)))
+
+    @staticmethod
+    def named(nodes: tuple[str, ...]) -> Origins:
         origins = Origins(", ".join(nodes))
         origins.nodes = nodes
         return origins

@@ -9,7 +9,7 @@ import numpy as np
 
 from nibble.graph import Module, Shape, Value, ops, originating
 from nibble.graph.module import in_order, with_inputs
-from nibble.graph.value import literal, parameter
+from nibble.graph.value import Origins, literal, parameter
 from nibble.passes.pipeline import fuse_for
 from nibble.plan.calling_convention import MlirFunction, fuse_function
 from nibble.plan.ir import Plan
@@ -57,7 +57,7 @@ def graph_of_plan(plan: Plan, kernels: Mapping[str, Module], target: str | None)
         kernel = kernels[step.kernel]
         operands = [viewed_as(values[name], x.shape) for name, x in zip(step.reads, kernel.parameters, strict=True)]
         kernel = _taking(kernel, tuple(x.shape for x in operands))
-        with originating(step.nodes[-1] if step.nodes else ""):
+        with originating(Origins.named(step.nodes)):
             values |= {name: ops.KernelCall(kernel, result)(*operands) for result, name in enumerate(step.writes)}
     outputs = [viewed_as(values[y.name], y.shape) if y.size else empty(y.shape) for y in plan.outputs]
     return FusedGraph(parameters, tuple(outputs), plan.name, tuple(y.label for y in plan.outputs), target)

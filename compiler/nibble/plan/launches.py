@@ -18,7 +18,7 @@ class GraphLaunch:
     @property
     def nodes(self) -> tuple[str, ...]:
         """The model's nodes that it computes."""
-        return Origins.of(self.module.values).nodes
+        return Origins.of(self.module.values).nodes or Origins.of(self.results).nodes
 
 
 def launches_of(fused: Module) -> list[GraphLaunch]:

@@ -139,8 +139,11 @@ def _report(heading: str, findings: Iterable[Finding], show_all: bool = False) -
     """Prints the findings as they come, and gives back the failures."""
     output.say(f"{heading}:")
     errors, failures = [], []
+    passed: dict[str | int, bool] = {}  # The results of one launch count as one.
     for finding in findings:
         errors.append(finding.verdict.error)
+        subject = finding.launch or len(errors)
+        passed[subject] = passed.get(subject, True) and not finding.verdict.problem
         if finding.verdict.problem:
             failures.append(finding)
             numbers = f" ({finding.launch})" if finding.launch else ""
@@ -148,9 +151,7 @@ def _report(heading: str, findings: Iterable[Finding], show_all: bool = False) -
         elif show_all:
             output.say(f"  ok {finding.subject}: rms error {finding.verdict.error:.2g}")
     if not show_all:
-        output.say(
-            f"  {len(errors) - len(failures)} of {len(errors)} ok; largest rms error {max(errors, default=0):.2g}"
-        )
+        output.say(f"  {sum(passed.values())} of {len(passed)} ok; largest rms error {max(errors, default=0):.2g}")
     return failures
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from nibble.graph import Module, Value, ops, originating
 from nibble.graph.module import in_order
@@ -12,8 +13,8 @@ from nibble.passes.fusion.obstacles import Obstacle
 
 @dataclass(frozen=True, eq=False)
 class _FusedKernel(Module):
-    obstacles: tuple[Obstacle, ...] = ()
-    """Why it does not compute each of its arguments that another kernel computes."""
+    obstacles: tuple[Obstacle | None, ...] = ()
+    """For each argument that is not a literal, why the kernel does not compute it. None for an input of the graph."""
 
 
 def fuse(module: Module) -> Module:
@@ -33,7 +34,7 @@ def fuse(module: Module) -> Module:
         name = kernel_name(body)
         symbol = f"{name}_{names[name]}" if names[name] else name
         names[name] += 1
-        obstacles = tuple(group.obstacles[x] for x in arguments if x in owners)
+        obstacles = tuple(group.obstacles.get(x) for x in arguments if not isinstance(x.op, ops.Literal))
         kernel = _FusedKernel(body.parameters, body.outputs, symbol, obstacles=obstacles)
         for place, value in enumerate(group.results):
             with originating(value.origin):
@@ -51,7 +52,6 @@ def kernel_name(module: Module) -> str:
 def obstacles_of(call: Value) -> dict[Value, Obstacle]:
     """For each input of a kernel call that another kernel computes, why the two are not one kernel."""
     assert isinstance(call.op, ops.KernelCall)
-    computed = [x for x in call.inputs if isinstance(x.op, ops.KernelCall)]
-    if not isinstance(call.op.module, _FusedKernel):
-        return dict.fromkeys(computed, Obstacle.AS_WRITTEN)
-    return dict(zip(computed, call.op.module.obstacles, strict=False))
+    known = call.op.module.obstacles if isinstance(call.op.module, _FusedKernel) else ()
+    pairs = zip_longest((x for x in call.inputs if not isinstance(x.op, ops.Literal)), known)
+    return {x: obstacle or Obstacle.AS_WRITTEN for x, obstacle in pairs if x and isinstance(x.op, ops.KernelCall)}
