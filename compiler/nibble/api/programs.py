@@ -16,8 +16,9 @@ from nibble.frontends.migraphx import scripts
 from nibble.frontends.migraphx.blocks import InstructionBlock
 from nibble.frontends.migraphx.export import portable
 from nibble.graph import Module, Op, ops
+from nibble.programs.dispatch import compile_source
 from nibble.programs.dynamic import Dynamic
-from nibble.programs.runners import Native, Runner, compile_source, load_executables
+from nibble.programs.runners import Native, Runner, load_executables
 from nibble.programs.sources import Dependent, Precompiled, Source, shape_of, source_of
 from nibble_runtime import selection
 from nibble_runtime.devices import installed_gpu

@@ -10,7 +10,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,7 +39,7 @@ class Worker:
     def __init__(self) -> None:
         self.log = TemporaryFile()  # noqa: SIM115 - It lives as long as the worker does.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-        command = [sys.executable, "-P", "-m", __name__]
+        command = [sys.executable, "-P", "-m", "nibble.compilation.worker_main"]
         self.process = subprocess.Popen(command, stdin=-1, stdout=-1, stderr=self.log, env=environment)
 
     def ask(self, request: Request, receive: Callable[[tracing.Event], None] | None) -> tuple[bool, Any]:
@@ -122,33 +121,3 @@ def _ask(request: Request, receive: Callable[[tracing.Event], None] | None) -> t
     else:
         worker.close()
     return succeeded, result
-
-
-def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what an interrupt means.
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Whatever a library prints must not get among the replies.
-    from nibble.compilation import jobs
-    from nibble.lowering.pass_runner import PassFailure
-
-    def send(message: object) -> None:
-        replies.write(pickle.dumps(message))
-        replies.flush()
-
-    requests = os.fdopen(0, "rb")
-    while requests.peek(1):
-        request = pickle.load(requests)
-        try:
-            with tracing.recording(request.watch and tracing.Trace(request.watch, send, request.checkpoints)):
-                reply = True, getattr(jobs, request.job)(*request.arguments)
-        except PassFailure as failure:
-            reply = False, str(failure)
-        except Error as error:
-            reply = False, Error(str(error))
-        except Exception:
-            reply = False, traceback.format_exc()
-        send(reply)
-
-
-if __name__ == "__main__":
-    _serve()

@@ -15,7 +15,8 @@ from nibble.frontends.onnx.source import true_inputs
 from nibble.frontends.onnx.types import CARRIERS, numpy_type
 from nibble.graph import Array
 from nibble.onnx.check import check
-from nibble.programs.runners import Runner, compile_source
+from nibble.programs.dispatch import compile_source
+from nibble.programs.runners import Runner
 from nibble.programs.sources import from_model
 from nibble.targets import Target, default_target, get_target
 from nibble_runtime.errors import Error

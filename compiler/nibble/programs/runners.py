@@ -8,11 +8,9 @@ from threading import Lock
 from typing import NamedTuple, Protocol
 
 from nibble.graph import Array, ElementType, Module, reference
-from nibble.plan.fusing import is_named
-from nibble.programs.dynamic import Dynamic
-from nibble.programs.sources import Dependent, Fixed, Mlir, Precompiled, Source
-from nibble.targets import REFERENCE, Machine, Target
-from nibble_runtime import Program, selection
+from nibble.programs.sources import Dependent, Fixed
+from nibble.targets import REFERENCE, Target
+from nibble_runtime import Program
 from nibble_runtime.executable import Executable
 from nibble_runtime.session import Session
 
@@ -124,31 +122,3 @@ def compile_graph(
 
     options = Options(fast_math=fast_math, debug=debug, executor=executor)
     return Native(compile_module(module, target, options), target.device)
-
-
-def compile_source(
-    source: Source, target: Target, fast_math: bool, debug: bool = False, executor: Executor | None = None
-) -> Runner:
-    """Compiles any source. Compiling that waits for a run does without `executor`, which may be shut down."""
-    if isinstance(source, Precompiled):
-        return load_executables(selection.for_target(source.executables, str(target)), target.device)
-    if isinstance(source, Dynamic):
-        from nibble.programs.resizing import Resizing
-
-        return Resizing(source, lambda fixed: compile_source(fixed, target, fast_math, debug))
-    if isinstance(source, Dependent):
-        return Specializing(source, target, fast_math)
-    if isinstance(source, Mlir) and runs_as_written(source, target):
-        from nibble.compilation.compiler import Options
-
-        assert isinstance(target, Machine)
-        return Native(source.text.compile(target, Options(fast_math, debug, executor)), target.device)
-    return compile_graph(source.graph(), target, fast_math, debug, executor)
-
-
-def runs_as_written(source: Mlir, target: Target) -> bool:
-    """Whether the text's own plan and kernels run. Text that still has a graph is compiled anew for another target."""
-    text = source.text
-    if not text.plan or target is REFERENCE:
-        return False
-    return not text.has_graph or is_named(target, text.contents.target)

@@ -12,9 +12,10 @@ from nibble.frontends.onnx.options import ImportOptions, Range
 from nibble.frontends.onnx.source import ModelFile, read
 from nibble.graph import Array
 from nibble.programs import context
+from nibble.programs.dispatch import compile_source
 from nibble.programs.documents import to_saved
 from nibble.programs.opening import open_model, require_fixed_shapes
-from nibble.programs.runners import Runner, compile_source, load_executables
+from nibble.programs.runners import Runner, load_executables
 from nibble.provider.graphs import OrtGraph, OrtNode
 from nibble.provider.settings import BATCHES_VARIABLE, MAX_BATCH_VARIABLE, ProviderSettings, read_settings
 from nibble.targets import REFERENCE, default_target
@@ -28,7 +29,7 @@ _WAYS_FORWARD = (
 
 
 @dataclass(frozen=True)
-class Partition:
+class FusedNode:
     """A compiled partition. `inputs` and `outputs` are in the order in which ONNX Runtime passes them."""
 
     name: str
@@ -59,7 +60,7 @@ class Provider:
     def _options(self) -> ImportOptions:
         return ImportOptions(default_range=Range(), batch_sizes=self.settings.batch_sizes)
 
-    def compile(self, graphs: Sequence[OrtGraph], fused: Sequence[OrtNode]) -> tuple[list[Partition], list[NodeProto]]:
+    def compile(self, graphs: Sequence[OrtGraph], fused: Sequence[OrtNode]) -> tuple[list[FusedNode], list[NodeProto]]:
         """Compiles a partition for each graph, and if the session asks for them, a context node for each."""
         model_path = graphs[0].model_path
         contents = list(map(self._read, graphs, fused))
@@ -67,7 +68,7 @@ class Provider:
             self._check_context(contents, model_path)
         with cache.using(self.settings.cache):
             partitions = [
-                Partition(node.name, node.inputs, node.outputs, self._runner(content, model_path), self.settings.cache)
+                FusedNode(node.name, node.inputs, node.outputs, self._runner(content, model_path), self.settings.cache)
                 for node, content in zip(fused, contents, strict=True)
             ]
             return partitions, self._context_nodes(partitions, model_path) if self.settings.writes_context else []
@@ -95,7 +96,7 @@ class Provider:
         if not (self.settings.embeds or self.settings.context_path or model_path):
             raise Error("a model given as bytes has no folder to save its context in; set ep.context_file_path")
 
-    def _context_nodes(self, partitions: Sequence[Partition], model_path: Path | None) -> list[NodeProto]:
+    def _context_nodes(self, partitions: Sequence[FusedNode], model_path: Path | None) -> list[NodeProto]:
         beside = None if self.settings.embeds else self.settings.context_path or model_path
         programs = [to_saved(partition.runner) for partition in partitions]  # All may still fail, so none is written.
         return [context.context_node(p.executables, x.name, beside) for p, x in zip(programs, partitions, strict=True)]

@@ -10,7 +10,7 @@ from typing import Any
 
 from nibble.provider import abi, claiming, shim, values
 from nibble.provider.abi import Handle
-from nibble.provider.compiling import Partition, Provider
+from nibble.provider.compiling import FusedNode, Provider
 from nibble.provider.graphs import OrtGraph, OrtNode
 from nibble.provider.shim import API_VERSION
 from nibble_runtime.errors import Error
@@ -19,7 +19,7 @@ _FAIL = 1
 _CPU = 0
 
 _providers: dict[Handle, Provider] = {}
-_partitions: dict[Handle, Partition] = {}
+_partitions: dict[Handle, FusedNode] = {}
 
 
 class _FusionOptions(ctypes.Structure):

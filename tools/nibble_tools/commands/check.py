@@ -3,7 +3,6 @@
 from argparse import Namespace
 from dataclasses import replace
 
-from nibble.api.scripts import run_script
 from nibble.frontends.onnx.report import ImportReport
 from nibble.programs import documents
 from nibble.programs.sources import Mlir
@@ -11,6 +10,7 @@ from nibble_tools import output
 from nibble_tools.commands import AddCommand
 from nibble_tools.failures import Status
 from nibble_tools.options.program import add_reading_options, file_name, import_options
+from nibble_tools.scripts import run_script
 
 
 def register(add_command: AddCommand) -> None:

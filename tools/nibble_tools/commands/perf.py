@@ -9,7 +9,8 @@ import numpy as np
 
 from nibble import Error
 from nibble.graph import Array
-from nibble.programs.runners import Batched, Native, Runner, Specializing, compile_source
+from nibble.programs.dispatch import compile_source
+from nibble.programs.runners import Batched, Native, Runner, Specializing
 from nibble.targets import Target
 from nibble.targets.description import AmdGpu
 from nibble.text import quote

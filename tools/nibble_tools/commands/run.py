@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from nibble import Error
-from nibble.programs.runners import Output, compile_source
+from nibble.programs.dispatch import compile_source
+from nibble.programs.runners import Output
 from nibble.text import quote
 from nibble_tools import output, tensors
 from nibble_tools.commands import AddCommand

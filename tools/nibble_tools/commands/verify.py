@@ -14,8 +14,9 @@ from nibble.devtools.verification.verifier import Finding, Verifier, label, node
 from nibble.graph import Array, Module
 from nibble.plan.ir import Plan
 from nibble.programs import documents
+from nibble.programs.dispatch import compile_source, runs_as_written
 from nibble.programs.documents import Document, OnnxDocument
-from nibble.programs.runners import Native, Runner, compile_source, runs_as_written
+from nibble.programs.runners import Native, Runner
 from nibble.programs.sources import Fixed, Mlir, Source
 from nibble.targets import Target
 from nibble.text import quote

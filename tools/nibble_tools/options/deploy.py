@@ -6,9 +6,9 @@ from pathlib import Path
 
 from nibble import Error
 from nibble.programs import dimensions
+from nibble.programs.dispatch import compile_source
 from nibble.programs.documents import Document, DynamicDocument, OnnxDocument, to_saved
 from nibble.programs.dynamic import Dynamic
-from nibble.programs.runners import compile_source
 from nibble.programs.sources import Precompiled, Source
 from nibble.targets import REFERENCE, Target
 from nibble_runtime.executable import Batch

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from nibble import Error, InternalError
 from nibble.api.parse import length_options
-from nibble.api.scripts import run_script
 from nibble.devtools.quantization.per_tensor import quantized
 from nibble.devtools.verification.inputs import complete_inputs
 from nibble.frontends.onnx.options import ImportOptions
@@ -22,6 +21,7 @@ from nibble_tools import output
 from nibble_tools.options.edits import add_editing_options, edited, transformed
 from nibble_tools.options.input_files import GivenInputs
 from nibble_tools.options.word_lists import at_least, dimension, named_dimensions, named_lengths
+from nibble_tools.scripts import run_script
 
 
 class _BuiltIn(str):

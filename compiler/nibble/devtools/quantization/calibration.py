@@ -13,7 +13,7 @@ from nibble.frontends.onnx.options import ImportOptions
 from nibble.frontends.onnx.report import quoted, text_of
 from nibble.frontends.onnx.source import ModelFile, declared_lens
 from nibble.graph import Array
-from nibble.programs.runners import compile_source
+from nibble.programs.dispatch import compile_source
 from nibble.programs.sources import from_model
 from nibble.targets import get_target
 from nibble_runtime.errors import Error

@@ -1,0 +1,37 @@
+"""Compiles each kind of source into the runner that suits it."""
+
+from concurrent.futures import Executor
+
+from nibble.plan.fusing import is_named
+from nibble.programs.dynamic import Dynamic
+from nibble.programs.resizing import Resizing
+from nibble.programs.runners import Native, Runner, Specializing, compile_graph, load_executables
+from nibble.programs.sources import Dependent, Mlir, Precompiled, Source
+from nibble.targets import REFERENCE, Machine, Target
+from nibble_runtime import selection
+
+
+def compile_source(
+    source: Source, target: Target, fast_math: bool, debug: bool = False, executor: Executor | None = None
+) -> Runner:
+    """Compiles any source. Compiling that waits for a run does without `executor`, which may be shut down."""
+    if isinstance(source, Precompiled):
+        return load_executables(selection.for_target(source.executables, str(target)), target.device)
+    if isinstance(source, Dynamic):
+        return Resizing(source, lambda fixed: compile_source(fixed, target, fast_math, debug))
+    if isinstance(source, Dependent):
+        return Specializing(source, target, fast_math)
+    if isinstance(source, Mlir) and runs_as_written(source, target):
+        from nibble.compilation.compiler import Options
+
+        assert isinstance(target, Machine)
+        return Native(source.text.compile(target, Options(fast_math, debug, executor)), target.device)
+    return compile_graph(source.graph(), target, fast_math, debug, executor)
+
+
+def runs_as_written(source: Mlir, target: Target) -> bool:
+    """Whether the text's own plan and kernels run. Text that still has a graph is compiled anew for another target."""
+    text = source.text
+    if not text.plan or target is REFERENCE:
+        return False
+    return not text.has_graph or is_named(target, text.contents.target)
