@@ -59,9 +59,8 @@ def _add_operands(op: ir.Operation, name: str) -> None:
     if "schedule" in op.attributes:
         raise Diagnostic(op.location, f"'kernel.{name}' op needs the buffers of its function as operands")
     attributes = {key: _with_load(x) for key, x in records.entries(op.attributes).items()}
-    form = operations.read_form(
-        f"kernel.{name}", attributes | {"schedule": records.write(_SCHEDULES[name])}, op.location
-    )
+    attributes["schedule"] = records.write(_SCHEDULES[name])
+    form = operations.read_form(f"kernel.{name}", attributes, op.location)
     buffers = list(op.block.arguments)
     if not buffers or not all(isinstance(x.type, ir.MemRefType) for x in buffers):
         raise Diagnostic(op.location, f"'kernel.{name}' op must stand in a function that takes buffers")
@@ -75,9 +74,8 @@ def _with_load(attribute: ir.Attribute) -> ir.Attribute:
     operand = records.entries(attribute)
     if not isinstance(staged := operand.pop("staged"), ir.BoolAttr):
         return attribute
-    return ir.DictAttr.get(
-        operand | {"load": records.write(forms.Load.STAGED if staged.value else forms.Load.IN_PLACE)}
-    )
+    load = forms.Load.STAGED if staged.value else forms.Load.IN_PLACE
+    return ir.DictAttr.get(operand | {"load": records.write(load)})
 
 
 def _split_store(number: ir.Value, buffer: ir.Value, position: ir.Value) -> None:

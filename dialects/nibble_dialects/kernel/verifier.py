@@ -83,9 +83,8 @@ def _form_errors(form: forms.Form, type_of: forms.NumberType) -> Iterator[str]:
     match form:
         case forms.Row():
             for x in form.reductions:
-                if (element := type_of(x.element)) not in _SUMMABLE or element.startswith("f") != x.combine.endswith(
-                    "f"
-                ):
+                element = type_of(x.element)
+                if element not in _SUMMABLE or element.startswith("f") != x.combine.endswith("f"):
                     yield f"cannot combine the {element} of @{x.element} with {x.combine}"
         case forms.Contraction():
             yield from _tile_errors(form.tile)
@@ -119,9 +118,8 @@ def _verify_hole(op: ir.Operation, hole: forms.Hole, function: ir.OpView, buffer
     inputs = [*buffers, *["index"] * hole.indices, *hole.values]
     if list(map(str, arguments.types)) != inputs or tuple(result_types(function)) != hole.returns:
         wanted = f"({', '.join(inputs)}) -> ({', '.join(hole.returns)})"
-        raise Diagnostic(
-            function, f"must have the type {wanted} for {op.name}, not {function.attributes['function_type']}"
-        )
+        found = function.attributes["function_type"]
+        raise Diagnostic(function, f"must have the type {wanted} for {op.name}, not {found}")
     for number, buffer in enumerate(arguments[: len(buffers)]):
         stores = [use.owner for use in buffer.uses if use.owner.operation.name in ("memref.store", STORE_MXFP4)]
         if stores and number < reads:

@@ -2,10 +2,25 @@
 
 from functools import cache
 
-from nibble.lowering.backends.amd import amd_backend
-from nibble.lowering.backends.cpu import cpu_backend
-from nibble.lowering.backends.nvidia import nvidia_backend
-from nibble.lowering.schedules.schedule import Backend
+from nibble.lowering.backends.amd.direct import Direct
+from nibble.lowering.backends.amd.frame import AmdFrame
+from nibble.lowering.backends.amd.matrix import AmdMatrixUnit
+from nibble.lowering.backends.amd.staged import AmdStaged
+from nibble.lowering.backends.cpu.fp4 import Fp4Weights
+from nibble.lowering.backends.cpu.frame import CpuFrame, CpuMapping
+from nibble.lowering.backends.cpu.panels import Panels
+from nibble.lowering.backends.gpu.attention import FlashAttention
+from nibble.lowering.backends.gpu.frame import GpuMapping
+from nibble.lowering.backends.nvidia.frame import NvidiaFrame
+from nibble.lowering.backends.nvidia.matrix_unit import MmaUnit
+from nibble.lowering.backends.nvidia.pipelined import Pipelined
+from nibble.lowering.backends.nvidia.skinny import Skinny
+from nibble.lowering.backends.nvidia.staged import NvidiaStaged
+from nibble.lowering.schedules.map import MapSchedule
+from nibble.lowering.schedules.row import RowSchedule
+from nibble.lowering.schedules.schedule import Backend, Schedule
+from nibble.lowering.schedules.serial import SerialSchedule
+from nibble.lowering.schedules.threads import ThreadMapping
 from nibble.targets import Cpu, Gpu, Machine
 from nibble.targets.chips import CPUS, GPUS
 from nibble.targets.description import AmdGpu
@@ -13,10 +28,21 @@ from nibble.targets.description import AmdGpu
 
 @cache
 def backend_for(target: Machine) -> Backend:
+    """Lists the target's schedules. Of candidates that cost the same, that of the earlier schedule wins."""
     if isinstance(target, Cpu):
-        return cpu_backend(target)
+        fp4 = [Fp4Weights(target)] if target.shuffles_bytes else []
+        return Backend(CpuFrame, [*_common(CpuMapping(target)), *fp4, Panels(target)])
     assert isinstance(target, Gpu)
-    return amd_backend(target) if isinstance(target, AmdGpu) else nvidia_backend(target)
+    schedules = _common(GpuMapping(target))
+    if isinstance(target, AmdGpu):
+        direct = [Direct(target)] if target.loads_to_shared else []
+        return Backend(AmdFrame, [*schedules, *direct, AmdStaged(target), FlashAttention(target, AmdMatrixUnit)])
+    products = [Skinny(target), Pipelined(target), NvidiaStaged(target)]
+    return Backend(NvidiaFrame, [*schedules, *products, FlashAttention(target, MmaUnit)])
+
+
+def _common(mapping: ThreadMapping) -> list[Schedule]:
+    return [MapSchedule(mapping), RowSchedule(mapping), SerialSchedule(mapping)]
 
 
 def schedule_forms() -> dict[str, type]:

@@ -5,17 +5,17 @@
 
 from dataclasses import replace
 
+from nibble.lowering.backends.amd.contraction import can_load_directly, can_pair
 from nibble.lowering.backends.amd.direct import Direct, direct_stages
 from nibble.lowering.backends.amd.staged import AmdStaged
-from nibble.lowering.backends.amd.tilings import can_load_directly, can_pair
 from nibble.lowering.backends.cpu.fp4 import Fp4Weights
 from nibble.lowering.backends.cpu.panels import Panels
 from nibble.lowering.backends.gpu.staging import STAGES
 from nibble.lowering.backends.gpu.workgroup import instruction_for, slabs_in_stage
+from nibble.lowering.backends.nvidia.copies import loaded_tensor
 from nibble.lowering.backends.nvidia.pipelined import Pipelined, ring_stages
 from nibble.lowering.backends.nvidia.skinny import Skinny
 from nibble.lowering.backends.nvidia.staged import NvidiaStaged
-from nibble.lowering.backends.nvidia.tma import loaded_tensor
 from nibble.lowering.integers import ceil_div
 from nibble.lowering.schedules.schedule import Functions
 from nibble.targets import Cpu, Gpu, Machine

@@ -157,7 +157,6 @@ class Inliner(ScalarFunction):
             case name, values:
                 values = unify(*values)
                 attributes = {key: op.attributes[key] for key in op.attributes}
-                return Val(
-                    ir.Operation.create(name, [type_of(element, values[0].lanes)], [x.ir for x in values], attributes)
-                )
+                type = type_of(element, values[0].lanes)
+                return Val(ir.Operation.create(name, [type], [x.ir for x in values], attributes))
         raise AssertionError

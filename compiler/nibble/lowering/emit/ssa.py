@@ -12,7 +12,7 @@ from functools import reduce
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import arith, llvm, vector
+from mlir.dialects import arith, builtin, llvm, vector
 
 from nibble.graph import ElementType
 
@@ -78,6 +78,10 @@ class Val:
         if not self.lanes or list(lanes) == list(range(self.lanes)):
             return self
         return Val(vector.shuffle(self.ir, self.ir, list(lanes)))
+
+    def first(self, lanes: int) -> Val:
+        """Takes the first lanes; a single one as a scalar."""
+        return self.shuffle(range(lanes)) if lanes > 1 else self[0]
 
     def bitcast(self, element: str) -> Val:
         """Reinterprets the bits as elements of another type, and so perhaps as another number of lanes."""
@@ -250,3 +254,11 @@ def concatenate(vectors: Sequence[Val]) -> Val:
         return Val(vector.shuffle(a.ir, b.ir, list(range((a.lanes or 1) + (b.lanes or 1)))))
 
     return reduce(join, vectors)
+
+
+def pointer_to(buffer: ir.Value) -> ir.Value:
+    """Takes a memref's pointer. `memref` gives one only as an index, which on a GPU has too few bits for an address."""
+    pointer = "ptr<3>" if buffer.type.memory_space else "ptr"
+    descriptor = type_of(f"!llvm.struct<({pointer}, {pointer}, i32, array<1 x i32>, array<1 x i32>)>")
+    fields = builtin.unrealized_conversion_cast([descriptor], [buffer])
+    return llvm.extractvalue(type_of(f"!llvm.{pointer}"), fields, [1])

@@ -1,17 +1,20 @@
-"""Writes the contraction form, for a function built around a product."""
+"""Writes the contraction and attention forms, for a function built around a product."""
 
-from functools import partial
+from collections.abc import Callable, Sequence
 
 from nibble.graph import ElementType, Value, ops
-from nibble.graph.index import Index
-from nibble.lowering.emit.ssa import Val, element_name
+from nibble.graph.index import Index, unravel
+from nibble.graph.module import in_order
+from nibble.graph.results import route
+from nibble.lowering.emit.ssa import Val, element_name, select
 from nibble.lowering.integers import ceil_div
-from nibble.lowering.kernel import epilogue
+from nibble.lowering.kernel import arithmetic
 from nibble.lowering.kernel.perf_configs import chosen_tiling
 from nibble.lowering.kernel.scalars import Scalars
 from nibble.lowering.kernel.writer import KernelWriter
-from nibble.lowering.schedules.matmul import ContractionProblem, Factor, Tiling
+from nibble.lowering.schedules.matmul import AttentionProblem, AttentionTiling, ContractionProblem, Factor, Tiling
 from nibble_dialects.kernel import forms
+from nibble_runtime.errors import Error
 
 _ALONG_K = (forms.Load.BUFFER, forms.Load.DIRECT, forms.Load.CP_ASYNC)
 """The loads that move runs along k, whatever the stride between rows: a broadcast has none."""
@@ -26,23 +29,14 @@ def contraction(writer: KernelWriter, product: Value) -> forms.Contraction:
     tiling = chosen_tiling(tilings(writer, product), writer.perf_config)
     matmul, writer.packings = tiling.matmul, tiling.packings
     sums = matmul.operand.accumulator
-    finish = partial(epilogue.store, writer, product, sums)
-    return forms.Contraction(
-        tiling.schedule,
-        matmul.batch,
-        matmul.m,
-        matmul.n,
-        matmul.k,
-        tiling.tile,
-        operand(writer, "a", matmul.a, matmul.operand, tiling.loads[0]),
-        operand(writer, "b", matmul.b, matmul.operand, tiling.loads[1]),
-        writer.function("body", (matmul.batch, matmul.m, matmul.n), finish, [element_name(sums)]),
-        tiling.stages,
-        tiling.paired,
-    )
+    a = _operand(writer, "a", matmul.a, matmul.operand, tiling.loads[0])
+    b = _operand(writer, "b", matmul.b, matmul.operand, tiling.loads[1])
+    extents = matmul.batch, matmul.m, matmul.n
+    body = writer.function("body", extents, _epilogue(writer, product, sums), [element_name(sums)])
+    return forms.Contraction(tiling.schedule, *extents, matmul.k, tiling.tile, a, b, body, tiling.stages, tiling.paired)
 
 
-def operand(writer: KernelWriter, name: str, factor: Factor, type: ElementType, load: forms.Load) -> forms.Operand:
+def _operand(writer: KernelWriter, name: str, factor: Factor, type: ElementType, load: forms.Load) -> forms.Operand:
     """Writes the scalar functions of one side of a product, whose elements are converted to `type`."""
     (batch, rows, depth), in_pairs = factor.extents, factor.scale and not factor.type
 
@@ -59,3 +53,67 @@ def operand(writer: KernelWriter, name: str, factor: Factor, type: ElementType, 
     blocks = ceil_div(depth, ops.MX_BLOCK)
     scales = (writer.function(f"{name}_scale", (batch, rows, blocks), scale),) if factor.scale else ()
     return forms.Operand(elements, scales, load in _ALONG_K or factor.runs_along_k(writer.packings), load)
+
+
+def attention(writer: KernelWriter, products: Sequence[Value]) -> forms.Attention:
+    """Writes the form for a `masked_attention`, its `attention_lse`, or both."""
+    value = products[0]
+    assert isinstance(value.op, ops.Attention)
+    (q, k, v, bias, keep), scale = value.inputs, value.op.scale
+    heads = AttentionProblem(Factor(q), Factor(k.swapped), Factor(v.swapped))
+    if not (candidates := writer.backend.candidates(forms.Attention, heads)):
+        raise Error(f"{writer.target} has no attention kernel for {v.type}")
+    tiling: AttentionTiling = candidates[0]
+    (batch, queries, depth), (_, width, keys) = heads.q.extents, heads.v.extents
+
+    def score(scalars: Scalars, batch: Index, query: Index, key: Index, product: Val) -> Val:
+        point = *unravel(batch, value.lens[:-2]), query, key
+        addend = scalars.element(bias, point)
+        return select(scalars.element(keep, point).equals(0), addend, product * scale + addend)
+
+    by_op = {product.op: product for product in products}
+    sums, lse = (by_op.get(op) or op(*value.inputs) for op in (ops.Attention(scale), ops.AttentionLse(scale)))
+
+    def finish_row(scalars: Scalars, batch: Index, query: Index, number: Val) -> None:
+        _epilogue(writer, lse, lse.type)(scalars, batch, query, Index(), number)
+
+    return forms.Attention(
+        tiling.schedule,
+        batch,
+        queries,
+        keys,
+        depth,
+        width,
+        tiling.tile,
+        q=_operand(writer, "q", heads.q, v.type, tiling.loads[0]),
+        k=_operand(writer, "k", heads.k, v.type, tiling.loads[1]),
+        v=_operand(writer, "v", heads.v, v.type, tiling.loads[2]),
+        score=writer.function("score", (batch, queries, keys), score, ["f32"]),
+        body=writer.function("body", (batch, queries, width), _epilogue(writer, sums, v.type.accumulator), ["f32"]),
+        per_row=(writer.function("per_row", (batch, queries), finish_row, ["f32"]),) if lse in products else (),
+    )
+
+
+def check_epilogue(results: Sequence[Value], products: Sequence[Value]) -> None:
+    """Raises `Error` unless there is one product, or the two results of one attention, and every result follows it."""
+    first, *others = products
+    if others and (len(others) > 1 or (others[0].op, others[0].inputs) != (first.op.twin(), first.inputs)):
+        raise Error(f"one kernel cannot hold this {first.op.name} beside the rest of the function")
+    if not all(any(route(product, result) for product in products) for result in results):
+        raise Error(f"one kernel cannot hold this {first.op.name}: its elements do not map one to one to the result")
+
+
+def _epilogue(writer: KernelWriter, product: Value, sums: ElementType) -> Callable[..., None]:
+    """Makes the body that stores one element of each result that follows `product`, from its finished sum."""
+
+    def store(scalars: Scalars, batch: Index, m: Index, n: Index, total: Val) -> None:
+        scalars.give(product, arithmetic.convert(total, sums, product.type))
+        for place, result in enumerate(writer.results):
+            if product in in_order([result]):
+                point = (*unravel(batch, product.lens[:-2]), m, n)
+                for value in route(product, result) or ():
+                    if isinstance(value.op, ops.Bijection):
+                        point = value.op.destination(point, value.inputs[0].shape)
+                scalars.store(place, scalars.element(result, point), point)
+
+    return store

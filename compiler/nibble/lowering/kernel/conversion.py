@@ -4,9 +4,7 @@ from mlir import ir
 from mlir.dialects.func import FuncOp
 
 from nibble.graph import Module, ops
-from nibble.lowering.kernel import epilogue
-from nibble.lowering.kernel.attention import attention
-from nibble.lowering.kernel.contractions import contraction, tilings
+from nibble.lowering.kernel.contractions import attention, check_epilogue, contraction, tilings
 from nibble.lowering.kernel.loops import map_form, row_form, serial_form
 from nibble.lowering.kernel.perf_configs import perf_config_of, problem_key, spelling
 from nibble.lowering.kernel.writer import KernelWriter
@@ -58,10 +56,9 @@ def _form(writer: KernelWriter, graph: Module) -> forms.Form:
     if any(isinstance(value.op, ops.Serial) for value in graph.values):
         return serial_form(writer)
     if products := [value for value in graph.values if isinstance(value.op, ops.Product)]:
-        epilogue.check(graph.outputs, products)
-        return (
-            attention(writer, products) if isinstance(products[0].op, ops.Attention) else contraction(writer, *products)
-        )
+        check_epilogue(graph.outputs, products)
+        is_attention = isinstance(products[0].op, ops.Attention)
+        return attention(writer, products) if is_attention else contraction(writer, *products)
     if reductions := [value for value in graph.values if isinstance(value.op, ops.Reduce)]:
         return row_form(writer, reductions)
     return map_form(writer)

@@ -68,9 +68,8 @@ def map_form(writer: KernelWriter) -> forms.Map:
     def body(scalars: Scalars, i: Index, j: Index) -> None:
         _store(scalars, dict(enumerate(writer.results)), lambda value: unravel(i * inner + j, value.lens))
 
-    chosen: MapCandidate = writer.backend.candidates(
-        forms.Map, MapProblem(outer, inner, main.type, _stores_mxfp4(writer))
-    )[0]
+    problem = MapProblem(outer, inner, main.type, _stores_mxfp4(writer))
+    chosen: MapCandidate = writer.backend.candidates(forms.Map, problem)[0]
     return forms.Map(chosen.schedule, outer, inner, chosen.lanes, writer.function("body", (outer, inner), body))
 
 
@@ -95,9 +94,8 @@ def _combiner(reduction: Value) -> forms.Combiner:
 
 def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
     if not (rows := find_rows(writer.results)):
-        raise Error(
-            "one kernel cannot hold these reductions: the result has no rows that each need one element of them"
-        )
+        reason = "the result has no rows that each need one element of them"
+        raise Error(f"one kernel cannot hold these reductions: {reason}")
     results = dict(enumerate(writer.results))
     per_row = {i: x for i, x in results.items() if computed(x).shape.elements < rows.count * rows.columns}
     per_column = {i: x for i, x in results.items() if i not in per_row}

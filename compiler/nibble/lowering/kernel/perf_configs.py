@@ -11,7 +11,6 @@ from nibble.graph import ops
 from nibble.graph.module import in_order
 from nibble.lowering.emit.ssa import element_name
 from nibble.lowering.schedules.matmul import Factor, Matmul, Tiling
-from nibble.lowering.schedules.strides import offsets, stride_along
 from nibble_dialects import Diagnostic
 from nibble_dialects.attributes import attributes_of, to_attribute
 from nibble_dialects.kernel.forms import Tile
@@ -70,8 +69,8 @@ def problem_key(matmul: Matmul) -> str:
     """Names a product as rocMLIR's keys do. Products with one key are taken to have the same best tile."""
     settings = {
         "t": element_name(matmul.operand) if matmul.a.scale is None else "f4E2M1FN",
-        "transA": str(not _is_along_k(matmul.a)).lower(),
-        "transB": str(_is_along_k(matmul.b)).lower(),
+        "transA": str(not Factor(matmul.a.data).runs_along_k({})).lower(),
+        "transB": str(Factor(matmul.b.data).runs_along_k({})).lower(),
         "g": matmul.batch,
         "m": matmul.m,
         "n": matmul.n,
@@ -81,9 +80,3 @@ def problem_key(matmul: Matmul) -> str:
     fused = {x.op.name for x in in_order([matmul.a.data, matmul.b.data]) if not isinstance(x.op, hidden)}
     words = [f"-{name} {value}" for name, value in settings.items()]
     return " ".join([*words, f"-inputFusions={','.join(sorted(fused))}"] if fused else words)
-
-
-def _is_along_k(factor: Factor) -> bool:
-    _, row, k = factor.symbolic_point
-    positions = offsets(factor.data, factor.point(*factor.symbolic_point))
-    return not positions or stride_along(positions[0], k) <= stride_along(positions[0], row)

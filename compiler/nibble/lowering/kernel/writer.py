@@ -7,17 +7,18 @@ from functools import partial
 from mlir import ir
 from mlir.dialects import func, memref
 
-from nibble.graph import Module, Value, ops
+from nibble.graph import Array, Module, Value, ops
 from nibble.graph.index import Index
 from nibble.lowering.backends import backend_for
 from nibble.lowering.emit.ssa import Val, type_of
 from nibble.lowering.kernel.scalars import BufferLayout, Scalars
-from nibble.lowering.kernel.tables import add_table
 from nibble.lowering.schedules.matmul import Packings
 from nibble.lowering.schedules.schedule import Backend
+from nibble.lowering.translate.literals import to_dense
 from nibble.targets import Machine
 from nibble_dialects import records
 from nibble_dialects.kernel import forms, operations
+from nibble_runtime.executable import LEAST_ALIGNMENT
 
 PACKING = "nibble.packing"
 
@@ -74,7 +75,7 @@ class KernelWriter:
         if literal not in self.tables:
             with ir.InsertionPoint(user):
                 name = f"{self.graph.name}.table{len(self.tables)}"
-                self.tables[literal] = add_table(name, literal.data, self.backend.frame.table_space)
+                self.tables[literal] = _add_table(name, literal.data, self.backend.frame.table_space)
         table = self.tables[literal]
         return memref.get_global(table.attributes["type"].value, table.sym_name.value)
 
@@ -88,3 +89,13 @@ class KernelWriter:
             buffers, inputs = list(block.arguments), len(self.graph.parameters)
             operations.create(form, buffers[:inputs], buffers[inputs:])
             func.return_([])
+
+
+def _add_table(name: str, data: Array, address_space: int | None) -> memref.GlobalOp:
+    """Adds a literal to the kernel's binary as a flat table of bits, since LLVM does not know the narrow floats."""
+    bits = to_dense(data.reshape(-1), f"i{8 * data.itemsize}")
+    space = None if address_space is None else ir.Attribute.parse(str(address_space))
+    type = ir.MemRefType.get([data.size], bits.type.element_type, memory_space=space)
+    return memref.GlobalOp(
+        name, type, sym_visibility="private", initial_value=bits, constant=True, alignment=LEAST_ALIGNMENT
+    )

@@ -1,6 +1,6 @@
 """The problems of the contraction and attention forms, and what their schedules share on every target."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -9,10 +9,9 @@ from nibble.graph import ElementType, Value, mx, ops
 from nibble.graph.access import beneath_views, reads
 from nibble.graph.index import Index, Point, offset, unravel, variables
 from nibble.lowering.integers import ceil_div
-from nibble.lowering.schedules.schedule import Candidate, Functions, require
+from nibble.lowering.schedules.schedule import Candidate
 from nibble.lowering.schedules.strides import stride_along
 from nibble.plan.packing import Packing
-from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load, Tile
 
 Packings = Mapping[Value, Packing]
@@ -147,28 +146,3 @@ def mxfp4_weights(b: Value) -> Factor | None:
     """Finds the fp4 numbers and block scales that `b` is dequantised from, if it is."""
     weights = mx.data_and_scale(b)
     return Factor(*weights) if weights and mx.is_fp4(weights[0]) and mx.is_block_scale(weights[1], -1) else None
-
-
-def require_loads(operands: Mapping[str, forms.Operand], loads: Collection[Load], scaled: bool = False) -> None:
-    """Checks that each of the operands is loaded in one of these ways, and has scales just if `scaled`."""
-    for name, operand in operands.items():
-        require(operand.load in loads, f"{name}.load to be {' or '.join(loads)}", operand.load)
-        require(bool(operand.scales) == scaled, f"{int(scaled)} functions in {name}.scales", len(operand.scales))
-
-
-def require_stages(form: forms.Contraction, stages: int) -> None:
-    require(form.stages == stages, f"stages = {stages}", form.stages)
-
-
-def require_unpaired(form: forms.Contraction) -> None:
-    require(not form.paired, "paired = false", "true")
-
-
-def require_plain_loads(name: str, operand: forms.Operand, functions: Functions) -> None:
-    """Checks that an operand can be fetched from an address, with nothing to compute."""
-    for function in (operand.element, *operand.scales):
-        require(
-            functions(function).only_loads,
-            f"{name}, whose load is {operand.load}, to be only loaded",
-            f"computed by @{function}",
-        )

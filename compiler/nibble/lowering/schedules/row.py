@@ -6,7 +6,7 @@ from math import inf
 
 from nibble.graph.index import Index
 from nibble.lowering.emit.frame import Frame, lane, lanes_of, window
-from nibble.lowering.emit.inlining import Inliner, apply
+from nibble.lowering.emit.inlining import apply
 from nibble.lowering.emit.ssa import Val, bits_of, constant, from_lanes
 from nibble.lowering.integers import ceil_div
 from nibble.lowering.schedules.schedule import Candidate, Functions, Inliners, Schedule, require
@@ -37,11 +37,8 @@ class RowSchedule(Schedule):
 
     def verify(self, form: forms.Row, functions: Functions) -> None:
         most = 1 if form.across and form.lanes > 1 else self.mapping.most_row_threads
-        require(
-            form.threads <= most and form.threads.bit_count() == 1,
-            f"threads to be a power of two up to {most}",
-            form.threads,
-        )
+        fits = form.threads <= most and form.threads.bit_count() == 1
+        require(fits, f"threads to be a power of two up to {most}", form.threads)
         require(form.lanes <= MOST_LANES, f"at most {MOST_LANES} lanes", form.lanes)
         require(form.across or form.lanes.bit_count() == 1, "the lanes along a row to be a power of two", form.lanes)
 
@@ -54,9 +51,8 @@ class RowSchedule(Schedule):
             for inner in frame.vectors(group % groups, rows_together, form.inner):
                 row = group // groups, inner
                 results: list[Val] = []
-                for reduction in form.reductions:
-                    element = functions(reduction.element)
-                    results.append(_reduce(frame, reduction, element, row, results, thread, form.threads, lanes))
+                for _reduction in form.reductions:
+                    results.append(_reduce(frame, form, functions, row, thread, results))
                 for step in frame.loop(ceil_div(form.columns, lanes * form.threads)):
                     for column in frame.vectors(step * form.threads + thread, lanes, form.columns):
                         functions(form.body).store(*row, column, *results)
@@ -72,17 +68,11 @@ def _identity(combine: forms.Combiner, element: str) -> float:
 
 
 def _reduce(
-    frame: Frame,
-    reduction: forms.Reduction,
-    element: Inliner,
-    row: tuple[Index, Index],
-    earlier: list[Val],
-    thread: Index,
-    threads: int,
-    lanes: int,
+    frame: Frame, form: forms.Row, functions: Inliners, row: tuple[Index, Index], thread: Index, earlier: list[Val]
 ) -> Val:
-    """Reduces a row. Each lane of each thread combines its own columns; then come the lanes, and then the threads."""
-    combine = partial(apply, f"arith.{reduction.combine}")
+    """Emits the reduction after `earlier`. Each lane combines its own columns; then come lanes, and then threads."""
+    reduction, threads, lanes = form.reductions[len(earlier)], form.threads, 1 if form.across else form.lanes
+    element, combine = functions(reduction.element), partial(apply, f"arith.{reduction.combine}")
     identity = _identity(reduction.combine, element.element)
     full, rest = divmod(reduction.length, lanes)
 

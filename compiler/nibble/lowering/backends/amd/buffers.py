@@ -8,24 +8,16 @@ serves for padding and for the end of K.
 from dataclasses import dataclass
 
 from mlir import ir
-from mlir.dialects import builtin, llvm, rocdl
+from mlir.dialects import rocdl
 
 from nibble.graph.index import Index
 from nibble.lowering.backends.amd.packing import LARGEST_BUFFER
 from nibble.lowering.backends.gpu.staging import CHUNKS, OperandSource, StagedTile
 from nibble.lowering.backends.gpu.workgroup import require_runs
-from nibble.lowering.emit.ssa import Val, bits_of, constant, select, type_of
+from nibble.lowering.emit.ssa import Val, bits_of, constant, pointer_to, select, type_of
 from nibble.lowering.schedules.schedule import Functions, require
 from nibble.targets.description import AmdGpu
 from nibble_dialects.kernel import forms
-
-
-def pointer_to(buffer: ir.Value) -> ir.Value:
-    """Takes a memref's pointer. `memref` has no op for this: it gives one only as an index, which has 32 bits here."""
-    pointer = "ptr<3>" if buffer.type.memory_space else "ptr"
-    descriptor = type_of(f"!llvm.struct<({pointer}, {pointer}, i32, array<1 x i32>, array<1 x i32>)>")
-    fields = builtin.unrealized_conversion_cast([descriptor], [buffer])
-    return llvm.extractvalue(type_of(f"!llvm.{pointer}"), fields, [1])
 
 
 @dataclass(frozen=True)

@@ -15,26 +15,19 @@ from mlir import ir
 from mlir.dialects import rocdl
 
 from nibble.graph.index import Index
+from nibble.lowering.backends.amd.contraction import SMALL_SHAPES, AmdContraction, can_load_directly
 from nibble.lowering.backends.amd.direct_tiles import DirectLoad, DirectScales, DirectTile, packs_row_pairs
 from nibble.lowering.backends.amd.frame import AmdFrame
 from nibble.lowering.backends.amd.matrix import VECTOR_REGISTERS, MatrixCores, fill_the_registers, pinned
-from nibble.lowering.backends.amd.tilings import (
-    SMALL_SHAPES,
-    amd_matmul,
-    can_load_directly,
-    double_buffered,
-    multiplier_for,
-    verify_contraction,
-)
 from nibble.lowering.backends.gpu.multipliers import Fragment, SharedOperand
 from nibble.lowering.backends.gpu.staging import ROW_BYTES
 from nibble.lowering.backends.gpu.tilings import family_of, slabs_of
-from nibble.lowering.backends.gpu.workgroup import Workgroup
+from nibble.lowering.backends.gpu.workgroup import Workgroup, instruction_for
 from nibble.lowering.emit.ssa import Val
 from nibble.lowering.integers import ceil_div
 from nibble.lowering.schedules.matmul import ContractionProblem, Tiling
-from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
-from nibble.targets.description import AmdGpu
+from nibble.lowering.schedules.schedule import Functions, Inliners, require
+from nibble.targets.description import AmdGpu, Family
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load
 
@@ -46,16 +39,12 @@ _MOST_LOADS = 63
 _SHAPES = [(256, 256, 128, 128), (128, 256, 64, 128), (128, 128, 64, 64), (128, 64, 64, 32), *SMALL_SHAPES]
 
 
-@dataclass
-class Direct(Schedule):
-    target: AmdGpu
-
+class Direct(AmdContraction):
     name = "amd.direct"
-    form = forms.Contraction
 
     def candidates(self, problem: ContractionProblem) -> Iterator[Tiling]:
-        matmul = amd_matmul(self.target, problem)
-        for tiling in double_buffered(self.name, self.target, matmul, _SHAPES):
+        matmul = self._matmul(problem)
+        for tiling in self._double_buffered(matmul, _SHAPES):
             if can_load_directly(self.target, family_of(self.target, matmul), tiling.loads):
                 rows = slabs_of(matmul.a) * tiling.tile.m + slabs_of(matmul.b) * tiling.tile.n
                 stages = direct_stages(self.target, rows, ceil_div(matmul.k, tiling.tile.k))
@@ -63,8 +52,8 @@ class Direct(Schedule):
 
     def verify(self, form: forms.Contraction, functions: Functions) -> None:
         require(form.stages >= 2, "2 stages or more", form.stages)
-        verify_contraction(self.target, form, functions, (Load.DIRECT,))
-        has_cores = multiplier_for(self.target, form, functions) is MatrixCores
+        self._verify(form, functions, (Load.DIRECT,))
+        has_cores = instruction_for(self.target, form, functions).family is not Family.FMA
         require(has_cores, "operands that MFMA takes", functions(form.a.element).element)
         if form.b.scales and packs_row_pairs(functions(form.b.scales[0])):
             require(form.paired, "paired = true for scales that are packed in pairs of rows", "false")
@@ -154,10 +143,7 @@ class DirectLoop:
     ) -> tuple[list[Val], list[Val]]:
         """Gives the new sums and what `loads` give. Those follow the first instructions, so that they end in time."""
         multiplier, data, scales = self.multiplier, iter(registers.data), iter(registers.scales)
-        a, b = (
-            self._fragments(operand, len(rows), number, data.__next__, scales.__next__)
-            for operand, rows in multiplier.sides
-        )
+        a, b = (_fragments(side, list(islice(data, len(rows))), number, scales) for side, rows in multiplier.sides)
         waiting, share = iter(loads), ceil_div(len(loads), len(registers.sums))
         sums, loaded = [], []
         for (x, y), total in zip(product(a, b), registers.sums, strict=True):
@@ -165,15 +151,6 @@ class DirectLoop:
             loaded += [value for load in islice(waiting, share) if (value := load()) is not None]
             rocdl.sched_barrier(0)
         return sums, loaded
-
-    def _fragments(
-        self, operand: SharedOperand, count: int, number: int, data: Callable[[], Val], scales: Callable[[], Val]
-    ) -> list[Fragment]:
-        if not isinstance(operand.scales, DirectScales):
-            return [Fragment(data(), None, operand.tile.element) for _ in range(count)]
-        rows = operand.scales.rows_in_word
-        words = [scales() for _ in range(count // rows)]
-        return [Fragment(data(), words[i // rows], operand.tile.element, i % rows * 2 + number) for i in range(count)]
 
     def _reads(self, step: Index, number: int) -> tuple[list[Callable[[], Val]], list[Callable[[], Val]]]:
         """Lists the reads of a round's fragments, and with a step's first round those of the whole step's scales."""
@@ -196,6 +173,14 @@ class DirectLoop:
         _wait(loads_left=later_steps * self.loads)
         rocdl.s_barrier()
         rocdl.sched_barrier(0)
+
+
+def _fragments(side: SharedOperand, data: list[Val], number: int, scales: Iterator[Val]) -> list[Fragment]:
+    if not isinstance(side.scales, DirectScales):
+        return [Fragment(x, None, side.tile.element) for x in data]
+    rows = side.scales.rows_in_word
+    words = list(islice(scales, len(data) // rows))
+    return [Fragment(x, words[i // rows], side.tile.element, i % rows * 2 + number) for i, x in enumerate(data)]
 
 
 def _wait(loads_left: int = _MOST_LOADS) -> None:

@@ -16,11 +16,11 @@ from mlir import ir
 from mlir.dialects import llvm, rocdl
 
 from nibble.graph.index import Index
-from nibble.lowering.backends.amd.buffers import BufferAddress, locate, pointer_to
+from nibble.lowering.backends.amd.buffers import BufferAddress, locate
 from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, StagedTile
 from nibble.lowering.emit.frame import lane
 from nibble.lowering.emit.scalar_function import ScalarFunction
-from nibble.lowering.emit.ssa import Val, constant, type_of
+from nibble.lowering.emit.ssa import Val, constant, pointer_to, type_of
 from nibble.lowering.integers import ceil_div
 
 DirectLoad = Callable[[], None]
@@ -53,9 +53,8 @@ class DirectTile(StagedTile):
         return self.frame.variable(uniform.cast("index"), index.high + 1)
 
     def copies(self, memory: ir.Value, step: Index, stage: Index) -> list[DirectLoad]:
-        return [
-            partial(self._copy, memory, step, stage, *place) for place in product(range(self.slabs), range(self.share))
-        ]
+        places = product(range(self.slabs), range(self.share))
+        return [partial(self._copy, memory, step, stage, *place) for place in places]
 
     def _copy(self, memory: ir.Value, step: Index, stage: Index, slab: int, i: int) -> None:
         row = self._row(i)
@@ -110,9 +109,6 @@ class DirectScales(DirectTile):
     def stage_bytes(self) -> int:
         """The size of a stage, for which every thread loads whole words, even if that repeats some."""
         return self.share * self.frame.launch.block * WORD
-
-    def copies(self, memory: ir.Value, step: Index, stage: Index) -> list[DirectLoad]:
-        return [partial(self._copy, memory, step, stage, 0, i) for i in range(self.share)]
 
     def _copy(self, memory: ir.Value, step: Index, stage: Index, slab: int, i: int) -> None:
         source, first = self.source, i * self.frame.launch.block

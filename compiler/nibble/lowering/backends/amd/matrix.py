@@ -8,8 +8,7 @@ from mlir.dialects import amdgpu, llvm
 
 from nibble.graph.index import Index
 from nibble.lowering.backends.gpu.frame import GpuFrame
-from nibble.lowering.backends.gpu.matrix_unit import MatrixUnit
-from nibble.lowering.backends.gpu.multipliers import Fragment, FromRegisters, LaneLayout, SharedOperand
+from nibble.lowering.backends.gpu.multipliers import Fragment, FromRegisters, LaneLayout, MatrixUnit, SharedOperand
 from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, StagedTile
 from nibble.lowering.emit.ssa import Val, concatenate, constant, from_lanes, select
 from nibble.targets import Gpu
@@ -60,8 +59,8 @@ def pinned(sums: list[Val]) -> list[Val]:
 ISSUE: dict[Family, Callable[[str, int, Fragment, Fragment, Val], Val]] = {
     Family.MFMA: _mfma,
     Family.SCALED_MFMA: _scaled_mfma,
-    Family.WMMA_RDNA3: lambda *arguments: _wmma(16, *arguments),
-    Family.WMMA_RDNA4: lambda *arguments: _wmma(8, *arguments),
+    Family.WMMA_RDNA3: partial(_wmma, 16),
+    Family.WMMA_RDNA4: partial(_wmma, 8),
 }
 
 

@@ -15,20 +15,14 @@ from mlir.dialects import vector
 from nibble.graph import ElementType
 from nibble.graph.index import Index
 from nibble.graph.ops import MX_BLOCK
+from nibble.lowering.backends.cpu import panels
 from nibble.lowering.backends.cpu.frame import CpuFrame
-from nibble.lowering.backends.cpu.panels import (
-    ENOUGH_TASKS,
-    MOST_COLUMNS,
-    PanelLoops,
-    in_panels,
-    is_read_in_place,
-    verify_panels,
-)
 from nibble.lowering.emit import numerics
 from nibble.lowering.emit.frame import lane, window
 from nibble.lowering.emit.ssa import Val, concatenate, constant, from_lanes, intrinsic, multiply_add
 from nibble.lowering.integers import ceil_div, divisors, round_up
-from nibble.lowering.schedules.matmul import ContractionProblem, Factor, Matmul, Tiling, mxfp4_weights, require_loads
+from nibble.lowering.schedules.checks import require_loads
+from nibble.lowering.schedules.matmul import ContractionProblem, Factor, Matmul, Tiling, mxfp4_weights
 from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
 from nibble.targets import Cpu
 from nibble_dialects.kernel import forms
@@ -57,21 +51,17 @@ class Fp4Weights(Schedule):
     def candidates(self, problem: ContractionProblem) -> list[Tiling]:
         a, b, *scales = problem.inputs
         rows, depth = a.lens[-2:]
-        suits = (
-            a.type in (ElementType.F32, ElementType.BF16) and rows <= self.target.skinny_rows and depth % MX_BLOCK == 0
-        )
-        if scales or not suits or not (weights := mxfp4_weights(b)):
+        suits = a.type in (ElementType.F32, ElementType.BF16) and rows <= self.target.skinny_rows
+        if scales or not suits or depth % MX_BLOCK or not (weights := mxfp4_weights(b)):
             return []
         matmul = Matmul(Factor(a), weights, ElementType.F32, problem.constants)
 
         # A panel is one vector of bytes wide, and is read once, from end to end.
-        width, slab = (
-            self.target.vector_bytes,
-            MX_BLOCK * next(x for x in divisors(depth // MX_BLOCK) if x <= MOST_BLOCKS),
-        )
-        n = round_up(min(ceil_div(matmul.n, ENOUGH_TASKS), MOST_COLUMNS), width)
-        packings, is_packed = in_panels(matmul, width)
-        a_load = Load.IN_PLACE if is_read_in_place(matmul, slab) else Load.STAGED
+        width = self.target.vector_bytes
+        slab = MX_BLOCK * next(x for x in divisors(depth // MX_BLOCK) if x <= MOST_BLOCKS)
+        n = round_up(min(ceil_div(matmul.n, panels.ENOUGH_TASKS), panels.MOST_COLUMNS), width)
+        packings, is_packed = panels.in_panels(matmul, width)
+        a_load = Load.IN_PLACE if panels.is_read_in_place(matmul, slab) else Load.STAGED
         loads = a_load, Load.PADDED if is_packed else Load.IN_PLACE
 
         def tiling(part_m: int) -> Tiling:
@@ -85,11 +75,10 @@ class Fp4Weights(Schedule):
         require_loads({"b": form.b}, (Load.IN_PLACE, Load.PADDED), scaled=True)
         types = " by ".join(functions(x.element).element for x in (form.a, form.b))
         require(types == "f32 by i8", "f32 by i8, which holds two fp4 numbers", types)
-        require(
-            form.tile.part_n == self.target.vector_bytes, f"tile.part_n = {self.target.vector_bytes}", form.tile.part_n
-        )
-        require(form.tile.k % MX_BLOCK == 0, f"tile.k to be whole blocks of {MX_BLOCK}", form.tile.k)
-        verify_panels(self.target, form, functions)
+        tile, width = form.tile, self.target.vector_bytes
+        require(tile.part_n == width, f"tile.part_n = {width}", tile.part_n)
+        require(tile.k % MX_BLOCK == 0, f"tile.k to be whole blocks of {MX_BLOCK}", tile.k)
+        panels.verify_panels(self.target, form, functions)
 
     def write(self, frame: CpuFrame, form: forms.Contraction, functions: Inliners) -> None:
         Fp4Loops(frame, form, functions).write()
@@ -121,7 +110,7 @@ def _widen(codes: Val, width: int) -> list[Val]:
     return widened
 
 
-class Fp4Loops(PanelLoops):
+class Fp4Loops(panels.PanelLoops):
     """Writes the loops of one task. A block's products are summed first, and scaled once."""
 
     def __init__(self, frame: CpuFrame, form: forms.Contraction, functions: Inliners) -> None:
@@ -129,12 +118,8 @@ class Fp4Loops(PanelLoops):
         self.scale, self.width = functions(form.b.scales[0]), frame.target.vector_bytes
 
     def _multiply(self, slab: Index, row: Index, column: Index, resume: bool) -> None:
-        frame, tile, width = self.frame, self.tile, self.width
-        n = (
-            self.n + column + lane(width)
-            if self.form.b.load is Load.PADDED
-            else window(self.n + column, width, self.form.n)
-        )
+        frame, tile, width, first = self.frame, self.tile, self.width, self.n + column
+        n = first + lane(width) if self.form.b.load is Load.PADDED else window(first, width, self.form.n)
         zeros = [constant(0, "f32", self.lanes)] * 4 * tile.part_m
 
         def pair(block: Index, count: Index, sums: list[Val]) -> list[Val]:

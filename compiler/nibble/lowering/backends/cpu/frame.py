@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from mlir import ir
 from mlir.dialects import func, memref
 
+from nibble.graph import ElementType
 from nibble.graph.index import Index
 from nibble.graph.ops import MX_BLOCK
 from nibble.lowering.emit.frame import Frame, LaunchConfig, distinct
 from nibble.lowering.emit.ssa import Val, type_of
-from nibble.lowering.integers import ceil_div
+from nibble.lowering.integers import ceil_div, power_of_two_within
+from nibble.lowering.schedules.threads import RowProblem, ThreadMapping
 from nibble.targets import Cpu
 
 TASK_ELEMENTS = 8192
@@ -50,3 +52,26 @@ class CpuFrame(Frame):
 
     def scratch(self, elements: int, element: str) -> ir.Value:
         return memref.alloca(ir.Type.parse(f"memref<{elements}x{element}>"), [], [], alignment=CACHE_LINE)
+
+
+class CpuMapping(ThreadMapping):
+    """How the map and row forms use a CPU's vectors."""
+
+    mx_lanes = CpuFrame.mx_lanes
+    most_row_threads = 1
+    resident_threads = 1
+
+    def __init__(self, target: Cpu) -> None:
+        self.target = target
+
+    def lanes(self, length: int, type: ElementType) -> int:
+        """Gives a core two vectors of f32 to work on, to hide their latency."""
+        return power_of_two_within(min(length, 2 * self.target.vector_bytes // 4))
+
+    def share_rows(self, rows: RowProblem) -> tuple[int, int, bool]:
+        length = max(rows.walked)
+        if rows.stores_mxfp4:
+            return 1, self.mx_lanes, False
+        is_short = length < 16
+        across = (is_short and rows.inner > length) if rows.contiguous else (is_short or rows.inner >= 8)
+        return 1, self.lanes(rows.inner if across else length, rows.type), across

@@ -16,18 +16,8 @@ from nibble.lowering.emit.frame import lane, lanes_of, window
 from nibble.lowering.emit.inlining import Inliner
 from nibble.lowering.emit.ssa import Val, bits_of, constant, multiply_add
 from nibble.lowering.integers import ceil_div, divisors, round_up
-from nibble.lowering.schedules.matmul import (
-    ContractionProblem,
-    Factor,
-    Matmul,
-    Packings,
-    Tiling,
-    dequantized,
-    require_loads,
-    require_plain_loads,
-    require_stages,
-    require_unpaired,
-)
+from nibble.lowering.schedules.checks import require_fields, require_loads, require_plain_loads
+from nibble.lowering.schedules.matmul import ContractionProblem, Factor, Matmul, Packings, Tiling, dequantized
 from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
 from nibble.lowering.schedules.strides import contiguous_run, offsets
 from nibble.plan.packing import Packing
@@ -114,18 +104,13 @@ class Panels(Schedule):
 def verify_panels(target: Cpu, form: forms.Contraction, functions: Functions) -> None:
     """Checks what `PanelLoops` relies on."""
     require_loads({"a": form.a}, (Load.STAGED, Load.IN_PLACE))
-    require_stages(form, 1)
-    require_unpaired(form)
+    require_fields(form, stages=1, paired=False)
     tile, size = form.tile, bits_of(functions(form.a.element).element) // 8
     lanes, most = target.vector_bytes // size, 4 * target.vector_registers
     require(tile.part_n % lanes == 0, f"tile.part_n to be whole vectors of {lanes}", tile.part_n)
     require((vectors := tile.part_m * tile.part_n // lanes) <= most, f"a part of at most {most} vectors", vectors)
-    buffers = [
-        (tile.m * tile.n, True),
-        (tile.m * tile.k, form.a.load is Load.STAGED),
-        (tile.k * tile.part_n, form.b.load is Load.STAGED),
-    ]
-    largest = size * max(elements for elements, is_used in buffers if is_used)
+    staged = [rows * tile.k for rows, x in ((tile.m, form.a), (tile.part_n, form.b)) if x.load is Load.STAGED]
+    largest = size * max([tile.m * tile.n, *staged])
     require(largest <= MOST_STACK, f"a tile whose buffers have at most {MOST_STACK} bytes each", largest)
     if {form.a.load, form.b.load} != {Load.STAGED}:
         require(form.k % tile.k == 0, f"tile.k to divide k = {form.k} unless both operands are staged", tile.k)

@@ -12,25 +12,17 @@ from itertools import product
 from math import e, inf, log2
 
 from nibble.graph.index import Index
+from nibble.lowering.backends.gpu import staging
 from nibble.lowering.backends.gpu.frame import GpuFrame, require_workgroup
-from nibble.lowering.backends.gpu.matrix_unit import MatrixUnit
-from nibble.lowering.backends.gpu.multipliers import require_accumulators
-from nibble.lowering.backends.gpu.staging import (
-    CHUNK_BYTES,
-    CHUNKS,
-    ROW_BYTES,
-    STAGES,
-    DoubleBuffer,
-    OperandSource,
-    StagedTile,
-    require_whole_rows,
-)
+from nibble.lowering.backends.gpu.multipliers import MatrixUnit, require_accumulators
+from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, ROW_BYTES, STAGES, OperandSource, StagedTile
 from nibble.lowering.emit import numerics
 from nibble.lowering.emit.frame import lane, lanes_of, window
 from nibble.lowering.emit.inlining import apply, maximum
 from nibble.lowering.emit.ssa import Val, bits_of, concatenate, constant, element_name, intrinsic, select
 from nibble.lowering.integers import ceil_div, round_up
-from nibble.lowering.schedules.matmul import AttentionProblem, AttentionTiling, require_loads
+from nibble.lowering.schedules.checks import require_loads
+from nibble.lowering.schedules.matmul import AttentionProblem, AttentionTiling
 from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
 from nibble.targets import Gpu
 from nibble.targets.description import MatrixInstruction
@@ -82,16 +74,13 @@ class FlashAttention(Schedule):
         keys = 8 * ROW_BYTES // bits_of(element)
         require(tile.k == keys, f"tile.k = {keys}, which makes {ROW_BYTES} bytes", tile.k)
         require(tile.part_m % 16 == 0, "tile.part_m to be a multiple of 16", tile.part_m)
-        require(
-            tile.n % 32 == 0 and tile.n >= form.width,
-            f"tile.n to be a multiple of 32, and {form.width} or more",
-            tile.n,
-        )
+        covers_values = tile.n % 32 == 0 and tile.n >= form.width
+        require(covers_values, f"tile.n to be a multiple of 32, and {form.width} or more", tile.n)
         require(tile.part_n == tile.n, f"tile.part_n = {tile.n}", tile.part_n)
         require_accumulators(tile.part_m * tile.n // wave)
         threads = tile.m // tile.part_m * wave
         require_workgroup(self.target, threads, STAGES * (tile.n + round_up(form.depth, keys)) * ROW_BYTES)
-        require_whole_rows(threads, tile.n, keys)
+        staging.require_whole_rows(threads, tile.n, keys)
 
     def write(self, frame: GpuFrame, form: forms.Attention, functions: Inliners) -> None:
         AttentionLoops(frame, form, functions, self.unit).write()
@@ -112,10 +101,8 @@ class AttentionLoops:
         blocks = ceil_div(form.queries, tile.m)
         workgroup, thread = frame.start(form.batch * blocks, tile.m // tile.part_m * target.wave)
         workgroup = frame.grouped_by_die(workgroup)  # The blocks of a head share its keys.
-        self.batch, self.unit = (
-            workgroup // blocks,
-            unit(frame, _instructions(target)[self.element], thread % target.wave),
-        )
+        self.batch = workgroup // blocks
+        self.unit = unit(frame, _instructions(target)[self.element], thread % target.wave)
         first = workgroup % blocks * tile.m + thread // target.wave * tile.part_m + self.unit.row
         self.rows = [first + i for i in range(0, tile.part_m, self.unit.size)]
 
@@ -184,9 +171,7 @@ class AttentionLoops:
         weights = [self.frame.exp2(x + self.boost if self.boost else x) for x in exponents]
         query.largest, query.total = largest, reduce(Val.__add__, lanes(weights), query.total * decay)
         query.outputs = [x * decay for x in query.outputs]
-        return (
-            weights if self.element == "f32" else [numerics.narrow(x, self.element, self.frame.target) for x in weights]
-        )
+        return [x if self.element == "f32" else numerics.narrow(x, self.element, self.frame.target) for x in weights]
 
     def _attend(self, queries: Queries, block: Index, state: list[Query]) -> None:
         unit = self.unit
@@ -216,7 +201,7 @@ class AttentionLoops:
                 frame.barrier()
             return [x for query in state for x in (query.largest, query.total, *query.outputs)] + fetched
 
-        buffer = DoubleBuffer(self.memory, [self.values, *self.keys], blocks, self._fetch)
+        buffer = staging.DoubleBuffer(self.memory, [self.values, *self.keys], blocks, self._fetch)
         queries, ahead = self._queries(), buffer.start()
         frame.barrier()
         finished = unpacked(frame.fold(blocks, empty * len(self.rows) + ahead, advance))
@@ -232,10 +217,7 @@ class AttentionLoops:
             for number, first in enumerate(range(0, len(outputs), runs)):
                 result = concatenate(outputs[first : first + runs]) * reciprocal
                 for columns in frame.vectors(unit.group + number * unit.groups, unit.chunk, form.width):
-                    lanes = lanes_of(columns)
-                    self.functions(form.body).store(
-                        self.batch, row, columns, result.shuffle(range(lanes)) if lanes > 1 else result[0]
-                    )
+                    self.functions(form.body).store(self.batch, row, columns, result.first(lanes_of(columns)))
         for name in form.per_row:
             for _ in frame.when_below((row, form.queries), (unit.group, 1)):
                 finite = apply("math.log", total * 2.0**-self.boost) + query.largest

@@ -3,21 +3,25 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from math import gcd
 from typing import ClassVar
 
 from mlir import ir
 from mlir.dialects import gpu, memref
 
+from nibble.graph import ElementType
 from nibble.graph.index import Index
 from nibble.lowering.emit.frame import Frame, LaunchConfig, distinct
 from nibble.lowering.emit.ssa import Val, constant, from_lanes, intrinsic
-from nibble.lowering.integers import ceil_div, round_up
+from nibble.lowering.integers import ceil_div, power_of_two_within, round_up
 from nibble.lowering.schedules.schedule import require
+from nibble.lowering.schedules.threads import RowProblem, ThreadMapping
 from nibble.targets import Gpu
 from nibble_runtime.errors import Error
 
 BLOCK = 256
 MOST_THREADS = 1024
+_LEAST_WAVE = 32
 
 SHARED_ALIGNMENT = 1024
 """The alignment of shared memory. The swizzle of `wgmma` works on address bits, and repeats after 8 rows."""
@@ -26,9 +30,8 @@ SHARED_ALIGNMENT = 1024
 def require_workgroup(target: Gpu, threads: int, shared: int) -> None:
     """Checks a workgroup's threads and its bytes of shared memory against the chip's limits."""
     require(threads <= MOST_THREADS, f"a workgroup of at most {MOST_THREADS} threads", threads)
-    require(
-        shared <= target.shared_memory, f"at most the {target.shared_memory} bytes of shared memory of {target}", shared
-    )
+    most = target.shared_memory
+    require(shared <= most, f"at most the {most} bytes of shared memory of {target}", shared)
 
 
 class GpuFrame(Frame):
@@ -114,3 +117,26 @@ class GpuFrame(Frame):
         with ir.InsertionPoint(self.function):
             type = self._declare_shared(name, size)
         return memref.get_global(type, name)
+
+
+class GpuMapping(ThreadMapping):
+    """How the map and row forms use a GPU's threads."""
+
+    mx_lanes = GpuFrame.mx_lanes
+
+    def __init__(self, target: Gpu) -> None:
+        self.most_row_threads = target.wave
+        self.resident_threads = target.compute_units * target.simd.count * target.simd.lanes
+
+    def lanes(self, length: int, type: ElementType) -> int:
+        """Lets a thread move up to 16 bytes of a 16-bit or 32-bit type at once."""
+        return gcd(length, 8 if type.size == 2 else 4)
+
+    def share_rows(self, rows: RowProblem) -> tuple[int, int, bool]:
+        length, wave = max(rows.walked), self.most_row_threads
+        if rows.stores_mxfp4:
+            return power_of_two_within(min(rows.columns // self.mx_lanes, _LEAST_WAVE)), self.mx_lanes, False
+        if not rows.contiguous and rows.inner >= wave:
+            return 1, self.lanes(rows.inner, rows.type) if length <= 32 else 1, True
+        lanes = self.lanes(gcd(*rows.walked), rows.type) if rows.contiguous else 1
+        return power_of_two_within(min(length // lanes, wave)), lanes, False

@@ -29,12 +29,9 @@ STAGES = 2
 
 def require_whole_rows(threads: int, *tile_rows: int) -> None:
     """Checks that every thread has an equal share of each `StagedTile`."""
+    rule = f"tiles of a multiple of {threads // CHUNKS} rows, as its parts take {threads} threads"
     for rows in tile_rows:
-        require(
-            rows % (threads // CHUNKS) == 0,
-            f"tiles of a multiple of {threads // CHUNKS} rows, as its parts take {threads} threads",
-            rows,
-        )
+        require(rows % (threads // CHUNKS) == 0, rule, rows)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from nibble_dialects.kernel.forms import Tile
 Shapes = list[tuple[int, int, int, int]]
 """Tiles as `(m, n, part_m, part_n)`, the largest first."""
 
-FMA_SHAPES: Shapes = [(64, 64, 32, 32), (32, 32, 16, 16), (16, 32, 8, 32)]
+_FMA_SHAPES: Shapes = [(64, 64, 32, 32), (32, 32, 16, 16), (16, 32, 8, 32)]
 
 _L2_BYTES_A_CYCLE = 32
 _WORKGROUP_CYCLES = 500
@@ -74,7 +74,8 @@ def family_of(target: Gpu, matmul: Matmul) -> Family:
 
 
 def fitting_tiles(target: Gpu, matmul: Matmul, shapes: Shapes) -> list[Tile]:
-    """Makes tiles of those shapes of which two stages fit in shared memory."""
+    """Makes tiles of those shapes of which two stages fit in shared memory. Plain FMA has shapes of its own."""
+    shapes = _FMA_SHAPES if family_of(target, matmul) is Family.FMA else shapes
     tiles = [Tile(m, n, ROW_BYTES // matmul.operand.size, part_m, part_n) for m, n, part_m, part_n in shapes]
     return [tile for tile in tiles if STAGES * _stage_bytes(matmul, tile) <= target.shared_memory]
 

@@ -6,22 +6,14 @@ from math import prod
 from nibble.graph import ElementType
 from nibble.graph.index import Index, unravel
 from nibble.graph.ops import MX_BLOCK
+from nibble.lowering.backends.gpu import staging
 from nibble.lowering.backends.gpu.frame import GpuFrame, require_workgroup
-from nibble.lowering.backends.gpu.multipliers import Multiplier, SharedOperand, require_accumulators
-from nibble.lowering.backends.gpu.staging import (
-    CHUNK_BYTES,
-    CHUNKS,
-    ROW_BYTES,
-    STAGES,
-    DoubleBuffer,
-    OperandSource,
-    StagedTile,
-    require_whole_rows,
-)
+from nibble.lowering.backends.gpu.multipliers import FromRegisters, Multiplier, SharedOperand, require_accumulators
+from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, ROW_BYTES, STAGES, OperandSource, StagedTile
 from nibble.lowering.emit.frame import lanes_of
 from nibble.lowering.emit.ssa import Val, bits_of, element_name
 from nibble.lowering.integers import ceil_div
-from nibble.lowering.schedules.matmul import require_plain_loads
+from nibble.lowering.schedules.checks import require_plain_loads
 from nibble.lowering.schedules.schedule import Functions, Inliners, require
 from nibble.targets import Gpu
 from nibble.targets.description import Family, MatrixInstruction
@@ -48,13 +40,18 @@ def instruction_for(target: Gpu, form: forms.Contraction, functions: Functions) 
     raise Error(f"needs operands that {target} can multiply, not {'scaled ' if form.a.scales else ''}{a} by {b}")
 
 
+def _multiplier(instruction: MatrixInstruction, cores: type[Multiplier]) -> type[Multiplier]:
+    return FromRegisters if instruction.family is Family.FMA else cores
+
+
 def slabs_in_stage(operand: forms.Operand, functions: Functions) -> int:
     return 2 if operand.scales and functions(operand.element).element != "i8" else 1
 
 
-def verify_workgroup(target: Gpu, form: forms.Contraction, functions: Functions, multiplier: type[Multiplier]) -> None:
+def verify_workgroup(target: Gpu, form: forms.Contraction, functions: Functions, cores: type[Multiplier]) -> None:
     """Checks what `Workgroup` relies on."""
-    tile, depth = form.tile, ROW_BYTES // instruction_for(target, form, functions).operand.size
+    tile, instruction = form.tile, instruction_for(target, form, functions)
+    depth, multiplier = ROW_BYTES // instruction.operand.size, _multiplier(instruction, cores)
     require(tile.k == depth, f"tile.k = {depth}, which makes {ROW_BYTES} bytes", tile.k)
     multiplier.verify_part(target, tile)
     team = multiplier.team(target)
@@ -63,7 +60,7 @@ def verify_workgroup(target: Gpu, form: forms.Contraction, functions: Functions,
     sides = (tile.m, form.a), (tile.n, form.b)
     stage = sum(rows * (slabs_in_stage(x, functions) * ROW_BYTES + len(x.scales) * CHUNKS) for rows, x in sides)
     require_workgroup(target, threads, form.stages * stage)
-    require_whole_rows(threads, tile.m, tile.n)
+    staging.require_whole_rows(threads, tile.m, tile.n)
 
 
 def require_runs(name: str, operand: forms.Operand, functions: Functions) -> None:
@@ -73,12 +70,8 @@ def require_runs(name: str, operand: forms.Operand, functions: Functions) -> Non
     function = functions(operand.element)
     chunk = 8 * CHUNK_BYTES // bits_of(function.element)
     first, following = (function.offset(0, 0, k).constant for k in (0, 1))
-    is_run = first % chunk == 0 and following == first + 1
-    require(
-        is_run,
-        f"{name} to lie in aligned runs of {CHUNK_BYTES} bytes along k",
-        f"at the offsets {first}, {following}, ...",
-    )
+    rule = f"{name} to lie in aligned runs of {CHUNK_BYTES} bytes along k"
+    require(first % chunk == 0 and following == first + 1, rule, f"at the offsets {first}, {following}, ...")
 
 
 class Workgroup:
@@ -89,10 +82,12 @@ class Workgroup:
         frame: GpuFrame,
         form: forms.Contraction,
         functions: Inliners,
-        multiplier: type[Multiplier],
+        cores: type[Multiplier],
         kinds: TileKinds = lambda _: (StagedTile, StagedTile),
     ) -> None:
         self.frame, self.form, self.functions, self.kinds = frame, form, functions, kinds
+        instruction = instruction_for(frame.target, form, functions)
+        multiplier = _multiplier(instruction, cores)
         tile, team = form.tile, multiplier.team(frame.target)
         self.steps, parts = ceil_div(form.k, tile.k), (tile.m // tile.part_m, tile.n // tile.part_n)
         self._find_tile(prod(parts) * team)
@@ -100,7 +95,7 @@ class Workgroup:
         part_row, part_column = unravel(self.thread // team, parts)
         a = SharedOperand(*self._stage(form.a, self.m, form.m, tile.m, False), part_row * tile.part_m)
         b = SharedOperand(*self._stage(form.b, self.n, form.n, tile.n, form.paired), part_column * tile.part_n)
-        self.memory, instruction = frame.shared(self.tiles[-1].end), instruction_for(frame.target, form, functions)
+        self.memory = frame.shared(self.tiles[-1].end)
         self.multiplier = multiplier(frame, self.memory, instruction, tile, a, b, self.thread % team)
 
     def _find_tile(self, threads: int) -> None:
@@ -140,7 +135,7 @@ class Workgroup:
             multiplier.synchronize()
             return sums + fetched
 
-        multiplier, buffer = self.multiplier, DoubleBuffer(self.memory, self.tiles, self.steps, fetch)
+        multiplier, buffer = self.multiplier, staging.DoubleBuffer(self.memory, self.tiles, self.steps, fetch)
         ahead, zeros = buffer.start(), multiplier.zeros()
         multiplier.synchronize()
         return self.frame.rolled(self.steps, zeros + ahead, advance)[: len(zeros)]
@@ -152,5 +147,4 @@ class Workgroup:
             lanes = run.lanes or 1
             for _ in frame.when_below((self.m + row, form.m)):
                 for n in frame.vectors((self.n + column) // lanes, lanes, form.n):
-                    total = run.shuffle(range(lanes_of(n))) if lanes_of(n) > 1 else run[0]
-                    self.functions(form.body).store(self.batch, self.m + row, n, total)
+                    self.functions(form.body).store(self.batch, self.m + row, n, run.first(lanes_of(n)))

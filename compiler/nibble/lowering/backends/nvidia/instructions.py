@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from mlir import ir
-from mlir.dialects import builtin, llvm, memref, nvvm
+from mlir.dialects import llvm, memref, nvvm
 
-from nibble.lowering.emit.ssa import Val, bits_of, constant, type_of
+from nibble.lowering.emit.ssa import Val, bits_of, constant, pointer_to, type_of
 from nibble_runtime.executable import TENSOR_MAP_BYTES
 
 WARPGROUP = 128
@@ -42,15 +42,17 @@ def _unpack(struct: ir.Value, like: Sequence[Val]) -> list[Val]:
     return [Val(llvm.extractvalue(value.ir.type, struct, [place])) for place, value in enumerate(like)]
 
 
+def _assembly(text: str, constraints: str, operands: Sequence[Val], like: Sequence[Val]) -> list[Val]:
+    type = llvm.StructType.get_literal([value.ir.type for value in like])
+    return _unpack(llvm.inline_asm(type, [x.ir for x in operands], text, constraints, has_side_effects=True), like)
+
+
 def shared_address(memory: ir.Value) -> Val:
     return Val(memref.extract_aligned_pointer_as_index(memory))
 
 
 def global_pointer(buffer: ir.Value, offset: Val) -> ir.Value:
-    """Points into a buffer. An index has 32 bits here, too few for an address, so this reads its descriptor."""
-    descriptor = type_of("!llvm.struct<(ptr, ptr, i32, array<1 x i32>, array<1 x i32>)>")
-    base = llvm.extractvalue(type_of("!llvm.ptr"), builtin.unrealized_conversion_cast([descriptor], [buffer]), [1])
-    return llvm.addrspacecast(type_of("!llvm.ptr<1>"), advance(base, offset, buffer.type.element_type))
+    return llvm.addrspacecast(type_of("!llvm.ptr<1>"), advance(pointer_to(buffer), offset, buffer.type.element_type))
 
 
 def advance(pointer: ir.Value, count: Val | int, element: ir.Type) -> ir.Value:
@@ -125,9 +127,8 @@ def prefetch(pointer: ir.Value) -> None:
 
 
 def copy_tensor(destination: Val, tensor_map: ir.Value, corner: Sequence[Val], barrier: Val) -> None:
-    nvvm.cp_async_bulk_tensor_shared_cluster_global(
-        _shared(destination, space=7), tensor_map, list(map(_word, corner)), _shared(barrier), []
-    )
+    pointer, coordinates = _shared(destination, space=7), list(map(_word, corner))
+    nvvm.cp_async_bulk_tensor_shared_cluster_global(pointer, tensor_map, coordinates, _shared(barrier), [])
 
 
 def copy_chunk(destination: Val, source: ir.Value, size: Val) -> None:
@@ -174,16 +175,11 @@ def finish_wgmma(in_flight: int = 0) -> None:
 def pinned(sums: list[Val]) -> list[Val]:
     """Pins values in registers here. LLVM does not know that `wgmma` runs on, and would use its results early."""
     letter = "f" if sums[0].is_float else "r"
-    constraints = ",".join([f"={letter}"] * len(sums) + list(map(str, range(len(sums)))))
-    type = llvm.StructType.get_literal([value.ir.type for value in sums])
-    return _unpack(llvm.inline_asm(type, [value.ir for value in sums], "", constraints, has_side_effects=True), sums)
+    return _assembly("", ",".join([f"={letter}"] * len(sums) + list(map(str, range(len(sums))))), sums, like=sums)
 
 
 def mma(element: str, a: Sequence[Val], b: Sequence[Val], sums: Sequence[Val]) -> list[Val]:
     """Issues `mma.sync` of 16 by 8 by 16 on words of two elements. `nvvm.mma.sync` wants a different type for each."""
     registers = "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$0,$1,$2,$3}"
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
-    type, operands = llvm.StructType.get_literal([type_of("f32")] * 4), [value.ir for value in (*a, *b, *sums)]
-    return _unpack(
-        llvm.inline_asm(type, operands, text, "=f,=f,=f,=f,r,r,r,r,r,r,0,1,2,3", has_side_effects=True), sums
-    )
+    return _assembly(text, "=f,=f,=f,=f,r,r,r,r,r,r,0,1,2,3", [*a, *b, *sums], like=sums)

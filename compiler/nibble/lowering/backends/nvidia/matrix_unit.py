@@ -2,7 +2,7 @@
 
 from nibble.graph.index import Index
 from nibble.lowering.backends.gpu.frame import GpuFrame
-from nibble.lowering.backends.gpu.matrix_unit import MatrixUnit
+from nibble.lowering.backends.gpu.multipliers import MatrixUnit
 from nibble.lowering.backends.nvidia import instructions
 from nibble.lowering.emit.ssa import Val, from_lanes
 from nibble.targets.description import MatrixInstruction

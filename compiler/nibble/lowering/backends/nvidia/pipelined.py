@@ -18,23 +18,14 @@ from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, ROW_BYTES
 from nibble.lowering.backends.gpu.tilings import family_of, k_major_packings, unscaled_matmul
 from nibble.lowering.backends.gpu.workgroup import instruction_for, require_runs
 from nibble.lowering.backends.nvidia import instructions
-from nibble.lowering.backends.nvidia.copies import AsyncCopy, ChunkCopy, TmaCopy
+from nibble.lowering.backends.nvidia.copies import AsyncCopy, ChunkCopy, Extents, TmaCopy, loaded_tensor, tma_tensor
 from nibble.lowering.backends.nvidia.frame import NvidiaFrame
 from nibble.lowering.backends.nvidia.instructions import MOST_WGMMA_COLUMNS, WARPGROUP, WGMMA_ROWS
-from nibble.lowering.backends.nvidia.tma import loaded_tensor, tma_tensor
 from nibble.lowering.emit.frame import lanes_of
 from nibble.lowering.emit.ssa import Val, bits_of, constant, element_name, from_lanes, select
 from nibble.lowering.integers import ceil_div
-from nibble.lowering.schedules.matmul import (
-    ContractionProblem,
-    Factor,
-    Matmul,
-    Packings,
-    Tiling,
-    require_loads,
-    require_unpaired,
-    stored_offset,
-)
+from nibble.lowering.schedules.checks import require_fields, require_loads
+from nibble.lowering.schedules.matmul import ContractionProblem, Factor, Matmul, Packings, Tiling, stored_offset
 from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
 from nibble.targets import Gpu
 from nibble.targets.description import Family
@@ -86,7 +77,7 @@ class Pipelined(Schedule):
 
     def verify(self, form: forms.Contraction, functions: Functions) -> None:
         require_loads({"a": form.a, "b": form.b}, (Load.TMA, Load.CP_ASYNC))
-        require_unpaired(form)
+        require_fields(form, paired=False)
         tile, instruction = form.tile, instruction_for(self.target, form, functions)
         require(instruction.family is Family.WGMMA, "operands that wgmma takes", element_name(instruction.operand))
         depth = ROW_BYTES // instruction.operand.size
@@ -130,9 +121,7 @@ def _reaches_padding(value: Value, point: Point) -> bool:
     return any(index - before != inside for index, before, inside in zip(point, value.op.pads, clamped, strict=False))
 
 
-def _verify_copy(
-    name: str, operand: forms.Operand, functions: Functions, extents: tuple[int, int, int], rows: int
-) -> None:
+def _verify_copy(name: str, operand: forms.Operand, functions: Functions, extents: Extents, rows: int) -> None:
     function = functions(operand.element)
     size = bits_of(function.element) // 8
     if operand.load is Load.CP_ASYNC:
@@ -145,9 +134,7 @@ def _verify_copy(
     require(operand.along_k == tensor.along_k, f"{name}.along_k to say how it lies", str(operand.along_k).lower())
     if not tensor.along_k:
         require(size == 2, f"{name} to have 16 bits if it runs across k", function.element)
-        require(
-            rows % (ROW_BYTES // size) == 0, f"tiles of a multiple of 64 rows for {name}, which runs across k", rows
-        )
+        require(rows % 64 == 0, f"tiles of a multiple of 64 rows for {name}, which runs across k", rows)
 
 
 def _resident(tile: Tile) -> int:
@@ -276,15 +263,12 @@ class RingLoops:
                 """Multiplies a stage. One group of products stays in flight, so the stage before it is released."""
                 count = before + step
                 a, b = self._tiles(count)
-                steps = zip(
-                    self.a.descriptors(a + frame.emit(part * WGMMA_ROWS * ROW_BYTES)),
-                    self.b.descriptors(b),
-                    strict=True,
-                )
+                a += frame.emit(part * WGMMA_ROWS * ROW_BYTES)
+                steps = list(zip(self.a.descriptors(a), self.b.descriptors(b), strict=True))
                 instructions.wait(self._full(count), frame.emit(count // self.stages % 2))
                 if self.by_chunks:
                     instructions.publish_shared()
-                sums = instructions.wgmma(self.element, list(steps), (self.a.along_k, self.b.along_k), sums)
+                sums = instructions.wgmma(self.element, steps, (self.a.along_k, self.b.along_k), sums)
                 instructions.finish_wgmma(in_flight=1)
                 release(count - 1, (0 - step, 0))
                 return sums

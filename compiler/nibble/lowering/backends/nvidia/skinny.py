@@ -22,16 +22,8 @@ from nibble.lowering.emit import numerics
 from nibble.lowering.emit.frame import lane, window
 from nibble.lowering.emit.ssa import Val, constant, maximum
 from nibble.lowering.integers import ceil_div, round_up
-from nibble.lowering.schedules.matmul import (
-    ContractionProblem,
-    Factor,
-    Matmul,
-    Tiling,
-    mxfp4_weights,
-    require_loads,
-    require_stages,
-    require_unpaired,
-)
+from nibble.lowering.schedules.checks import require_fields, require_loads
+from nibble.lowering.schedules.matmul import ContractionProblem, Factor, Matmul, Tiling, mxfp4_weights
 from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
 from nibble.plan.packing import Packing
 from nibble.targets import Gpu
@@ -81,8 +73,7 @@ class Skinny(Schedule):
     def verify(self, form: forms.Contraction, functions: Functions) -> None:
         require_loads({"a": form.a}, (Load.IN_PLACE,))
         require_loads({"b": form.b}, (Load.IN_PLACE,), scaled=True)
-        require_stages(form, 1)
-        require_unpaired(form)
+        require_fields(form, stages=1, paired=False)
         tile, types = form.tile, " by ".join(functions(x.element).element for x in (form.a, form.b))
         require(types == "bf16 by i8", "bf16 by i8, which holds two fp4 numbers", types)
         require(form.k % 2 == 0, "an even k", form.k)
@@ -227,9 +218,8 @@ class SkinnyLoops:
 
         places = product(range(0, tile.n, 16), range(0, tile.m, 8), (0, 8), (0, 1))
         for (column, row, lower, odd), total in zip(places, sums, strict=True):
-            frame.store(
-                total.bitcast("i8"), memory, place(self.warp, self.quad * 2 + row + odd, self.group + column + lower)
-            )
+            m, n = self.quad * 2 + row + odd, self.group + column + lower
+            frame.store(total.bitcast("i8"), memory, place(self.warp, m, n))
         frame.barrier()
         for step in frame.loop(ceil_div(tile.m * tile.n, frame.launch.block)):
             item = step * frame.launch.block + self.thread

@@ -4,25 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nibble.graph.index import Index
-from nibble.lowering.backends.gpu.multipliers import FromRegisters, Multiplier, SharedOperand
+from nibble.lowering.backends.gpu.multipliers import Multiplier, SharedOperand
 from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, ROW_BYTES, STAGES
-from nibble.lowering.backends.gpu.tilings import (
-    FMA_SHAPES,
-    family_of,
-    fitting_tiles,
-    k_major_packings,
-    tile_cycles,
-    unscaled_matmul,
-)
-from nibble.lowering.backends.gpu.workgroup import Workgroup, instruction_for, verify_workgroup
+from nibble.lowering.backends.gpu.tilings import fitting_tiles, k_major_packings, tile_cycles, unscaled_matmul
+from nibble.lowering.backends.gpu.workgroup import Workgroup, verify_workgroup
 from nibble.lowering.backends.nvidia import instructions
 from nibble.lowering.backends.nvidia.frame import NvidiaFrame
 from nibble.lowering.backends.nvidia.instructions import MOST_WGMMA_COLUMNS, WARPGROUP, WGMMA_ROWS
 from nibble.lowering.emit.ssa import Val, constant, from_lanes
-from nibble.lowering.schedules.matmul import ContractionProblem, Tiling, require_loads, require_stages, require_unpaired
+from nibble.lowering.schedules.checks import require_fields, require_loads
+from nibble.lowering.schedules.matmul import ContractionProblem, Tiling
 from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
 from nibble.targets import Gpu
-from nibble.targets.description import Family
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load, Tile
 
@@ -40,32 +33,25 @@ class NvidiaStaged(Schedule):
     def candidates(self, problem: ContractionProblem) -> list[Tiling]:
         """Prefers the largest tile that is little wasted and gives most SMs a workgroup, or else the smallest."""
         target, matmul = self.target, unscaled_matmul(self.target, problem)
-        tiles = fitting_tiles(target, matmul, FMA_SHAPES if family_of(target, matmul) is Family.FMA else _WGMMA_SHAPES)
+        tiles = fitting_tiles(target, matmul, _WGMMA_SHAPES)
 
         def suits(tile: Tile) -> bool:
             is_busy = 4 * matmul.tile_count(tile) >= 3 * target.compute_units
             return tile.m < 2 * matmul.m and tile.n < 2 * matmul.n and is_busy
 
-        best, loads, packings = (
-            next(filter(suits, tiles), tiles[-1]),
-            (Load.STAGED, Load.STAGED),
-            k_major_packings(matmul),
-        )
+        best = next(filter(suits, tiles), tiles[-1])
+        loads, packings = (Load.STAGED, Load.STAGED), k_major_packings(matmul)
         ranked = sorted(tiles, key=lambda tile: tile != best)
         return [Tiling(self.name, tile_cycles(target, matmul, x), matmul, x, loads, packings, STAGES) for x in ranked]
 
     def verify(self, form: forms.Contraction, functions: Functions) -> None:
         require_loads({"a": form.a, "b": form.b}, (Load.STAGED,))
-        require_stages(form, STAGES)
-        require_unpaired(form)
-        verify_workgroup(self.target, form, functions, self._multiplier(form, functions))
+        require_fields(form, stages=STAGES, paired=False)
+        verify_workgroup(self.target, form, functions, Wgmma)
 
     def write(self, frame: NvidiaFrame, form: forms.Contraction, functions: Inliners) -> None:
-        workgroup = Workgroup(frame, form, functions, self._multiplier(form, functions))
+        workgroup = Workgroup(frame, form, functions, Wgmma)
         workgroup.store(workgroup.multiply_staged())
-
-    def _multiplier(self, form: forms.Contraction, functions: Functions) -> type[Multiplier]:
-        return FromRegisters if instruction_for(self.target, form, functions).family is Family.FMA else Wgmma
 
 
 class Wgmma(Multiplier):
