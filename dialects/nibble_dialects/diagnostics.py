@@ -28,11 +28,8 @@ class SourceLocation:
             return replace(SourceLocation.of(location.child_loc), node=location.name_str)
         if location.is_a_callsite():
             return SourceLocation.of(location.callee)
-        return (
-            SourceLocation.of(location.locations[0])
-            if location.is_a_fused() and location.locations
-            else SourceLocation()
-        )
+        is_fused = location.is_a_fused() and location.locations
+        return SourceLocation.of(location.locations[0]) if is_fused else SourceLocation()
 
     def __str__(self) -> str:
         position = f"{self.filename}:{self.line}:{self.column}" if self.line else self.filename

@@ -1,8 +1,7 @@
 """The `migraphx` dialect: rocMLIR's operators, and those that whole models need besides."""
 
-from nibble_dialects.migraphx.builder import build
 from nibble_dialects.migraphx.irdl import definition
-from nibble_dialects.migraphx.operators import OPERATORS, Operator, Role, operator_of
+from nibble_dialects.migraphx.operators import OPERATORS, Operator, Role, build, operator_of
 from nibble_dialects.migraphx.printer import to_custom
 from nibble_dialects.migraphx.reader import to_generic
 from nibble_dialects.migraphx.rules import Application

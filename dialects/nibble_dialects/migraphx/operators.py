@@ -1,14 +1,16 @@
 """The table of operators, from which the IRDL definition, the verifier, the reader and the printer all follow."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
 from mlir import ir
 
+from nibble_dialects.attributes import to_attribute
 from nibble_dialects.migraphx import rules
 from nibble_dialects.migraphx.rules import Rule, floats, keeps_element, same_element, same_lens
+from nibble_dialects.migraphx.shaped import Shaped
 
 SEGMENT_SIZES = "operandSegmentSizes"
 
@@ -119,3 +121,15 @@ def operator_of(op: ir.Operation | ir.OpView | ir.Block) -> Operator | None:
         return None
     dialect, _, name = op.operation.name.partition(".")
     return OPERATORS.get(name) if dialect == "migraphx" else None
+
+
+def build(
+    name: str, operands: Sequence[ir.Value], result: Shaped, attributes: Mapping[str, object] | None = None
+) -> ir.Value:
+    """Creates `migraphx.<name>` at the current insertion point and location. Attributes are Python's or MLIR's."""
+    operator = OPERATORS[name]
+    converted = {key: to_attribute(value) for key, value in (attributes or {}).items()}
+    if operator.is_scaled:
+        slots = len(operator.operands) + len(operator.optional)
+        converted[SEGMENT_SIZES] = ir.DenseI32ArrayAttr.get([int(slot < len(operands)) for slot in range(slots)])
+    return ir.Operation.create(f"migraphx.{name}", [result.type], list(operands), converted).result

@@ -30,7 +30,7 @@ def store_mxfp4(
     numbers = numbers.splat(lanes)
     magnitudes, larger = abs(numbers).bitcast("i32"), partial(binary, arith.maxui)  # As bits, NaN is the largest.
     largest = reduce(larger, (magnitudes[i] for i in range(lanes)))
-    exponent = (frame.combine_across(largest, threads, larger) if threads > 1 else largest) >> F32.mantissa_bits
+    exponent = frame.combine_across(largest, threads, larger) >> F32.mantissa_bits
     scale = maximum(exponent - FP4_MAX_EXPONENT, 0)
     if (words := frame.convert_to_fp4(numbers, scale)) is None:
         words = _divide_and_round(frame, numbers, scale)

@@ -1,13 +1,12 @@
 """Reads a scalar function without emitting anything: its type, and the offset from which it loads."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from mlir import ir
 from mlir.dialects import arith, memref
 
 from nibble.graph.index import Index
-from nibble.lowering.emit.affine import from_affine
 from nibble.lowering.emit.ssa import is_zero
 from nibble_dialects import Diagnostic
 from nibble_runtime.errors import Error
@@ -22,7 +21,7 @@ def index_result(op: ir.Operation, operands: Sequence[Index]) -> Index:
             return Index.of(op.attributes["value"].value)
         case "affine.apply", _:
             map = op.attributes["map"].value
-            return from_affine(map.results[0], operands[: map.n_dims], operands[map.n_dims :])
+            return _from_affine(map.results[0], operands[: map.n_dims], operands[map.n_dims :])
         case "arith.maxsi", [index, Index((), bound)]:
             return index.clamp(bound, _UNBOUNDED)
         case "arith.minsi", [index, Index((), bound)]:
@@ -82,3 +81,24 @@ class ScalarFunction:
             return known[value]
 
         return index(self._copied[0].owner.operands[1])
+
+
+def _from_affine(expression: ir.AffineExpr, dimensions: Sequence[Index], symbols: Sequence[Index]) -> Index:
+    """Evaluates an affine expression. `--canonicalize` turns dimensions into symbols, so both are read."""
+    evaluate = partial(_from_affine, dimensions=dimensions, symbols=symbols)
+    match expression:
+        case ir.AffineConstantExpr():
+            return Index.of(expression.value)
+        case ir.AffineDimExpr():
+            return dimensions[expression.position]
+        case ir.AffineSymbolExpr():
+            return symbols[expression.position]
+        case ir.AffineAddExpr():
+            return evaluate(expression.lhs) + evaluate(expression.rhs)
+        case ir.AffineMulExpr(rhs=ir.AffineConstantExpr(value=factor)):
+            return evaluate(expression.lhs) * factor
+        case ir.AffineFloorDivExpr(rhs=ir.AffineConstantExpr(value=divisor)) if divisor > 0:
+            return evaluate(expression.lhs) // divisor
+        case ir.AffineModExpr(rhs=ir.AffineConstantExpr(value=divisor)) if divisor > 0:
+            return evaluate(expression.lhs) % divisor
+    raise Error(f"{expression} is not made of sums, and of products, floordiv and mod by positive constants")

@@ -134,9 +134,8 @@ def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
     chosen: RowCandidate = writer.backend.candidates(forms.Row, problem)[0]
     body = function("body", (rows.columns,), reductions, partial(store, per_column))
     once = (function("per_row", (), reductions, partial(store, per_row)),) if per_row else ()
-    return forms.Row(
-        chosen.schedule, outer, inner, rows.columns, chosen.threads, chosen.lanes, chosen.across, steps, body, once
-    )
+    sharing = chosen.threads, chosen.lanes, chosen.across
+    return forms.Row(chosen.schedule, outer, inner, rows.columns, *sharing, steps, body, once)
 
 
 def serial_form(writer: KernelWriter) -> forms.Serial:

@@ -9,8 +9,7 @@ from mlir.dialects import affine, arith, memref
 
 from nibble.graph import ElementType, Shape, Value, ops
 from nibble.graph.access import operand_points, through_views
-from nibble.graph.index import Clamp, Index, Point, Variable, offset, ravel
-from nibble.lowering.emit.affine import to_affine_map
+from nibble.graph.index import Clamp, Index, Point, Quotient, Remainder, Variable, offset, ravel
 from nibble.lowering.emit.ssa import Val, binary, constant, element_name, select
 from nibble.lowering.kernel import arithmetic
 from nibble.lowering.kernel.arithmetic import FP4, as_float
@@ -71,7 +70,7 @@ class Scalars:
                 case [(Clamp() as clamp, 1)], 0:
                     result = binary(arith.minsi, binary(arith.maxsi, self.index(clamp.operand), clamp.low), clamp.high)
                 case _:
-                    map, dimensions = to_affine_map(index)
+                    map, dimensions = _to_affine_map(index)
                     result = Val(affine.apply(map, [self.index(dimension).ir for dimension in dimensions]))
             self.indices[index] = result
         return self.indices[index]
@@ -192,3 +191,23 @@ class Scalars:
             result = select(self.index(index) < start, result, self.element(part, point))
             start += part.lens[axis]
         return result
+
+
+def _to_affine_map(index: Index) -> tuple[ir.AffineMap, list[Variable | Clamp]]:
+    """Builds a map of one result, and lists what its dimensions stand for: the atoms that are not affine themselves."""
+    dimensions: dict[Variable | Clamp, int] = {}
+
+    def expression(index: Index) -> ir.AffineExpr:
+        result = ir.AffineExpr.get_constant(0)
+        for atom, k in sorted(index.terms, key=lambda term: -abs(term[1])):
+            if isinstance(atom, Quotient):
+                term = ir.AffineExpr.get_floor_div(expression(atom.operand), atom.divisor)
+            elif isinstance(atom, Remainder):
+                term = expression(atom.operand) % atom.divisor
+            else:
+                term = ir.AffineExpr.get_dim(dimensions.setdefault(atom, len(dimensions)))
+            result = result + term * k
+        return result + index.constant
+
+    result = expression(index)
+    return ir.AffineMap.get(len(dimensions), 0, [result]), list(dimensions)

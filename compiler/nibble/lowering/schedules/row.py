@@ -91,4 +91,4 @@ def _reduce(
         lanes //= 2
         total = combine(total.shuffle(range(lanes)), total.shuffle(range(lanes, 2 * lanes)))
         total = total if lanes > 1 else total[0]
-    return frame.combine_across(total, threads, combine) if threads > 1 else total
+    return frame.combine_across(total, threads, combine)

@@ -46,9 +46,7 @@ def split_domain(lens: Iterable[int], accesses: Callable[[Index], list[Index]]) 
     def divisions(inner: int) -> int:
         walk = Index.below("inner", inner)
         found = accesses(Index.below("outer", prod(lens) // inner) * inner + walk)
-        return sum(
-            access.partition(lambda atom, _: walk.variables <= Index.of(atom).variables)[0].cost for access in found
-        )
+        return sum(x.partition(lambda atom, _: walk.variables <= Index.of(atom).variables)[0].cost for x in found)
 
     inner = min((prod(lens[axis:]) for axis in range(len(lens))), key=divisions)
     return prod(lens) // inner, inner

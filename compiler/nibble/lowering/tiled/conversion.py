@@ -37,9 +37,7 @@ def _write(frame: Frame, kernel: ScheduledForm) -> None:
     op, form, schedule, functions = kernel
     source = op.parent.opview
     types = [ir.MemRefType.get(x.shape, type_of(storage(str(x.element_type)))) for x in source.type.inputs]
-    with (
-        frame.kernel(source.name.value, types) as buffers,
-        nullcontext() if schedule.overlaps_previous_kernel else frame.after_previous_kernel(),
-    ):
+    waiting = nullcontext if schedule.overlaps_previous_kernel else frame.after_previous_kernel
+    with frame.kernel(source.name.value, types) as buffers, waiting():
         schedule.write(frame, form, lambda name: Inliner(frame, functions[name], buffers))
     frame.function.attributes[LAUNCH] = records.write(frame.launch)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from mlir import ir
 
@@ -43,14 +43,14 @@ def scheduled_forms(module: ir.Module) -> list[ScheduledForm]:
     return [_scheduled(op, target) for op in form_ops(module)]
 
 
-def _is_implied(form: forms.Form) -> bool:
+def _is_implied(form: forms.Form) -> TypeGuard[forms.Contraction]:
     return isinstance(form, forms.Contraction) and form.schedule == IMPLIED
 
 
 def _scheduled(op: ir.Operation, target: Machine) -> ScheduledForm:
     found = scalar_functions(op, form := form_of(op))
     functions = cache(lambda name: ScalarFunction(found[name]))
-    if isinstance(form, forms.Contraction) and _is_implied(form):
+    if _is_implied(form):
         with blaming(op, "has an implied schedule that"):
             form = with_implied_schedule(form, target, functions)
         for name, value in records.write_fields(form).items():

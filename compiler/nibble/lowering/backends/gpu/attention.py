@@ -148,9 +148,7 @@ class AttentionLoops:
         return [self.frame.unless_past(first + lane(unit.chunk), form.keys, x, -inf).splat(unit.chunk) for x in scores]
 
     def _over_groups(self, value: Val, combine: Callable[[Val, Val], Val]) -> Val:
-        for bit in range(self.unit.groups.bit_length() - 1):
-            value = combine(value, self.frame.exchange(value, self.unit.spacing << bit))
-        return value
+        return self.frame.combine_across(value, self.unit.groups, combine, self.unit.spacing)
 
     def _weights(self, query: Query, scores: list[Val]) -> list[Val]:
         """Brings `query` up to these scores. A NaN among them reaches the total, so the maximum may ignore it.

@@ -93,10 +93,10 @@ class GpuFrame(Frame):
         """Emits a loop as `fold` does, for a body that is too large to gain from unrolling."""
         return self.fold(extent, carried, step)
 
-    def combine_across(self, value: Val, threads: int, combine: Callable[[Val, Val], Val]) -> Val:
-        """Combines in a butterfly. A group is active or idle as a whole, so no lane reads from an idle one."""
+    def combine_across(self, value: Val, threads: int, combine: Callable[[Val, Val], Val], spacing: int = 1) -> Val:
+        """Combines lanes `spacing` apart, in a butterfly. None reads an idle lane, as a group is idle as a whole."""
         for bit in range(threads.bit_length() - 1):
-            value = combine(value, self.exchange(value, 1 << bit))
+            value = combine(value, self.exchange(value, spacing << bit))
         return value
 
     def exchange(self, value: Val, mask: int) -> Val:
