@@ -37,7 +37,7 @@ def test_the_calls_of_one_module_on_the_same_inputs_are_one_launch(results, coun
 @pytest.mark.parametrize("results", [(1, 0), (1,)])
 def test_it_runs_and_its_saved_program_is_of_version_2(target, results):
     Path("p.mxt").write_text(program(*results))
-    assert f"{len(results)} of {len(results)} ok" in succeed("verify", "p.mxt", "--target", target).text
+    assert "1 of 1 ok" in succeed("verify", "p.mxt", "--target", target).text
     succeed("compile", "p.mxt", "--target", target, "-o", "p.nib")
     succeed("verify", "p.mxt", "--compiled-model", "p.nib")
     [launch] = saved.load(Path("p.nib")).executables[0].launches
