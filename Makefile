@@ -10,7 +10,7 @@ demo: .venv/installed
 
 test: .venv/installed-for-tests
 	$(BIN)/lit --succinct --verbose test
-	$(BIN)/pytest --numprocesses auto --quiet --deselect test/test_lit.py::test_lit
+	$(BIN)/pytest --numprocesses auto --dist worksteal --quiet --deselect test/test_lit.py::test_lit
 
 # Adds PyTorch, which takes gigabytes; without it, its tests skip. It pins an older Triton than the tests compare with,
 # so the two cannot be installed in one step.

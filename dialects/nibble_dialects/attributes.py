@@ -4,14 +4,21 @@ from typing import Any
 
 from mlir import ir
 
+from nibble_runtime.sizes import Size
+
 
 def to_attribute(value: object) -> ir.Attribute:
-    """Converts a Python value to an attribute. Integers become i64 and floats f64, as in MIGraphX's output."""
+    """Converts a Python value to an attribute. Integers become i64 and floats f64, as in MIGraphX's output.
+
+    A symbolic length becomes its expression, as a string.
+    """
     match value:
         case ir.Attribute():
             return value
         case bool():
             return ir.BoolAttr.get(value)
+        case Size():
+            return ir.StringAttr.get(str(value))
         case int():
             return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), int(value))
         case float():

@@ -1,6 +1,6 @@
 """Writes dataclasses as dictionary attributes, and reads them back with every field checked against its type."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from enum import StrEnum
 from functools import cache
@@ -10,8 +10,12 @@ from mlir import ir
 
 from nibble_dialects.attributes import from_attribute, to_attribute
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import LONGEST, Length, Symbol, parse_length, proved
 
 _LARGEST = (1 << 63) - 1
+
+SYMBOLS = "nibble.symbols"
+"""On a function, the symbols of its lengths. From the `tiled` stage on it takes their values, after its buffers."""
 
 
 class SymbolRef(str):
@@ -40,12 +44,12 @@ def write_fields(record: Any) -> dict[str, ir.Attribute]:
     return {field.name: write(getattr(record, field.name)) for field in fields(record)}
 
 
-def symbols_in(value: Any) -> list[str]:
+def references_in(value: Any) -> list[str]:
     """Lists every `SymbolRef` in a dataclass or a tuple, however deep."""
     if isinstance(value, SymbolRef):
         return [value]
     items = vars(value).values() if is_dataclass(value) else value if isinstance(value, tuple) else ()
-    return [symbol for item in items for symbol in symbols_in(item)]
+    return [symbol for item in items for symbol in references_in(item)]
 
 
 def entries(dictionary: ir.DictAttr | ir.OpAttributeMap) -> dict[str, ir.Attribute]:
@@ -53,15 +57,43 @@ def entries(dictionary: ir.DictAttr | ir.OpAttributeMap) -> dict[str, ir.Attribu
     return {entry.name: entry.attr for entry in named}
 
 
-def read(attribute: ir.Attribute, wanted: Any, name: str, least: int = 1) -> Any:
-    """Converts an attribute to the type `wanted`, or raises an `Error` about `name`. No integer is below `least`."""
-    if get_origin(wanted) is tuple:
+def declare_symbols(function: ir.OpView, symbols: Iterable[Symbol]) -> None:
+    if listed := tuple(sorted(symbols, key=str)):
+        function.attributes[SYMBOLS] = write(listed)
+
+
+def declared_symbols(function: ir.OpView | ir.Operation) -> tuple[Symbol, ...]:
+    """The symbols that a function declares, in the order of its arguments. Raises `Error`."""
+    if SYMBOLS not in function.attributes:
+        return ()
+    symbols = read(function.attributes[SYMBOLS], tuple[Symbol, ...], SYMBOLS, least=-LONGEST)
+    if len({symbol.name for symbol in symbols}) < len(symbols):
+        raise Error(f"attribute {SYMBOLS} names a symbol twice")
+    return symbols
+
+
+def read(attribute: ir.Attribute, wanted: Any, name: str, least: int = 1, symbols: Sequence[Symbol] = ()) -> Any:
+    """Converts an attribute to the type `wanted`, or raises an `Error` about `name`. No integer is below `least`.
+
+    A `Length` may also be a string that holds an expression of `symbols`.
+    """
+    if wanted == Length:
+        if not isinstance(attribute, ir.StringAttr):
+            return read(attribute, int, name, least)
+        try:
+            if not proved((length := parse_length(from_attribute(attribute), symbols)) < least):
+                return length
+        except Error as error:
+            raise Error(f"attribute {name}: {error}") from None
+        rule = f"at least {least}"
+    elif get_origin(wanted) is tuple:
         if isinstance(attribute, ir.ArrayAttr):
-            return tuple(read(item, get_args(wanted)[0], f"{name}[{i}]", least) for i, item in enumerate(attribute))
+            items = enumerate(attribute)
+            return tuple(read(item, get_args(wanted)[0], f"{name}[{i}]", least, symbols) for i, item in items)
         rule = "an array"
     elif is_dataclass(wanted):
         if isinstance(attribute, ir.DictAttr):
-            return read_fields(entries(attribute), wanted, f"{name}.", least)
+            return read_fields(entries(attribute), wanted, f"{name}.", least, symbols)
         rule = "a dictionary"
     elif wanted is int:
         if type(number := from_attribute(attribute)) is int and least <= number <= _LARGEST:
@@ -78,11 +110,17 @@ def read(attribute: ir.Attribute, wanted: Any, name: str, least: int = 1) -> Any
     raise Error(f"attribute {name} must be {rule}, not {str(attribute)[:200]}")
 
 
-def read_fields(attributes: Mapping[str, ir.Attribute], record: Any, prefix: str = "", least: int = 1) -> Any:
+def read_fields(
+    attributes: Mapping[str, ir.Attribute],
+    record: Any,
+    prefix: str = "",
+    least: int = 1,
+    symbols: Sequence[Symbol] = (),
+) -> Any:
     """Makes the dataclass `record` from an attribute for each field. One that has a default may be left out."""
     types = field_types(record)
     if unknown := [name for name in attributes if name not in types]:
         raise Error(f"attribute {prefix}{unknown[0]} is unknown; the attributes here are {', '.join(types)}")
     if missing := [x.name for x in fields(record) if x.name not in attributes and x.default is MISSING]:
         raise Error(f"attribute {prefix}{missing[0]} is missing")
-    return record(**{name: read(x, types[name], prefix + name, least) for name, x in attributes.items()})
+    return record(**{name: read(x, types[name], prefix + name, least, symbols) for name, x in attributes.items()})

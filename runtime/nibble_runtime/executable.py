@@ -1,10 +1,11 @@
 """A compiled program as plain data: machine code, constants, and the launches that connect them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
 from nibble_runtime.element_type import Array, ElementType
+from nibble_runtime.sizes import Length, Symbol, Values, evaluate, substituted
 
 ALIGNMENT = 256
 """The buffers that Nibble places start on a multiple of this many bytes."""
@@ -32,19 +33,22 @@ class TensorMap:
     """
 
     argument: int
-    start: int
-    lens: tuple[int, ...]
-    strides: tuple[int, ...]
+    start: Length
+    lens: tuple[Length, ...]
+    strides: tuple[Length, ...]
     box: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """The function `symbol` in `code`. It takes one pointer for each input, then one for each result."""
+    """The function `symbol` in `code`. It takes one pointer for each input, then one for each result.
+
+    After those it takes an i64 for each of its `symbols`, in terms of which its grid and its maps are given.
+    """
 
     symbol: str
     code: bytes
-    grid: int
+    grid: Length
     """Workgroups, or on the host, tasks that threads share out."""
     block: int
     """Threads in a workgroup."""
@@ -54,6 +58,26 @@ class Kernel:
     """TMA's tensor maps. If there are any, the kernel takes one more argument: these, encoded, one after another."""
     maps_by_value: bool = False
     """Whether that argument is the maps' bytes. Otherwise it is a pointer to them in the device's memory."""
+    symbols: tuple[Symbol, ...] = ()
+    variants: "tuple[Variant, ...]" = ()
+    """Other functions of the same `code`. The first that suits the sizes takes this one's place."""
+    sizes: tuple[int, ...] = ()
+    """The values of the symbols, once they are known."""
+
+    def at(self, values: Values) -> "Kernel":
+        """The function to launch when the symbols have these values, with nothing left symbolic."""
+        chosen = next((x.kernel for x in self.variants if evaluate(x.rows, values) <= x.up_to), self)
+        grid, maps = evaluate(chosen.grid, values), substituted(chosen.maps, values)
+        return replace(chosen, grid=grid, maps=maps, variants=(), sizes=tuple(values[x.name] for x in self.symbols))
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel that suits the sizes at which `rows` is at most `up_to`."""
+
+    rows: Length
+    up_to: int
+    kernel: Kernel
 
 
 class Space(StrEnum):

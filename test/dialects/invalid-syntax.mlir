@@ -103,11 +103,6 @@ func.func private @too_few_generic_strides(!migraphx.shaped<tensor<3x7xf16>, str
 
 // -----
 
-// expected-error @+1 {{lengths and strides must be fixed}}
-func.func private @dynamic_length(!migraphx.shaped<?x7xf16, 7x1>)
-
-// -----
-
 // expected-error @+1 {{past the limit of 18 digits}}
 func.func private @endless_length(!migraphx.shaped<99999999999999999999xf16, 1>)
 

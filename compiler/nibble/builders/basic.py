@@ -10,7 +10,8 @@ import numpy as np
 
 from nibble.builders.limits import check_computed
 from nibble.graph import ElementType, Value, ops
-from nibble.graph.value import broadcast, literal
+from nibble.graph.value import broadcast, literal, scalar
+from nibble_runtime.sizes import is_fixed
 
 _speculative: ContextVar[bool] = ContextVar("speculative", default=False)
 
@@ -26,11 +27,13 @@ def as_wide_float(x: Value) -> Value:
 
 
 def full(lens: Iterable[int], number: float, type: ElementType) -> Value:
-    return literal(np.array(number).astype(type.dtype), type).broadcast_to(lens)
+    return scalar(number, type).broadcast_to(lens)
 
 
 def iota(length: int, type: ElementType = ElementType.I64) -> Value:
     """The vector 0, 1, ..., `length - 1`."""
+    if not is_fixed(length):
+        return ops.Iota(0, length)().convert(type)
     check_computed(length, "a table of positions")
     return literal(np.arange(length), type)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nibble.graph import Shape
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import lower_bound
 
 MAX_NESTING = 32
 """The limit on subgraphs and function calls inside each other."""
@@ -54,7 +55,7 @@ def check_steps(count: int) -> None:
 
 
 def check_size(shape: Shape) -> None:
-    if shape.elements * shape.type.size > MAX_TENSOR_BYTES:
+    if lower_bound(shape.elements) * shape.type.size > MAX_TENSOR_BYTES:
         raise Error(f"a tensor of lengths {list(shape.lens)} is past the limit of {MAX_TENSOR_BYTES >> 30} GiB")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -35,11 +36,12 @@ from nibble.plan.kernels import CompiledKernel, KernelSource, KernelText
 from nibble.plan.side_file import SideFile
 from nibble.targets import Machine, Target, default_target, get_target
 from nibble_dialects import Diagnostic, create_context, parse, to_text
+from nibble_dialects.kernel.operations import symbols_of, variants_of
 from nibble_dialects.pipelines import is_pass
 from nibble_dialects.source import SourceText
 from nibble_runtime.atomic import write_atomically
 from nibble_runtime.errors import Error
-from nibble_runtime.executable import Kernel
+from nibble_runtime.executable import Kernel, Variant
 
 NAMED_PASSES = PASSES | {DEBUG_INFO: add_debug_info, CODEGEN: codegen}
 """Every pass on MLIR that is written in Python."""
@@ -139,11 +141,21 @@ def compile_kernel_text(source: KernelText) -> CompiledKernel:
 
 def _kernel(module: ir.Module, name: str, debug: bool) -> Kernel:
     lower(module, "llvm")
-    if not (launch := launch_sizes(module).get(name)):
-        raise Error(f"the function {name!r} is no kernel: it holds no form")
-    by_value = bool(launch.maps) and MAPS_BY_VALUE in module.operation.attributes
+    launches, functions = launch_sizes(module), symbols(module)
+
+    def kernel(name: str, binary: bytes) -> Kernel:
+        if not (launch := launches.get(name)):
+            raise Error(f"the function {name!r} is no kernel: it holds no form")
+        by_value = bool(launch.maps) and MAPS_BY_VALUE in module.operation.attributes
+        return Kernel(name, binary, **vars(launch), maps_by_value=by_value, symbols=symbols_of(functions[name]))
+
     with _code(module, debug) as code:
-        return Kernel(name, code.binary(), **vars(launch), maps_by_value=by_value)
+        general = kernel(name, binary := code.binary())
+    if not (listed := variants_of(functions[name])):
+        return general
+    return replace(
+        general, variants=tuple(Variant(listed.rows, x.up_to, kernel(str(x.kernel), binary)) for x in listed.kernels)
+    )
 
 
 @contextmanager

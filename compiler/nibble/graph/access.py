@@ -8,6 +8,7 @@ from math import prod
 from nibble.graph import ops
 from nibble.graph.index import Index, Point, ravel, unravel, variables
 from nibble.graph.value import Value
+from nibble_runtime.sizes import is_fixed, proved
 
 
 def replaced(point: Point, axis: int, index: Index) -> Point:
@@ -25,6 +26,11 @@ def beneath_views(value: Value) -> Value:
     while isinstance(value.op, ops.View):
         [value] = value.inputs
     return value
+
+
+def doubtful_lens(value: Value) -> list[int]:
+    """The symbolic lengths of `value` that may be 0, so that it has no element for a clamped index to reach."""
+    return [length for length in value.lens if not (is_fixed(length) or proved(length > 0))]
 
 
 def splat(value: Value) -> float | None:
@@ -54,7 +60,7 @@ def operand_points(value: Value, point: Point) -> list[tuple[Value, Point]]:
         case ops.Elementwise(), inputs:
             return [(x, point) for x in inputs]
         case ops.Reduce(axes), [x]:
-            return [(x, spread(point, Index.below("column", x.shape.elements // value.shape.elements), axes, x.lens))]
+            return [(x, spread(point, Index.below("column", prod(x.lens[axis] for axis in axes)), axes, x.lens))]
         case ops.UnpackFp4(axis), [x]:
             return [(x, replaced(point, axis, point[axis] // 2))]
         case ops.PackFp4(axis), [x]:

@@ -2,6 +2,8 @@
 
 Every variable has a known range, so chains of reshapes, transposes and tilings collapse: `(32 * i + j) // 32` is `i`
 when `j` is below 32. Fusion asks these expressions who reads what, and the lowering asks which loads are contiguous.
+
+Ranges, coefficients and divisors may be symbolic lengths. A rule then applies only where its condition is proved.
 """
 
 from __future__ import annotations
@@ -9,7 +11,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from math import gcd, prod
+from math import prod
+
+from nibble_runtime.sizes import Size, as_length, common_factor, is_fixed, maximum, minimum, proved, upper_bound
 
 
 class Expression:
@@ -32,29 +36,30 @@ class Expression:
 class Variable(Expression):
     def __init__(self, name: str, low: int, high: int) -> None:
         self.name, self.low, self.high = name, low, high
-        self.text = f"{name}<{low}..{high}>"
+        self.text = f"{name}<{low!r}..{high!r}>"
 
 
 class Quotient(Expression):
-    """A floor division by a constant. The operand is never negative, here and in `Remainder`."""
+    """A floor division by a positive length. The operand is never negative, here and in `Remainder`."""
 
     def __init__(self, operand: Index, divisor: int) -> None:
         self.operand, self.divisor = operand, divisor
-        self.low, self.high = operand.low // divisor, operand.high // divisor
-        self.text = f"({operand})/{divisor}"
+        self.low = operand.low // divisor if is_fixed(operand.low, divisor) else 0
+        self.high = _largest_quotient(operand.high, divisor)
+        self.text = f"({operand})/{divisor!r}"
 
 
 class Remainder(Expression):
     def __init__(self, operand: Index, divisor: int) -> None:
         self.operand, self.divisor = operand, divisor
         self.low, self.high = 0, divisor - 1
-        self.text = f"({operand})%{divisor}"
+        self.text = f"({operand})%{divisor!r}"
 
 
 class Clamp(Expression):
     def __init__(self, operand: Index, low: int, high: int) -> None:
         self.operand, self.low, self.high = operand, low, high
-        self.text = f"clamp({operand},{low},{high})"
+        self.text = f"clamp({operand},{low!r},{high!r})"
 
 
 Atom = Variable | Quotient | Remainder | Clamp
@@ -71,24 +76,24 @@ class Index:
     def of(value: Index | Atom | int) -> Index:
         if isinstance(value, Index):
             return value
-        return Index(((value, 1),)) if isinstance(value, Expression) else Index((), int(value))
+        return Index(((value, 1),)) if isinstance(value, Expression) else Index((), as_length(value))
 
     @staticmethod
     def below(name: str, extent: int) -> Index:
         """A variable that counts from zero up to `extent`."""
-        return Index.of(Variable(name, 0, extent - 1) if extent > 1 else 0)
+        return Index.of(Variable(name, 0, extent - 1) if upper_bound(extent) > 1 else 0)
 
     @cached_property
     def low(self) -> int:
-        return self.constant + sum(k * (atom.low if k > 0 else atom.high) for atom, k in self.terms)
+        return self.constant + sum(_least_multiple(atom, k) for atom, k in self.terms)
 
     @cached_property
     def high(self) -> int:
-        return self.constant + sum(k * (atom.high if k > 0 else atom.low) for atom, k in self.terms)
+        return self.constant - sum(_least_multiple(atom, -k) for atom, k in self.terms)
 
     @cached_property
     def text(self) -> str:
-        return "+".join([*(f"{k}*{atom}" for atom, k in self.terms), str(self.constant)])
+        return "+".join([*(f"{k!r}*{atom}" for atom, k in self.terms), repr(self.constant)])
 
     @cached_property
     def variables(self) -> frozenset[Variable]:
@@ -102,7 +107,11 @@ class Index:
     @property
     def divisor(self) -> int:
         """A number that divides every value; 0 if the value is always 0."""
-        return gcd(self.constant, *(k for _, k in self.terms))
+        return numeric_factor(self.constant, *(k for _, k in self.terms))
+
+    def is_below(self, limit: int) -> bool:
+        """Whether every value is proved to be less than `limit`."""
+        return proved(self.high < limit)
 
     def atoms(self) -> Iterator[Atom]:
         for atom, _ in self.terms:
@@ -111,7 +120,7 @@ class Index:
                 yield from atom.operand.atoms()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index | int) and self.text == Index.of(other).text
+        return isinstance(other, Index | int | Size) and self.text == Index.of(other).text
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -141,10 +150,15 @@ class Index:
         return _remainder(self, divisor)
 
     def clamp(self, low: int, high: int) -> Index:
-        if low <= self.low and self.high <= high:
+        """Limits the index to `low` and `high`. Where a symbolic axis is empty, the result must not be used."""
+        if proved(low <= self.low) and proved(self.high <= high):
             return self
-        low, high = min(max(self.low, low), high), max(min(self.high, high), low)
-        return Index.of(low if low == high else Clamp(self, low, high))
+        if not self.terms:
+            return Index.of(minimum(maximum(self.constant, low), high))
+        own_low = maximum(self.low, low)
+        own_high = maximum(self.high, low) if proved(self.high <= high) else high
+        low = own_low if proved(own_low <= 0) and not is_fixed(high) else minimum(own_low, high)
+        return Index.of(low if low == own_high else Clamp(self, low, own_high))
 
     def partition(self, keep: Callable[[Atom, int], bool]) -> tuple[Index, Index]:
         """The terms that `keep` accepts, and the others with the constant."""
@@ -166,6 +180,11 @@ class Index:
 
 
 Point = tuple[Index, ...]
+
+
+def numeric_factor(*lengths: int) -> int:
+    """The largest number that is proved to divide all of `lengths`."""
+    return common_factor(*(k for x in lengths for k in ([k for _, k in x.terms] if isinstance(x, Size) else [x])))
 
 
 def total(parts: Iterable[Index | int]) -> Index:
@@ -203,6 +222,22 @@ def unravel(position: Index, lens: Sequence[int]) -> Point:
     return tuple(position // prod(lens[axis + 1 :]) % length for axis, length in enumerate(lens))
 
 
+def _least_multiple(atom: Atom, k: int) -> int:
+    if proved(k >= 0):
+        return k * atom.low
+    return k * atom.high if proved(k <= 0) else minimum(k * atom.low, k * atom.high)
+
+
+def _largest_quotient(high: int, divisor: int) -> int:
+    """`high // divisor`, which is `m - 1` for `m n - 1` by `n`."""
+    return (high + 1) // divisor - 1 if (high + 1) % divisor == 0 else high // divisor
+
+
+def _is_within(index: Index, divisor: int) -> bool:
+    """Whether `index` is in `range(divisor)`. A symbolic divisor is taken to be positive, whatever its bounds."""
+    return proved(index.low >= 0) and (index.is_below(divisor) or index.is_below(numeric_factor(divisor)))
+
+
 @lru_cache(maxsize=1 << 16)
 def _multiple(index: Index, factor: int) -> Index:
     return Index(tuple((atom, k * factor) for atom, k in index.terms if factor), index.constant * factor)
@@ -227,26 +262,40 @@ def _exactly(index: Index, divisor: int) -> Index:
 
 
 def _split(index: Index, divisor: int) -> tuple[Index, Index]:
-    """Finds `(whole, rest)` with `index == whole * divisor + rest`, where the least `rest` is in `range(divisor)`."""
+    """Finds `(whole, rest)` with `index == whole * divisor + rest`, where `rest` is small, but never negative."""
     multiples, rest = index.partition(lambda _, k: k % divisor == 0)
-    carry = rest.low // divisor
+    carry = _carry(rest.low, divisor)
     return Index(_exactly(multiples, divisor).terms, carry), Index(rest.terms, rest.constant - carry * divisor)
+
+
+def _carry(low: int, divisor: int) -> int:
+    """How many times `divisor` can be taken from `low`. Of a symbolic length, only whole terms are, if that will do."""
+    if is_fixed(low, divisor) or low % divisor == 0 or not proved(low >= 0):
+        return low // divisor
+    terms = [Size((term,)) if term[0] else term[1] for term in low.terms] if isinstance(low, Size) else []
+    whole = sum(term for term in terms if term % divisor == 0)
+    return whole // divisor if proved(low >= whole) else 0
 
 
 def _common_step(index: Index, divisor: int) -> tuple[int, Index, Index] | None:
     """A factor `step` of `divisor` such that `index` is `coarse * step + fine`, with `fine` in `range(step)`."""
-    steps = {gcd(divisor, k) for _, k in index.terms}
-    for step in sorted({gcd(a, b) for a in steps for b in steps} - {1}, reverse=True):
+    steps = {common_factor(divisor, k) for _, k in index.terms}
+    shared = {common_factor(a, b) for a in steps for b in steps} - {1}
+    for step in sorted(
+        filter(lambda step: proved(step >= 0), shared), key=lambda step: (-upper_bound(step), repr(step))
+    ):
         coarse, fine = _split(index, step)
-        if fine.high < step:
+        if _is_within(fine, step):
             return step, coarse, fine
     return None
 
 
 @lru_cache(maxsize=1 << 16)
 def _quotient(index: Index, divisor: int) -> Index:
+    if not index.terms:
+        return Index.of(index.constant // divisor)
     whole, rest = _split(index, divisor)
-    if rest.high < divisor:
+    if _is_within(rest, divisor):
         return whole
     if found := _common_step(rest, divisor):
         step, coarse, _ = found
@@ -261,8 +310,10 @@ def _quotient(index: Index, divisor: int) -> Index:
 
 @lru_cache(maxsize=1 << 16)
 def _remainder(index: Index, divisor: int) -> Index:
+    if not index.terms:
+        return Index.of(index.constant % divisor)
     _, rest = _split(index, divisor)
-    if rest.high < divisor:
+    if _is_within(rest, divisor):
         return rest
     for atom, k in rest.terms:
         if isinstance(atom, Remainder) and atom.divisor * k % divisor == 0:

@@ -1,7 +1,7 @@
 """A function from named parameters to outputs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -9,6 +9,7 @@ from typing import Protocol, Self, TypeVar
 
 from nibble.graph import ops
 from nibble.graph.value import Value, originating
+from nibble_runtime.sizes import Condition, Symbol, recording_assumptions, substituted
 
 
 class _HasInputs(Protocol):
@@ -75,6 +76,35 @@ class Module:
     @cached_property
     def named_parameters(self) -> dict[str, Value]:
         return {value.op.parameter: value for value in self.parameters if isinstance(value.op, ops.Parameter)}
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset().union(*(value.symbols for value in self.values))
+
+    @cached_property
+    def assumptions(self) -> dict[Condition, Value]:
+        """What the shape rules need of the symbols and their bounds do not prove, with a value that needs each."""
+        found: dict[Condition, Value] = {}
+        for value in self.values if self.symbols else ():
+            with recording_assumptions() as conditions:
+                value.op.shape(*(x.shape for x in value.inputs))
+            found = dict.fromkeys(conditions, value) | found
+        return found
+
+    def at(self, lengths: Mapping[str, int]) -> "Module":
+        """The same graph, with `lengths` in place of the symbols of those names."""
+        new: dict[Value, Value] = {}
+        for value in self.values:
+            inputs = [new[x] for x in value.inputs]
+            with originating(value.origin):
+                if not value.symbols:
+                    new[value] = with_inputs(value, inputs)
+                elif isinstance(value.op, ops.Reshape | ops.Squeeze):  # To these, a length of 0 or 1 means more.
+                    new[value] = inputs[0].reshape(substituted(value.lens, lengths))
+                else:
+                    new[value] = value.op.at(lengths)(*inputs)
+        parameters, outputs = (tuple(new[x] for x in values) for values in (self.parameters, self.outputs))
+        return replace(self, parameters=parameters, outputs=outputs)
 
     @property
     def output_labels(self) -> tuple[str, ...]:

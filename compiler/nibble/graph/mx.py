@@ -5,6 +5,7 @@ from nibble.graph.access import beneath_views, splat, through_views, under_views
 from nibble.graph.index import Index, variables
 from nibble.graph.value import Value, broadcast
 from nibble_runtime.element_type import ElementType
+from nibble_runtime.sizes import proved, upper_bound
 
 MAX_EXPONENTS = {ElementType.FP4X2: ops.FP4_MAX_EXPONENT, ElementType.E4M3FN: 8, ElementType.E5M2: 15}
 """The element types of MXFP4 and MXFP8. A block's largest magnitude is scaled into the binade of this exponent."""
@@ -74,7 +75,7 @@ def obstacle(data: Value, scale: Value, axis: int) -> str | None:
         return "has scales that are not known to be powers of two"
     if is_block_scale(scale, axis):
         return None
-    if beneath_views(scale).shape.span >= scale.lens[-1] * scale.lens[-2]:
+    if proved(beneath_views(scale).shape.span >= scale.lens[-1] * scale.lens[-2]):
         return f"has a scale for each element, which is not known to repeat for {ops.MX_BLOCK} along K"
     return f"has scales that change within a block of {ops.MX_BLOCK} along K"
 
@@ -90,7 +91,7 @@ def is_fp4(value: Value) -> bool:
 def is_block_scale(scale: Value, axis: int) -> bool:
     """Whether `scale` is a power of two that is the same for each 32 elements along `axis`."""
     length, point = scale.lens[axis], list(variables("i", scale.lens))
-    within = Index.below("within", min(ops.MX_BLOCK, length))
+    within = Index.below("within", min(ops.MX_BLOCK, upper_bound(length)))
     point[axis] = Index.below("block", -(-length // ops.MX_BLOCK)) * ops.MX_BLOCK + within
     _, source = through_views(scale, tuple(point))
     return scale.type is ElementType.E8M0 and not any(within.variables & index.variables for index in source)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform, get_
 from nibble.graph.shape import Shape, ShapeError
 from nibble_runtime.element_type import Array, ElementType
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import Size, Symbol, substituted, symbols_in
 
 if TYPE_CHECKING:
     from nibble.graph.value import Value
@@ -81,6 +82,15 @@ class Op:
         """The operator whose result comes of the same work on the same inputs, so that one kernel stores both."""
         return None
 
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """The symbols that its attributes use."""
+        return symbols_in(self)
+
+    def at(self, lengths: Mapping[str, int]) -> Self:
+        """The same operator, with `lengths` in place of the symbols of those names."""
+        return substituted(self, lengths) if self.symbols else self
+
     def attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _attribute_types(self.name)}
 
@@ -137,6 +147,8 @@ def _convert(value: Any, wanted: Any) -> Any:
         return ElementType.parse(value)
     if issubclass(wanted, Enum):
         return wanted[value] if isinstance(value, str) else wanted(value)
+    if wanted is int and isinstance(value, Size):
+        return value
     if wanted in (int, bool):
         return wanted(operator.index(value))
     if wanted is float:

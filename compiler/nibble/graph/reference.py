@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from nibble.graph import ops
 from nibble.graph.module import Module, in_order
 from nibble.graph.value import Value
 from nibble_runtime.element_type import Array, ElementType
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import NeedsValue, Values, recording_assumptions, solve, substituted
 
 
 def _rounded(exact: Array, type: ElementType) -> Array:
@@ -23,15 +25,30 @@ def _rounded(exact: Array, type: ElementType) -> Array:
     return exact.astype(type.dtype, copy=False)
 
 
-def apply(value: Value, inputs: Sequence[Array]) -> Array:
-    """What `value` holds when its inputs hold `inputs`."""
+def apply(value: Value, inputs: Sequence[Array], sizes: Mapping[str, int] = {}) -> Array:
+    """What `value` holds when its inputs hold `inputs`, and its symbols have these values."""
+    unknown = [symbol.name for symbol in value.symbols if symbol.name not in sizes]
+    if unknown and not isinstance(value.op, ops.Measure):
+        raise NeedsValue(f"needs a fixed length, not {min(unknown)}")
     try:
         with np.errstate(all="ignore"):
-            result = _rounded(np.asarray(value.op.evaluate(*inputs)), value.type)
+            result = _rounded(np.asarray(_exact(value, inputs, sizes)), value.type)
     except Error as error:
         raise Error(f'node "{value.origin}": {error}' if value.origin else str(error)) from None
-    assert result.shape == value.lens, f"{value} evaluated to lengths {result.shape}"
+    assert result.shape == substituted(value.lens, sizes), f"{value} evaluated to lengths {result.shape}"
     return result
+
+
+def _exact(value: Value, inputs: Sequence[Array], sizes: Values) -> Array:
+    if isinstance(value.op, ops.Measure) or (not value.symbols and all(x.shape.is_fixed for x in value.inputs)):
+        return value.op.evaluate(*inputs)
+    with recording_assumptions() as assumed:
+        value.op.shape(*(x.shape for x in value.inputs))
+    if broken := [condition for condition in assumed if substituted(condition.slack, sizes) < 0]:
+        raise Error(f"{value.op.name} needs {broken[0]}")
+    if isinstance(value.op, ops.Reshaping):  # To some of these, a length of 0 or 1 means more than itself.
+        return inputs[0].reshape(substituted(value.lens, sizes))
+    return value.op.at(sizes).evaluate(*inputs)
 
 
 def trace(outputs: Sequence[Value], known: Mapping[Value, Array]) -> Iterator[tuple[Value, Array]]:
@@ -39,11 +56,14 @@ def trace(outputs: Sequence[Value], known: Mapping[Value, Array]) -> Iterator[tu
     values = list(in_order(outputs, stop=known.__contains__))
     uses = Counter(operand for value in values if value not in known for operand in value.inputs)
     live: dict[Value, Array] = {}
+    sizes = solve(pair for x, array in known.items() for pair in zip(x.lens, np.shape(array), strict=False))
     for value in values:
         if value in known:
             live[value] = known[value]
         else:
-            live[value] = apply(value, [live[operand] for operand in value.inputs])
+            live[value] = apply(value, [live[operand] for operand in value.inputs], sizes)
+            if isinstance(value.op, ops.Measure):
+                sizes[value.op.symbol.name] = live[value.inputs[0]].item()
             uses.subtract(value.inputs)
             for operand in value.inputs:
                 if not uses[operand]:

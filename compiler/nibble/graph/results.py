@@ -8,6 +8,7 @@ from nibble.graph.access import Rows, reads
 from nibble.graph.index import Index, Point, ravel, unravel, variables
 from nibble.graph.module import in_order
 from nibble.graph.value import Value
+from nibble_runtime.sizes import upper_bound
 
 
 def mxfp4_half(result: Value) -> Value | None:
@@ -46,7 +47,7 @@ def find_rows(results: Sequence[Value]) -> Rows | None:
     Each result must have an element for every column of a row, or just one for the row.
     """
     values = list(map(computed, results))
-    most = max(value.shape.elements for value in values)
+    most = max((value.shape.elements for value in values), key=upper_bound)
     candidates = (
         Rows.find(value, read, ravel(point, read.lens))
         for value in values
@@ -61,14 +62,16 @@ def find_rows(results: Sequence[Value]) -> Rows | None:
         return None
     if any(value.shape.elements not in (most, rows.count) for value in values):
         return None
-    if any(mxfp4_half(x) and (computed(x).shape.elements < most or not rows.are_blocks(ops.MX_BLOCK)) for x in results):
+    if any(
+        mxfp4_half(x) and (computed(x).shape.elements != most or not rows.are_blocks(ops.MX_BLOCK)) for x in results
+    ):
         return None
     return rows
 
 
 def own_point(value: Value, rows: Rows, row: Index, column: Index) -> Point:
     """The element of `value` that belongs to a column of a row, or to the whole row if it has only one for each."""
-    if value.shape.elements < rows.count * rows.columns:
+    if value.shape.elements != rows.count * rows.columns:
         return unravel(row, value.lens)
     return reshaped(rows.result_point(row, column), rows.result_lens, value.lens)
 

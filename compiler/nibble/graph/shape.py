@@ -9,6 +9,7 @@ import numpy as np
 
 from nibble_runtime.element_type import ElementType
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import as_length, assume, is_fixed, lower_bound, proved
 
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 40
@@ -19,7 +20,7 @@ class ShapeError(Error):
 
 
 def row_major(lens: Sequence[int]) -> tuple[int, ...]:
-    return tuple(prod(max(length, 1) for length in lens[axis + 1 :]) for axis in range(len(lens)))
+    return tuple(prod(length or 1 for length in lens[axis + 1 :]) for axis in range(len(lens)))
 
 
 def braces(items: Iterable[object]) -> str:
@@ -28,22 +29,25 @@ def braces(items: Iterable[object]) -> str:
 
 @dataclass(frozen=True, init=False)
 class Shape:
-    """An element type, lengths and strides. Strides count elements, and are row-major unless given. Rank 0 exists."""
+    """An element type, lengths and strides. Strides count elements, and are row-major unless given. Rank 0 exists.
+
+    Lengths and strides may be symbolic: see `nibble_runtime.sizes`.
+    """
 
     type: ElementType
     lens: tuple[int, ...]
     strides: tuple[int, ...]
 
     def __init__(self, type: ElementType, lens: Iterable[int], strides: Iterable[int] | None = None) -> None:
-        lens = tuple(map(int, lens))
+        lens = tuple(map(as_length, lens))
         if len(lens) > MAX_RANK:
             raise ShapeError(f"a tensor of rank {len(lens)} is past the limit of {MAX_RANK} axes")
-        if any(length < 0 for length in lens):
+        if not all(assume(length >= 0) for length in lens):
             raise ShapeError(f"lengths {braces(lens)} must not be negative")
-        if prod(filter(None, lens)) > MAX_ELEMENTS:
+        if lower_bound(prod(filter(None, lens))) > MAX_ELEMENTS:
             raise ShapeError(f"lengths {braces(lens)} are past the limit of {MAX_ELEMENTS} elements")
-        strides = row_major(lens) if strides is None else tuple(map(int, strides))
-        if len(strides) != len(lens) or any(stride < 0 for stride in strides):
+        strides = row_major(lens) if strides is None else tuple(map(as_length, strides))
+        if len(strides) != len(lens) or any(proved(stride < 0) for stride in strides):
             raise ShapeError(f"strides {braces(strides)} must be one for each of {braces(lens)}, and not negative")
         self.__dict__.update(type=type, lens=lens, strides=strides)
 
@@ -53,6 +57,10 @@ class Shape:
     @property
     def rank(self) -> int:
         return len(self.lens)
+
+    @property
+    def is_fixed(self) -> bool:
+        return is_fixed(*self.lens, *self.strides)
 
     @property
     def elements(self) -> int:
@@ -66,7 +74,7 @@ class Shape:
     @property
     def is_standard(self) -> bool:
         """Whether it is dense and row-major. The stride of an axis of length 1 does not matter."""
-        return all(n <= 1 or a == b for n, a, b in zip(self.lens, self.strides, row_major(self.lens), strict=True))
+        return all(n in (0, 1) or a == b for n, a, b in zip(self.lens, self.strides, row_major(self.lens), strict=True))
 
     def standard(self, type: ElementType | None = None) -> "Shape":
         """The dense row-major shape of these lengths, with another element type if one is given."""

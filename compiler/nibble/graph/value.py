@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from nibble.graph import ops
 from nibble.graph.operator import Op
 from nibble.graph.shape import Shape, ShapeError, braces
 from nibble_runtime.element_type import ElementType
+from nibble_runtime.sizes import Size, Symbol, as_length, is_fixed, symbols_in
 
 _origin: ContextVar[str] = ContextVar("origin", default="")
 
@@ -75,13 +77,18 @@ class Value:
     def rank(self) -> int:
         return self.shape.rank
 
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        """The symbols that its operator and its shape use."""
+        return self.op.symbols if self.shape.is_fixed else self.op.symbols | symbols_in(self.shape)
+
     def reshape(self, lens: Iterable[int]) -> Value:
         """The same elements under other lengths. One length may be -1. A length of 0 means 0."""
         lens = tuple(lens)
         if lens == self.lens:
             return self
         if 0 in lens and not self.shape.elements:
-            return literal(np.empty(lens, self.type.dtype), self.type)
+            return empty(Shape(self.type, lens))
         return ops.Reshape(lens)(self)
 
     def transpose(self, permutation: Iterable[int]) -> Value:
@@ -110,7 +117,7 @@ class Value:
 
     def filled(self, number: float) -> Value:
         """The constant `number`, with this value's type and lengths."""
-        return literal(np.array(number).astype(self.type.dtype), self.type).broadcast_to(self.lens)
+        return scalar(number, self.type).broadcast_to(self.lens)
 
     def __neg__(self) -> Value:
         return ops.Neg()(self)
@@ -147,12 +154,25 @@ def literal(data: np.ndarray | np.generic | Sequence[float] | float, type: Eleme
     return ops.Literal(array, type or ElementType.of(array))()
 
 
+def scalar(number: float, type: ElementType) -> Value:
+    """A value of rank 0 that holds a number or a symbolic length."""
+    if isinstance(number, Size):
+        return ops.Iota(number, 1)().reshape(()).convert(type)
+    return literal(np.array(number).astype(type.dtype), type)
+
+
+def empty(shape: Shape) -> Value:
+    """A value with the type and lengths of `shape`, one of which is 0."""
+    stored = [n if is_fixed(n) else 1 for n in shape.lens]
+    return literal(np.empty(stored, shape.type.dtype), shape.type).broadcast_to(shape.lens)
+
+
 def common_lens(*lens: Sequence[int]) -> tuple[int, ...]:
-    """The lengths that all of `lens` broadcast to, by NumPy's rule."""
-    try:
-        return np.broadcast_shapes(*map(tuple, lens))
-    except ValueError:
-        raise ShapeError(f"lengths {' and '.join(map(braces, lens))} do not broadcast together") from None
+    """The lengths that all of `lens` broadcast to, by NumPy's rule. A symbolic length is taken not to be 1."""
+    axes = [set(axis) - {1} for axis in zip_longest(*map(reversed, lens), fillvalue=1)]
+    if any(len(axis) > 1 or any(is_fixed(n) and n < 0 for n in axis) for axis in axes):
+        raise ShapeError(f"lengths {' and '.join(map(braces, lens))} do not broadcast together")
+    return tuple(as_length(axis.pop()) if axis else 1 for axis in reversed(axes))
 
 
 def broadcast(*operands: Value | float) -> list[Value]:

@@ -4,7 +4,7 @@ from math import isqrt
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 def round_up(a: int, b: int) -> int:

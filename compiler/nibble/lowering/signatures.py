@@ -25,6 +25,7 @@ from nibble_dialects import Diagnostic, records
 from nibble_dialects.attributes import from_attribute
 from nibble_dialects.kernel.operations import WRITE
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import is_fixed, proved
 
 BUFFERS = "nibble.buffers"
 """On a kernel of the `llvm` stage, the memrefs that its bare pointers stand for. A plan is checked against them."""
@@ -64,7 +65,7 @@ def launch_sizes(module: ir.Module) -> dict[str, LaunchConfig]:
 
 
 def _launch(kernel: ir.OpView) -> LaunchConfig:
-    return records.read(kernel.attributes[LAUNCH], LaunchConfig, LAUNCH, least=0)
+    return records.read(kernel.attributes[LAUNCH], LaunchConfig, LAUNCH, 0, records.declared_symbols(kernel))
 
 
 def packings_of(kernel: FuncOp) -> tuple[Packing | None, ...]:
@@ -107,25 +108,26 @@ def _buffer_types(kernel: ir.OpView, target: Machine, are_bare: bool) -> list[ir
     """The memrefs of a kernel of the `tiled` stage, or those behind the bare pointers of the `llvm` stage."""
     _require(kernel, LAUNCH)
     launch, types = _launch(kernel), list(kernel.regions[0].blocks[0].arguments.types)
-    if not (0 < launch.grid < 1 << 31 and 0 < launch.block <= MOST_THREADS):
+    if proved(launch.grid < 1) or proved(launch.grid >= 1 << 31) or not (0 < launch.block <= MOST_THREADS):
         raise Error(f"needs a grid below 2^31 and a block up to {MOST_THREADS}, not {launch.grid} and {launch.block}")
     if kernel.operation.name == "gpu.func":
         types = list(kernel.attributes["function_type"].value.inputs)  # The block has its LDS buffers too.
+    sizes = len(records.declared_symbols(kernel))
     if isinstance(target, Cpu):
-        buffers = _cpu_buffers(kernel, types, are_bare)
+        buffers = _cpu_buffers(kernel, types, sizes, are_bare)
     else:
-        buffers = _gpu_buffers(kernel, types[:-1] if launch.maps else types, are_bare)
+        buffers = _gpu_buffers(kernel, types[: len(types) - sizes - bool(launch.maps)], are_bare)
     if any(described.argument >= len(buffers) for described in launch.maps):
         raise Error("has a tensor map of an argument that it does not take")
     return buffers
 
 
-def _cpu_buffers(kernel: ir.OpView, types: list[ir.Type], are_bare: bool) -> list[ir.Type]:
+def _cpu_buffers(kernel: ir.OpView, types: list[ir.Type], sizes: int, are_bare: bool) -> list[ir.Type]:
     if are_bare and list(map(str, types)) != ["!llvm.ptr", "i64"]:
         raise Error("must take a table of pointers and the task's number")
     if not are_bare and not (types and str(types[-1]) == "index"):
         raise Error("must take the task's number last, as an index")
-    return _stated_buffers(kernel) if are_bare else types[:-1]
+    return _stated_buffers(kernel) if are_bare else types[: -1 - sizes]
 
 
 def _gpu_buffers(kernel: ir.OpView, types: list[ir.Type], are_bare: bool) -> list[ir.Type]:
@@ -175,7 +177,8 @@ def _check_step(step: Step, plan: Plan, signatures: Mapping[str, KernelSignature
                 f"gives {name!r} with {_packing(buffer) or 'no packing'} {where}, which has {packing or 'none'}"
             )
         given = FlatBuffer(buffer.elements, element_name(buffer.shape.type))
-        if given.elements != wanted.elements or wanted.element not in (given.element, storage(given.element)):
+        is_other_size = is_fixed(given.elements) and given.elements != wanted.elements
+        if is_other_size or wanted.element not in (given.element, storage(given.element)):
             raise Error(f"gives {name!r}, which holds {given}, {where}, which holds {wanted}")
 
 

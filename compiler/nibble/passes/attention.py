@@ -12,6 +12,7 @@ from nibble.graph.value import broadcast, literal
 from nibble.passes.log_sum_exp import Element, join_log_sum_exp, scores_element
 from nibble.passes.rewriting import rewrite
 from nibble.passes.scores import LONGEST_CHAIN, in_f32
+from nibble_runtime.sizes import is_fixed, proved
 
 WIDEST_HEAD = 128
 """The widest head that the attention kernel takes, as a head must fit in a wave's registers."""
@@ -81,11 +82,18 @@ def join_attention(types: tuple[ElementType, ...], attentions: dict[Element, Val
     match _unconverted(weights):
         case Value(ops.Softmax(axis), [x]) if axis == x.rank - 1 and (scores := _scores(x, LONGEST_CHAIN)):
             q, k = _narrowed(scores.q, v.type), _narrowed(scores.k, v.type)
-            if q and k and max(q.lens[-1], v.lens[-1]) <= WIDEST_HEAD and q.shape.elements:
+            if q and k and _suits_kernel(q, v):
                 attention = ops.Attention(scores.scale)(q, k, v, scores.bias, scores.keep)
                 attentions[scores_element(x)] = attention
                 return attention
     return None
+
+
+def _suits_kernel(q: Value, v: Value) -> bool:
+    """Whether the heads are fixed and narrow enough, and there is a key wherever there is a query."""
+    (queries, depth), (keys, width) = q.lens[-2:], v.lens[-2:]
+    has_keys = proved(keys > 0) or proved(keys >= queries)
+    return is_fixed(depth, width) and max(depth, width) <= WIDEST_HEAD and has_keys and bool(q.shape.elements)
 
 
 def _narrowed(x: Value, type: ElementType) -> Value | None:

@@ -6,9 +6,10 @@ import numpy as np
 
 from nibble.graph import Array, Module, Value, ops, originating, reference
 from nibble.graph.access import beneath_views, through_views
-from nibble.graph.index import variables
-from nibble.graph.module import with_inputs
+from nibble.graph.index import ravel, variables
+from nibble.graph.module import in_order, with_inputs
 from nibble.graph.value import literal
+from nibble_runtime.sizes import is_fixed
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,15 @@ def per_channel(value: Value, axis: int) -> Array | None:
     source, place = through_views(value, point)
     if not isinstance(source.op, ops.Literal) or any(index.variables - point[axis].variables for index in place):
         return None
-    [numbers] = reference.evaluate([value])
-    return numbers[tuple(slice(None) if other == axis else 0 for other in range(value.rank))]
+    if not is_fixed(length := value.lens[axis]):
+        return None
+    if not any(x.symbols for x in in_order([value])):
+        [numbers] = reference.evaluate([value])
+        return numbers[tuple(slice(None) if other == axis else 0 for other in range(value.rank))]
+    position = ravel(place, source.lens)
+    start, stride = position.constant, sum(k for _, k in position.terms)
+    is_run = is_fixed(start, stride) and position == point[axis] * stride + start
+    return source.op.data.flat[start + stride * np.arange(length)] if is_run else None
 
 
 def fold_batch_norm(module: Module) -> Module:

@@ -15,7 +15,7 @@ def propagate_constant(module: Module) -> Module:
     for value in module.values:
         if isinstance(value.op, ops.Literal):
             stored[value] = value.shape.elements
-        elif value.inputs and all(x in stored for x in value.inputs) and not _widens(value):
+        elif value.inputs and all(x in stored for x in value.inputs) and not _widens(value) and _is_foldable(value):
             size = sum(stored[x] for x in set(value.inputs))
             if isinstance(value.op, ops.Broadcasting) or (
                 isinstance(value.op, ops.View) and value.inputs[0] in repeats
@@ -37,6 +37,10 @@ def propagate_constant(module: Module) -> Module:
         if value in kept and value not in new:
             new[value] = with_inputs(value, (new[x] for x in value.inputs))
     return module.returning(new[value] for value in module.outputs)
+
+
+def _is_foldable(value: Value) -> bool:
+    return not value.symbols and not isinstance(value.op, ops.After)
 
 
 def _widens(value: Value) -> bool:

@@ -4,10 +4,12 @@ from math import prod
 
 import numpy as np
 
+from nibble.builders.basic import iota
 from nibble.graph import ElementType, Module, Value, ops
 from nibble.graph.value import broadcast, literal
 from nibble.passes.rewriting import rewrite
 from nibble.passes.simplify import drop_empty
+from nibble_runtime.sizes import hint, is_fixed, maximum, proved
 
 LONGEST_ROW = 1 << 14
 """The longest reduction in one step. Two steps share a longer one among more threads, and lose less to rounding."""
@@ -54,7 +56,7 @@ def expand_reduction(value: Value) -> Value | None:
                 ElementType.BOOL
             )
             found = ops.LogicalOr()(found, ops.IsNan()(x)) if x.type.is_float else found
-            places = ops.Broadcast(axis, x.lens)(literal(np.arange(x.lens[axis])))
+            places = ops.Broadcast(axis, x.lens)(iota(x.lens[axis]))
             candidates = ops.Where()(*broadcast(found, places, 0 if last else x.lens[axis]))
             return (ops.ReduceMax if last else ops.ReduceMin)((axis,))(candidates)
     return None
@@ -62,10 +64,10 @@ def expand_reduction(value: Value) -> Value | None:
 
 def split_long_reduction(value: Value) -> Value | None:
     match value:
-        case Value(ops.Reduce(axes) as op, [x]) if (length := x.shape.elements // value.shape.elements) > LONGEST_ROW:
+        case Value(ops.Reduce(axes) as op, [x]) if hint(length := prod(x.lens[axis] for axis in axes)) > LONGEST_ROW:
             kept = [axis for axis in range(x.rank) if axis not in axes]
             piece = LONGEST_ROW // 8
-            rows = x.transpose([*kept, *axes]).reshape((-1, length))
+            rows = x.transpose([*kept, *axes]).reshape((value.shape.elements, length))
             pieces = rows.pad_end(1, -length % piece, op.identity(x.type)).reshape((rows.lens[0], -1, piece))
             return op.replace(axes=(1,))(op.replace(axes=(2,))(pieces)).reshape(value.lens)
     return None
@@ -85,7 +87,7 @@ def expand_pooling(value: Value) -> Value | None:
     if op.mode is ops.PoolingMode.lpnorm:
         total = pooled(ops.ReduceSum, ops.Pow()(*broadcast(ops.Abs()(in_accumulator_type(x)), op.lp_order)), 0, 0)
         return ops.Pow()(*broadcast(total, 1 / op.lp_order)).convert(x.type)
-    ones = literal(np.ones((1, 1, *x.lens[2:])), x.type.accumulator)
+    ones = literal(1, x.type.accumulator).broadcast_to((1, 1, *x.lens[2:]))
     counts = pooled(ops.ReduceSum, ones, op.count_include_pad, 0)
     return (pooled(ops.ReduceSum, in_accumulator_type(x), 0, 0) / counts).convert(x.type)
 
@@ -94,8 +96,7 @@ def expand_movement(value: Value) -> Value | None:
     match value:
         case Value(ops.Pad(mode) as pad, [x]) if mode is not ops.PadMode.constant:
             for axis, widths in enumerate(pad.widths()):
-                sources = ops.Pad(mode, widths).evaluate(np.arange(x.lens[axis], dtype=np.int32))
-                x = ops.Gather(axis)(x, literal(sources)) if any(widths) else x
+                x = ops.Gather(axis)(x, _pad_sources(mode, widths, x.lens[axis])) if any(widths) else x
             return x
         case Value(ops.Concat() as concat, parts) if len(parts) > WIDEST_CONCAT:
             return concat(*(concat(*parts[i : i + WIDEST_CONCAT]) for i in range(0, len(parts), WIDEST_CONCAT)))
@@ -105,6 +106,27 @@ def expand_movement(value: Value) -> Value | None:
             shifted = ops.Pad(pads=tuple(int(i == axis) for i in range(2 * x.rank)))(x).slice(axis, 0, x.lens[axis])
             return ops.PrefixScanSum(axis)(shifted)
     return None
+
+
+def _pad_sources(mode: ops.PadMode, widths: tuple[int, int], length: int) -> Value:
+    """The position that each element of a padded axis is copied from."""
+    if is_fixed(length, *widths):
+        return literal(ops.Pad(mode, widths).evaluate(np.arange(length, dtype=np.int32)))
+    places = ops.Iota(-widths[0], sum(widths) + length)()
+    if mode is ops.PadMode.edge:
+        return ops.Clip()(*broadcast(places, 0, length - 1))
+    phase = ops.Mod()(*broadcast(places, maximum(2 * length - 2, 1)))
+    return ops.Min()(phase, 2 * length - 2 - phase)
+
+
+def pad_empty_sum(value: Value) -> Value | None:
+    """Gives a product whose K may be 0 a zero to add, since a kernel loads its first step unasked."""
+    if not isinstance(value.op, ops.Dot | ops.QuantDot) or proved((k := value.inputs[0].lens[-1]) > 0):
+        return None
+    if k in value.lens or any(proved(k >= length) for length in value.lens):  # An empty result is not launched.
+        return None
+    fills = enumerate((0, 0, 1, 1)[: len(value.inputs)])
+    return value.op(*(value.inputs[i].pad_end(-1 - i % 2, maximum(k, 1) - k, fill) for i, fill in fills))
 
 
 def expand_argsort(value: Value) -> Value | None:
@@ -149,6 +171,7 @@ RULES = (
     split_long_reduction,
     expand_pooling,
     expand_movement,
+    pad_empty_sum,
     expand_argsort,
 )
 

@@ -87,7 +87,7 @@ def computed_before_repeating(scale: Value, reach: int = MOST_SCALE_STEPS) -> Va
     if not isinstance(source.op, ops.Elementwise) or not reach:
         return scale
     operands = [computed_before_repeating(x, reach - 1) for x in source.inputs]
-    varying = {x: _repetition(x) for x in operands if beneath_views(x).shape.elements > 1}
+    varying = {x: _repetition(x) for x in operands if beneath_views(x).shape.elements not in (0, 1)}
     if len({(views, base.lens) for views, base in varying.values()}) != 1:
         return scale
     views, base = next(iter(varying.values()))

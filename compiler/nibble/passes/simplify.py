@@ -4,25 +4,29 @@ import numpy as np
 
 from nibble.graph import Module, Value, ops
 from nibble.graph.access import beneath_views, splat
-from nibble.graph.value import literal
+from nibble.graph.value import empty
 from nibble.passes.rewriting import rewrite
+from nibble_runtime.sizes import hint, substituted
 
 
 def drop_empty(value: Value) -> Value | None:
     """Removes operators that compute an empty tensor, or read one."""
     match value:
-        case Value(ops.Parameter() | ops.Literal()):
+        case Value(ops.Parameter() | ops.Literal() | ops.Measure() | ops.Require() | ops.After()):
+            return None
+        case Value(ops.Multibroadcast(), [Value(ops.Literal())]) if not (value.shape.is_fixed or value.shape.elements):
             return None
         case _ if not value.shape.elements:
-            return literal(np.empty(value.lens, value.type.dtype), value.type)
+            return empty(value.shape)
         case Value(ops.Concat() as concat, parts) if not all(part.shape.elements for part in parts):
             return concat(*(part for part in parts if part.shape.elements))
         case Value(ops.Scatter(), [data, indices, _]) if not indices.shape.elements:
             return data
         case Value(op, [x, *_]) if not x.shape.elements:
             with np.errstate(all="ignore"):
-                stand_ins = [np.zeros(operand.lens, operand.type.dtype) for operand in value.inputs]
-                return value.filled(op.evaluate(*stand_ins).flat[0])
+                likely = {symbol.name: hint(symbol.size) for x in (value, *value.inputs) for symbol in x.symbols}
+                stand_ins = [np.zeros(substituted(x.lens, likely), x.type.dtype) for x in value.inputs]
+                return value.filled(op.at(likely).evaluate(*stand_ins).flat[0])
     return None
 
 

@@ -5,6 +5,7 @@ from math import prod
 
 from nibble.graph import Module, Value, ops
 from nibble.passes.rewriting import rewrite
+from nibble_runtime.sizes import hint
 
 TILE = 32
 """The side of the smallest tile that still reuses what it loads."""
@@ -24,9 +25,9 @@ def split_k(module: Module, compute_units: int = 256) -> Module:
 
 
 def _parts(product: Value, compute_units: int) -> int:
-    *batch, m, n = product.lens
+    *batch, m, n = map(hint, product.lens)
     k, tiles = product.inputs[0].lens[-1], prod(batch) * -(-m // TILE) * -(-n // TILE)
-    most = min(compute_units // max(tiles, 1), k // LEAST_DEPTH, MOST_PARTS)
+    most = min(compute_units // max(tiles, 1), hint(k) // LEAST_DEPTH, MOST_PARTS)
     return next((parts for parts in range(most, 1, -1) if k % (parts * STEP) == 0), 1)
 
 

@@ -6,6 +6,7 @@ from nibble.graph import Module, Value, ops
 from nibble.graph.mx import data_and_scale, is_fp4
 from nibble.passes.rewriting import rewrite
 from nibble.targets.chips import GPUS
+from nibble_runtime.sizes import hint
 
 _MOST_SKINNY_ROWS = max(gpu.skinny_rows for gpu in GPUS)
 
@@ -22,7 +23,7 @@ def _widen(skinny_rows: int, value: Value) -> Value | None:
     match value:
         case Value(ops.Dot(), [_, Value(ops.Transpose(), [Value(ops.Layout())])]):
             return None
-        case Value(ops.Dot() as dot, [a, b]) if a.type.size == 2 and a.lens[-2] > skinny_rows:
+        case Value(ops.Dot() as dot, [a, b]) if a.type.size == 2 and hint(a.lens[-2]) > skinny_rows:
             if (found := data_and_scale(b)) and is_fp4(found[0]):
                 return dot(a, ops.Layout(tuple(range(b.rank)))(b.swapped).swapped)
     return None

@@ -42,7 +42,8 @@ class KernelSource:
         places = {value: place for place, value in enumerate(self.module.values)}
         lines = [f"{_describe(value)} {[places[x] for x in value.inputs]} {value.shape}" for value in places]
         last = f"return {[places[y] for y in self.module.outputs]}, constants {self.constants} {self.perf_config}"
-        return "\n".join([*lines, last, *(ascii(value.origin) for value in places if self.debug)])
+        symbols = sorted(symbol.key for symbol in self.module.symbols)
+        return "\n".join([*lines, last, *symbols, *(ascii(value.origin) for value in places if self.debug)])
 
 
 @dataclass(frozen=True)

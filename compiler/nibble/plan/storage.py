@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from nibble.graph import Value, ops
 from nibble.graph.ops.views import inverse
+from nibble_runtime.sizes import minimum, proved, substituted, symbols_in
 
 
 @dataclass(frozen=True)
@@ -25,18 +26,19 @@ class Storage:
         axes = range(len(lens))
         if 0 in lens:
             return Storage(tuple(lens), tuple(lens), tuple(axes))
-        steps = {axis: strides[axis] for axis in axes if lens[axis] > 1 and strides[axis]}
+        steps = {axis: strides[axis] for axis in axes if lens[axis] != 1 and strides[axis]}
         if steps and 1 not in steps.values():
             # What is left of an innermost axis that was sliced down to one element.
             if 1 not in lens:
                 return None
             steps[max(axis for axis in axes if lens[axis] == 1)] = 1
-        stored = sorted(steps, key=steps.__getitem__, reverse=True)
+        large = {symbol.name: 1 << 16 for symbol in symbols_in(tuple(strides))}  # Any order that can hold then does.
+        stored = sorted(steps, key=lambda axis: substituted(steps[axis], large), reverse=True)
         held = [length if stride else 1 for length, stride in zip(lens, strides, strict=True)]
         block = list(held)
         for outer, inner in pairwise(stored):
             block[inner], rest = divmod(steps[outer], steps[inner])
-            if rest or block[inner] < held[inner]:
+            if rest or not proved(block[inner] >= held[inner]):
                 return None
         # The other axes take no room, so they may as well keep their places.
         remaining = iter(stored)
@@ -50,14 +52,14 @@ class Storage:
         """The tensor, from all the block's elements in the order of their addresses."""
         block = memory.reshape(self.block[axis] for axis in self.order).transpose(inverse(self.order))
         for axis, length in enumerate(self.lens):
-            block = block.slice(axis, 0, min(length, block.lens[axis]))
+            block = block.slice(axis, 0, minimum(length, block.lens[axis]))
         return block.broadcast_to(self.lens)
 
 
 def held(x: Value, strides: tuple[int, ...]) -> Value:
     """The part of `x` that lies in memory that has these strides: on an axis of stride 0, only the first element."""
     for axis, stride in enumerate(strides):
-        x = x if stride else x.slice(axis, 0, min(x.lens[axis], 1))
+        x = x if stride else x.slice(axis, 0, minimum(x.lens[axis], 1))
     return x
 
 

@@ -123,7 +123,7 @@ def _leaves_alone(value: Value, axis: int) -> bool:
         case ops.Elementwise():
             return all(operand.lens == value.lens for operand in value.inputs)
         case ops.Strided() as op:
-            return op.picked(x.lens)[axis] == range(x.lens[axis])
+            return op.picked(x.lens)[axis] == (0, x.lens[axis], 1)
         case ops.Windows(lengths):
             return axis < x.rank - len(lengths)
         case ops.Pad() as op:

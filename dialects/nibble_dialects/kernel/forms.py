@@ -10,6 +10,7 @@ from enum import StrEnum
 from typing import NamedTuple, get_args
 
 from nibble_dialects.records import SymbolRef
+from nibble_runtime.sizes import Length
 
 NumberType = Callable[[SymbolRef], str]
 """Looks up the type that a scalar function returns."""
@@ -29,8 +30,8 @@ class Map:
     """An elementwise loop: `body(outer, inner)` stores one element. `lanes` neighbours along `inner` go together."""
 
     schedule: str
-    outer: int
-    inner: int
+    outer: Length
+    inner: Length
     lanes: int
     body: SymbolRef
 
@@ -46,7 +47,7 @@ Combiner = StrEnum("Combiner", "addf mulf maximumf minimumf addi muli maxsi mins
 class Reduction:
     """Combines `element(outer, inner, column, *earlier results)` over `length` columns."""
 
-    length: int
+    length: Length
     combine: Combiner
     element: SymbolRef
 
@@ -59,9 +60,9 @@ class Row:
     """
 
     schedule: str
-    outer: int
-    inner: int
-    columns: int
+    outer: Length
+    inner: Length
+    columns: Length
     threads: int
     lanes: int
     across: bool
@@ -134,10 +135,10 @@ class Contraction:
     """
 
     schedule: str
-    batch: int
-    m: int
-    n: int
-    k: int
+    batch: Length
+    m: Length
+    n: Length
+    k: Length
     tile: Tile
     a: Operand
     b: Operand
@@ -163,9 +164,9 @@ class Attention:
     """
 
     schedule: str
-    batch: int
-    queries: int
-    keys: int
+    batch: Length
+    queries: Length
+    keys: Length
     depth: int
     width: int
     tile: Tile
@@ -187,7 +188,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class Phase:
-    steps: int
+    steps: Length
     body: SymbolRef
 
 
@@ -196,7 +197,7 @@ class Serial:
     """Sequential work: for each of `items`, independently, `body(item, step)` for every step of every phase."""
 
     schedule: str
-    items: int
+    items: Length
     phases: tuple[Phase, ...]
 
     def holes(self, type_of: NumberType) -> Iterator[Hole]:

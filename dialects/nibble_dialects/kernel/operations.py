@@ -1,7 +1,7 @@
 """Defines the ops of the `kernel` dialect in IRDL, builds them, and reads their forms back."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from typing import Any, get_origin
 
 from mlir import ir
@@ -11,8 +11,18 @@ from nibble_dialects.diagnostics import Diagnostic
 from nibble_dialects.kernel.forms import FORMS, Form, op_name
 from nibble_dialects.traversal import blocks
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import Length, Symbol
 
 READ, WRITE, STORE_MXFP4 = "kernel.read", "kernel.write", "kernel.store_mxfp4"
+
+SIZE = "kernel.size"
+"""The op that gives, as an index, the expression in its attribute `value`."""
+
+VARIANTS = "kernel.variants"
+"""On a kernel with symbolic lengths, the `Variants` that take its place at small sizes."""
+
+UNLESS_EMPTY = "kernel.unless_empty"
+"""The attribute of a `memref.load` that gives a length: where that is 0, nothing is loaded, and the result is zero."""
 
 BELOW = "kernel.below"
 """The attribute of an `arith.index_castui` that gives the bound of an index which comes from data."""
@@ -32,11 +42,31 @@ _STORE_MXFP4 = """\
     %index = irdl.is index
     irdl.operands(number: %number, elements: %elements, position: %index, scales: %scales, block: %index)"""
 
+_SIZE = """\
+    %value = irdl.base "#builtin.string"
+    irdl.attributes {"value" = %value}
+    %index = irdl.is index
+    irdl.results(size: %index)"""
+
+
+@dataclass(frozen=True)
+class Variant:
+    kernel: records.SymbolRef
+    up_to: int
+
+
+@dataclass(frozen=True)
+class Variants:
+    """Other kernels of the same arguments and meaning. The first runs whose `up_to` is at least `rows`, if any is."""
+
+    rows: Length
+    kernels: tuple[Variant, ...]
+
 
 def definition() -> str:
     """Writes the dialect in IRDL."""
     bodies = {name: "\n".join(f"    {line}" for line in _form_body(form)) for name, form in FORMS.items()}
-    bodies |= {READ: _ACCESS, WRITE: _ACCESS, STORE_MXFP4: _STORE_MXFP4}
+    bodies |= {READ: _ACCESS, WRITE: _ACCESS, STORE_MXFP4: _STORE_MXFP4, SIZE: _SIZE}
     operations = [f"  irdl.operation @{name.partition('.')[2]} {{\n{body}\n  }}\n" for name, body in bodies.items()]
     return f"irdl.dialect @kernel {{\n  irdl.type @buffer\n{''.join(operations)}}}\n"
 
@@ -44,15 +74,18 @@ def definition() -> str:
 def _form_body(form: type) -> Iterator[str]:
     """Declares a form's buffers and its required attributes. IRDL has no optional ones."""
     required = [field.name for field in fields(form) if field.default is MISSING]
-    yield from (f'%{name} = irdl.base "#builtin.{_kind(records.field_types(form)[name])}"' for name in required)
+    yield from (f"%{name} = {_constraint(records.field_types(form)[name])}" for name in required)
     yield "irdl.attributes {" + ", ".join(f'"{name}" = %{name}' for name in required) + "}"
     yield "%buffer = irdl.base @kernel::@buffer"
     yield "irdl.operands(buffers: variadic %buffer)"
 
 
-def _kind(type: Any) -> str:
+def _constraint(type: Any) -> str:
+    if type == Length:
+        return "irdl.any"
     kinds = {int: "integer", bool: "integer", str: "string", records.SymbolRef: "symbol_ref", tuple: "array"}
-    return "dictionary" if is_dataclass(type) else kinds[get_origin(type) or type]
+    kind = "dictionary" if is_dataclass(type) else kinds[get_origin(type) or type]
+    return f'irdl.base "#builtin.{kind}"'
 
 
 def create(form: Form, inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> None:
@@ -64,13 +97,32 @@ def create(form: Form, inputs: Sequence[ir.Value], results: Sequence[ir.Value]) 
 
 
 def form_of(op: ir.Operation) -> Form:
-    return read_form(op.name, records.entries(op.attributes), op.location)
+    return read_form(op.name, records.entries(op.attributes), op.location, symbols_of(op.parent))
 
 
-def read_form(name: str, attributes: Mapping[str, ir.Attribute], location: ir.Location) -> Form:
+def symbols_of(function: ir.Operation | ir.OpView) -> tuple[Symbol, ...]:
+    try:
+        return records.declared_symbols(function)
+    except Error as error:
+        raise Diagnostic(function, str(error)) from None
+
+
+def variants_of(function: ir.Operation | ir.OpView) -> Variants | None:
+    if VARIANTS not in function.attributes:
+        return None
+    try:
+        return records.read(function.attributes[VARIANTS], Variants, VARIANTS, symbols=symbols_of(function))
+    except Error as error:
+        raise Diagnostic(function, str(error)) from None
+
+
+def read_form(
+    name: str, attributes: Mapping[str, ir.Attribute], location: ir.Location, symbols: Sequence[Symbol] = ()
+) -> Form:
     """Checks and reads the attributes of the op `name`. Those with a dialect's prefix belong to others."""
     try:
-        return records.read_fields({key: x for key, x in attributes.items() if "." not in key}, FORMS[name])
+        own = {key: x for key, x in attributes.items() if "." not in key}
+        return records.read_fields(own, FORMS[name], symbols=symbols)
     except Error as error:
         raise Diagnostic(location, f"'{name}' op {error}") from None
 
@@ -85,7 +137,7 @@ def form_ops(module: ir.Module) -> list[ir.Operation]:
 def scalar_functions(op: ir.Operation, form: Form) -> dict[str, ir.OpView]:
     """Looks up the functions that the holes of a form name."""
     symbols, functions = ir.SymbolTable(op.parent.parent), {}
-    for name in records.symbols_in(form):
+    for name in records.references_in(form):
         if name not in symbols:
             raise Diagnostic(op, f"names the function @{name}, which does not exist")
         functions[name] = function = symbols[name]

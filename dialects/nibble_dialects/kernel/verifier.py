@@ -1,19 +1,35 @@
 """Checks the rules of the `kernel` dialect that hold on every target. A schedule has further rules of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from mlir import ir
+from mlir.dialects.func import FuncOp
 
 from nibble_dialects import records
 from nibble_dialects.diagnostics import Diagnostic
 from nibble_dialects.kernel import forms
-from nibble_dialects.kernel.operations import BELOW, READ, STORE_MXFP4, WRITE, form_of, result_types, scalar_functions
+from nibble_dialects.kernel.operations import (
+    BELOW,
+    READ,
+    SIZE,
+    STORE_MXFP4,
+    UNLESS_EMPTY,
+    WRITE,
+    form_of,
+    result_types,
+    scalar_functions,
+    symbols_of,
+    variants_of,
+)
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import LONGEST, Length, Symbol
 
 _FP8 = ("f8E4M3FN", "f8E4M3FNUZ", "f8E5M2", "f8E5M2FNUZ")
 _SUMMABLE = ("i8", "i16", "i32", "i64", "f32", "f64")
 _STORABLE = (*_SUMMABLE, "f16", "bf16", *_FP8, "f8E8M0FNU")
+
+_LENGTH_ATTRIBUTES = {SIZE: "value", "arith.index_castui": BELOW, "memref.load": UNLESS_EMPTY}
 
 
 def verify_operation(op: ir.Operation) -> None:
@@ -23,13 +39,13 @@ def verify_operation(op: ir.Operation) -> None:
         for type in (op.operands[1].type, op.operands[3].type):
             if not _is_flat(type) or str(type.element_type) not in ("i8", "f8E8M0FNU"):
                 raise Diagnostic(op, f"needs flat buffers of i8 or f8E8M0FNU, not {type}")
-    elif not list(op.result.uses):
+    elif op.name != SIZE and not list(op.result.uses):
         raise Diagnostic(op, "must give its buffer to a form")
 
 
 def verify_bound(cast: ir.Operation) -> None:
     try:
-        if BELOW in cast.attributes:
+        if BELOW in cast.attributes and not isinstance(cast.attributes[BELOW], ir.StringAttr):
             records.read(cast.attributes[BELOW], int, BELOW)
     except Error as error:
         raise Diagnostic(cast, str(error)) from None
@@ -47,6 +63,28 @@ def _verify_form(op: ir.Operation) -> None:
     reads = sum(x.owner.operation.name == READ for x in op.operands)
     for hole in form.holes(type_of):
         _verify_hole(op, hole, functions[hole.function], buffers, reads)
+    if symbols := symbols_of(op.parent):
+        _verify_variants(op.parent, symbols)
+    for function in functions.values():
+        _verify_lengths(function, symbols)
+
+
+def _verify_variants(function: ir.Operation, symbols: Sequence[Symbol]) -> None:
+    table = ir.SymbolTable(function.parent)
+    for variant in variants.kernels if (variants := variants_of(function)) else ():
+        other = variant.kernel in table and table[variant.kernel]
+        if not isinstance(other, FuncOp) or (other.type, symbols_of(other)) != (function.opview.type, symbols):
+            raise Diagnostic(function, f"needs its variant @{variant.kernel} to be a kernel of its type and symbols")
+
+
+def _verify_lengths(function: ir.OpView, symbols: Sequence[Symbol]) -> None:
+    """Checks that the expressions in a scalar function use only the symbols of its kernel."""
+    for op in function.regions[0].blocks[0]:
+        if (name := _LENGTH_ATTRIBUTES.get(op.operation.name)) and name in op.attributes:
+            try:
+                records.read(op.attributes[name], Length, name, -LONGEST, symbols)
+            except Error as error:
+                raise Diagnostic(op, str(error)) from None
 
 
 def _is_flat(type: ir.Type) -> bool:

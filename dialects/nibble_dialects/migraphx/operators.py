@@ -93,6 +93,7 @@ _OURS = {
     **_each("bit_cast", same_lens, arrow="to"),
     **_each("pack_fp4", rules.pack_fp4, attributes=_AXIS),
     **_each("pack_mxfp4"),
+    **_each("iota", operands=(), attributes={"start": object, "length": object}),
     **_each("mxfp4_elements mxfp4_scales"),
     **_view("step", axes=tuple, steps=tuple),
     **_view("reverse", same_lens, axes=tuple),

@@ -37,6 +37,8 @@ def _operation(match: re.Match[str]) -> str:
         attributes.pop(SEGMENT_SIZES, None)
     if name == "literal":
         head, tail = f"({attributes.pop('value', '').removeprefix('value = ')})", result
+    elif not operator.operands:
+        head, tail = "", result
     else:
         # As in rocMLIR, the type of an optional operand keeps its prefix.
         types = [type.removeprefix(PREFIX) if i < len(operator.operands) else type for i, type in enumerate(types)]

@@ -141,8 +141,6 @@ class _Reader:
             return _Word(alias[0], alias.start())
         match = self.expect(_SHAPED, "a shaped type such as <3x7xf16, 7x1>")
         dimensions = f"{match['lens']} {match['strides'] or ''}"
-        if "?" in dimensions:
-            raise self.error(f"lengths and strides must be fixed, unlike those of {match[0]}", match.start())
         if re.search(rf"\d{{{MAX_DIGITS + 1}}}", dimensions):
             raise self.error(f"a length or stride is past the limit of {MAX_DIGITS} digits", match.start())
         if not re.fullmatch(_ELEMENT, match["element"]):

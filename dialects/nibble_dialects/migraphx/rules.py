@@ -14,6 +14,9 @@ from nibble_dialects.migraphx.shaped import CARRIER, FP4, FP8, INT4, INT8, Shape
 
 _E8M0 = "f8E8M0FNU"
 
+LENGTHS = ("dims", "out_lens", "starts", "ends", "pads", "padding", "lengths", "start", "length")
+"""The attributes in which a string, which holds a symbolic length, may stand for an integer."""
+
 
 @dataclass(frozen=True)
 class Application:
@@ -26,6 +29,12 @@ class Application:
     @staticmethod
     def of(op: ir.Operation) -> Application:
         return Application(tuple(map(Shaped.of, op.operands)), Shaped.of(op.result), attributes_of(op))
+
+    @property
+    def is_symbolic(self) -> bool:
+        values = (self.attributes[name] for name in LENGTHS if name in self.attributes)
+        has_expression = any(isinstance(n, str) for x in values for n in (x if isinstance(x, tuple) else [x]))
+        return has_expression or any(x.is_open for x in (*self.operands, self.result))
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
@@ -244,3 +253,7 @@ def convolution(op: Application) -> Complaints:
         yield f"needs {2 * spatial} counts as its padding, not {list(op['padding'])}"
     if op["group"] < 1 or filters.lens[0] % op["group"]:
         yield f"cannot split {filters.lens[0]} filters into {op['group']} groups"
+
+
+ABOUT_ELEMENTS = (same_element, floats, keeps_element, where, quantize, dequantize, plain_product, quantized_product)
+"""The rules that need no lengths. Symbolic lengths are checked as the function is raised to the graph."""

@@ -1,7 +1,7 @@
 """The type `!migraphx.shaped`.
 
 rocMLIR writes `<3x7xf16, 7x1>`. An IRDL type can hold only types and attributes, so inside MLIR, and in the generic
-form, the same type is `<tensor<3x7xf16>, strided<[7, 1]>>`.
+form, the same type is `<tensor<3x7xf16>, strided<[7, 1]>>`. A length or a stride that is symbolic is `?`.
 """
 
 from __future__ import annotations
@@ -12,8 +12,13 @@ from math import prod
 
 from mlir import ir
 
+from nibble_runtime.sizes import is_fixed
+
 PREFIX = "!migraphx.shaped"
-GENERIC = re.compile(rf"{re.escape(PREFIX)}<tensor<((?:\d+x)*)(\w+)>, strided<\[((?:\d+(?:, )?)*+)\]>>")
+GENERIC = re.compile(rf"{re.escape(PREFIX)}<tensor<((?:(?:\d+|\?)x)*)(\w+)>, strided<\[((?:(?:\d+|\?)(?:, )?)*+)\]>>")
+
+OPEN = -1
+"""What a `?` is read as."""
 
 MAX_DIGITS = 18
 """The most digits in a length or a stride, such that any fits in 64 bits."""
@@ -28,7 +33,11 @@ INT4 = ("i4", "si4", "ui4")
 
 
 def numbers(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", text)))
+    return tuple(OPEN if word == "?" else int(word) for word in re.findall(r"\d+|\?", text))
+
+
+def _words(lengths: tuple[int, ...]) -> list[str]:
+    return ["?" if n == OPEN or not is_fixed(n) else str(n) for n in lengths]
 
 
 @dataclass(frozen=True)
@@ -41,11 +50,12 @@ class Shaped:
 
     @staticmethod
     def standard(element: str, lens: tuple[int, ...]) -> Shaped:
-        return Shaped(element, lens, tuple(prod(max(n, 1) for n in lens[axis + 1 :]) for axis in range(len(lens))))
+        inner = (lens[axis + 1 :] for axis in range(len(lens)))
+        return Shaped(element, lens, tuple(OPEN if OPEN in rest else prod(n or 1 for n in rest) for rest in inner))
 
     @staticmethod
     def from_generic(text: str) -> Shaped | None:
-        """Parses the generic form. None unless `text` is a shaped type with fixed lengths and one stride for each."""
+        """Parses the generic form. None unless `text` is a shaped type with one stride for each length."""
         if match := GENERIC.fullmatch(text):
             shaped = Shaped(match[2], numbers(match[1]), numbers(match[3]))
             return shaped if len(shaped.strides) == shaped.rank else None
@@ -63,6 +73,11 @@ class Shaped:
         return len(self.lens)
 
     @property
+    def is_open(self) -> bool:
+        """Whether it has a `?`."""
+        return OPEN in self.lens or OPEN in self.strides
+
+    @property
     def is_float(self) -> bool:
         return self.element.startswith(("f", "bf", "tf"))
 
@@ -72,7 +87,7 @@ class Shaped:
 
     @property
     def generic(self) -> str:
-        return f"{PREFIX}<{self.tensor}, strided<{list(self.strides)}>>"
+        return f"{PREFIX}<{self.tensor}, strided<[{', '.join(_words(self.strides))}]>>"
 
     @property
     def type(self) -> ir.Type:
@@ -84,8 +99,8 @@ class Shaped:
 
     def __str__(self) -> str:
         """The type in rocMLIR's short spelling."""
-        return f"<{self._dimensions}, {'x'.join(map(str, self.strides))}>" if self.lens else f"<{self.element}>"
+        return f"<{self._dimensions}, {'x'.join(_words(self.strides))}>" if self.lens else f"<{self.element}>"
 
     @property
     def _dimensions(self) -> str:
-        return "x".join([*map(str, self.lens), self.element])
+        return "x".join([*_words(self.lens), self.element])

@@ -6,7 +6,7 @@ from mlir import ir
 
 from nibble_dialects.diagnostics import Diagnostic
 from nibble_dialects.migraphx.operators import Operator, operator_of
-from nibble_dialects.migraphx.rules import Application, Complaints
+from nibble_dialects.migraphx.rules import ABOUT_ELEMENTS, LENGTHS, Application, Complaints
 from nibble_dialects.migraphx.shaped import MAX_DIGITS, PREFIX, Shaped
 
 
@@ -28,16 +28,18 @@ def _check_types(op: ir.Operation, types: Iterable[ir.Type]) -> None:
         if not text.startswith(PREFIX):
             continue
         if not (shaped := Shaped.from_generic(text)):
-            raise Diagnostic(op, f"needs fixed lengths, a scalar element and one stride for each axis, not {text}")
+            raise Diagnostic(op, f"needs a rank, a scalar element and one stride for each axis, not {text}")
         if max((*shaped.lens, *shaped.strides), default=0) >= 10**MAX_DIGITS:
             raise Diagnostic(op, f"has a length or stride that is past the limit of {MAX_DIGITS} digits")
 
 
 def _complaints(operator: Operator, op: Application) -> Complaints:
     for name, kind in operator.attributes.items():
-        if kind is tuple and any(type(item) is not int for item in op[name]):
+        allowed = (int, str) if name in LENGTHS else (int,)
+        if kind is tuple and any(type(item) not in allowed for item in op[name]):
             yield f"needs {name} to be an array of integers"
     if not isinstance(op.attributes.get("perf_config", ""), str):
         yield "needs perf_config to be a string"
     for rule in operator.rules:
-        yield from rule(op)
+        if rule in ABOUT_ELEMENTS or not op.is_symbolic:
+            yield from rule(op)

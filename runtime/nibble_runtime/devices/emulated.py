@@ -61,7 +61,7 @@ class Emulated:
             if (dead := live.pop((result.space, result.place), None)) is not None:
                 self.gpu.free(dead)
             live[result.space, result.place] = self._allocate(result, f"the result of {kernel.symbol}")
-        arguments = list(map(address, launch.arguments))
+        arguments = [*map(address, launch.arguments), *(n % (1 << 64) for n in kernel.sizes)]
         loaded, shape = self.kernels[kernel], ((kernel.grid, 1, 1), (kernel.block, 1, 1))
         counters = self.gpu.launch(loaded, *shape, arguments, kernel.shared, bank_conflicts=bank_conflicts)
         lds, scratch = loaded.descriptor.lds_bytes + kernel.shared, loaded.descriptor.scratch_bytes

@@ -183,7 +183,7 @@ def _arguments(owner: Driver, addresses: Addresses, launch: Launch) -> Sequence[
         listed = addresses[buffer.space]
         return listed[0] + buffer.place if buffer.space is Space.ARENA else listed[buffer.place]
 
-    arguments = list(map(address, launch.arguments))
+    arguments = [*map(address, launch.arguments), *launch.kernel.sizes]
     if not launch.kernel.maps:
         return arguments
     maps = owner.encode_maps(launch.kernel, arguments)

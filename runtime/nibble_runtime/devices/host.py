@@ -40,8 +40,12 @@ class Host:
         self.steps = np.zeros(len(kernels), STEP)
         self.steps["kernel"] = [x.address(kernel.symbol) for x, kernel in zip(self.libraries, kernels, strict=True)]
         self.steps["tasks"] = [kernel.grid for kernel in kernels]
-        self.steps["buffers"] = np.cumsum([0, *(8 * len(launch.arguments) for launch in executable.launches)])[:-1]
-        places = [self._locate(buffer) for launch in executable.launches for buffer in launch.arguments]
+        tables = [
+            [*map(self._locate, x.arguments), *((0, n % (1 << 64)) for n in x.kernel.sizes)]
+            for x in executable.launches
+        ]
+        self.steps["buffers"] = np.cumsum([0, *(8 * len(table) for table in tables)])[:-1]
+        places = [place for table in tables for place in table]
         self.bases, self.offsets = np.array(places, np.uint64).reshape(-1, 2).T
 
     def _locate(self, buffer: Buffer) -> tuple[int, int]:

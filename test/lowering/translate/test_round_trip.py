@@ -58,8 +58,11 @@ def assert_same(graph, raised, rng):
         np.testing.assert_array_equal(found.astype(np.float64), wanted.astype(np.float64))
 
 
+ON_THE_HOST = (ops.Measure, ops.Require, ops.After)
+
+
 def test_the_two_tables_of_operators_agree():
-    spelt_otherwise = (ops.Parameter, ops.Literal, ops.KernelCall, ops.UnpackFp4, ops.Reshaping)
+    spelt_otherwise = (ops.Parameter, ops.Literal, ops.KernelCall, ops.UnpackFp4, ops.Reshaping, *ON_THE_HOST)
     namesakes = {name for name, op in OPERATORS.items() if not issubclass(op, spelt_otherwise)} | {"reshape"}
     assert namesakes == set(migraphx.OPERATORS) - {"literal", "unpack", "backwards_data_convolution"}
     assert set(SPECIAL) <= set(migraphx.OPERATORS)
@@ -110,6 +113,8 @@ class RandomGraph:
             **{name: rng.random() < 0.5 for name in ("select_last_index", "ceil_mode", "exclusive", "descending")},
             "mode": rng.randrange(3),
             "alpha": 0.3,
+            "start": -2,
+            "length": 3,
             "value": 1,
         }
 
@@ -123,6 +128,8 @@ class RandomGraph:
                 return [x, b, *rng.choice([[], [self.source(scale, x.lens), self.source(scale, b.lens)]])]
             case "convolution" | "quant_convolution" if x.rank >= 3:
                 return [x, self.source(x.type, (2, x.lens[1], *[2] * (x.rank - 2)))]
+            case "iota":
+                return []
             case "gather":
                 return [x, literal([[0, -1]])]
             case "scatter_rows" if x.rank == 2:
@@ -154,7 +161,7 @@ class RandomGraph:
         return Module(tuple(self.parameters), (self.values[-1], self.rng.choice(self.values)))
 
 
-NAMES = sorted(set(OPERATORS) - {"@param", "@literal", "kernel"})
+NAMES = sorted(set(OPERATORS) - {"@param", "@literal", "kernel", *(op.name for op in ON_THE_HOST)})
 AROUND_FP4 = ["transpose", "reshape", "multibroadcast", "slice", "concat", "pad", "gather", "layout", "quant_dot"]
 
 

@@ -9,6 +9,7 @@ from nibble.graph.ops.elementwise import check_same_type
 from nibble.graph.shape import Shape, ShapeError, braces
 from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import assume
 
 
 class PadMode(IntEnum):
@@ -35,7 +36,7 @@ class Pad(Op, name="pad"):
         return np.array(self.value).astype(dtype)
 
     def shape(self, x: Shape) -> Shape:
-        if len(self.pads) != 2 * x.rank or any(count < 0 for count in self.pads):
+        if len(self.pads) != 2 * x.rank or not all(assume(count >= 0) for count in self.pads):
             raise ShapeError(f"pads {braces(self.pads)} must be two counts for each axis of {braces(x.lens)}")
         if self.mode is not PadMode.constant and not x.elements:
             raise ShapeError(f"the empty {braces(x.lens)} has no elements to {self.mode.name}-pad with")

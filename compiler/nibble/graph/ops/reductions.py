@@ -12,6 +12,7 @@ from nibble.graph.ops.movement import Pad
 from nibble.graph.ops.views import Windows
 from nibble.graph.shape import Shape, ShapeError, braces
 from nibble_runtime.element_type import Array, ElementType
+from nibble_runtime.sizes import assume, maximum, minimum
 
 
 def _check_float(x: Shape) -> None:
@@ -94,7 +95,7 @@ class ArgExtreme(Op):
 
     def shape(self, x: Shape) -> Shape:
         check_computable(x)
-        if not x.lens[self.axis]:
+        if not assume(x.lens[self.axis] > 0):
             raise ShapeError(f"axis {self.axis} of {braces(x.lens)} is empty")
         return x.with_length(self.axis, 1).standard(ElementType.I64)
 
@@ -155,7 +156,7 @@ def window_padding(x: Shape, windows: Windows, padding: tuple[int, ...], mode: P
             raise ShapeError(f"padding {braces(padding)} must have {rank} or {2 * rank} entries")
         return padding * (2 * rank // len(padding))
     sizes = zip(x.lens[2:], windows.spans(), windows.stride, strict=True)
-    totals = [max(span - (n - 1) % max(step, 1) - 1, 0) for n, span, step in sizes]
+    totals = [maximum(span - (n - 1) % max(step, 1) - 1, 0) for n, span, step in sizes]
     small, large = tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals)
     return small + large if mode is PaddingMode.same_upper else large + small
 
@@ -212,8 +213,9 @@ class Pooling(Op, name="pooling"):
         for axis, (n, span, step) in enumerate(zip(lens[2:], self.windows.spans(), self.stride, strict=True)):
             before, after = self.padding[axis], self.padding[rank + axis]
             last_start = -((span - before - n - after) // max(step, 1)) * step
-            if self.ceil_mode and last_start < before + n:
-                extra[rank + axis] = last_start + span - (before + n + after)
+            if self.ceil_mode:
+                starts_inside = minimum(maximum(before + n - last_start, 0), 1)
+                extra[rank + axis] = starts_inside * (last_start + span - (before + n + after))
         return tuple(extra)
 
     def shape(self, x: Shape) -> Shape:

@@ -1,12 +1,16 @@
-"""Where values come from: parameters, literals, and calls of fused kernels."""
+"""Where values come from: parameters, literals, counts, and calls of fused kernels."""
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 from nibble.graph.operator import Op
 from nibble.graph.shape import Shape, ShapeError
 from nibble_runtime.element_type import Array, ElementType
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import Symbol
 
 SMALL_LITERAL = 256
 """Literals of up to this many bytes compare by content, and larger ones by identity."""
@@ -47,6 +51,19 @@ class Literal(Op, name="@literal"):
         return Literal, (self.data, self.type)  # An `id` means nothing in another process.
 
 
+class Iota(Op, name="iota"):
+    """The `length` integers from `start` on, in i64. It brings symbolic lengths into the data. Ours."""
+
+    start: int = 0
+    length: int = 0
+
+    def shape(self) -> Shape:
+        return Shape(ElementType.I64, (self.length,))
+
+    def evaluate(self) -> Array:
+        return np.arange(self.start, self.start + self.length)
+
+
 class KernelCall(Op, name="kernel"):
     """One result of a launch: output number `result` of `module`, applied to one input for each of its parameters.
 
@@ -63,6 +80,13 @@ class KernelCall(Op, name="kernel"):
         if not 0 <= self.result < len(self.module.outputs):
             raise ShapeError(f"module {self.module.name} has no result {self.result}")
         return self.module.outputs[self.result].shape
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return self.module.symbols
+
+    def at(self, lengths: Mapping[str, int]) -> Self:
+        return self.replace(module=self.module.at(lengths)) if self.symbols else self
 
     def evaluate(self, *inputs: Array) -> Array:
         from nibble.graph import reference

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,6 +11,7 @@ from nibble.graph.index import Index, Point, ravel, unravel
 from nibble.graph.operator import Op
 from nibble.graph.shape import Shape, ShapeError, braces, row_major
 from nibble_runtime.element_type import Array, ElementType
+from nibble_runtime.sizes import assume, is_fixed, proved
 
 
 def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
@@ -20,6 +21,10 @@ def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
 def _check_permutation(permutation: Sequence[int], x: Shape) -> None:
     if sorted(permutation) != list(range(x.rank)):
         raise ShapeError(f"{braces(permutation)} is not a permutation of the {x.rank} axes of {braces(x.lens)}")
+
+
+def _are_equal(a: int, b: int) -> bool:
+    return assume(a <= b) and assume(a >= b)
 
 
 class View(Op):
@@ -103,7 +108,7 @@ class Restride(Reshaping, name="restride"):
 
     def shape(self, x: Shape) -> Shape:
         stored, span = Shape(x.type, x.lens, self.strides), 1
-        for stride, length in sorted(zip(self.strides, x.lens, strict=True)):
+        for stride, length in sorted(zip(self.strides, x.lens, strict=True)) if stored.is_fixed else ():
             if x.elements and length > 1 and stride < span:
                 raise ShapeError(f"cannot store {braces(x.lens)} with strides {braces(self.strides)}, which interleave")
             span += (length - 1) * stride
@@ -123,7 +128,7 @@ class Reshape(Reshaping, name="reshape"):
         known = prod(n for n in lens if n != -1)
         if lens.count(-1) == 1 and known:
             lens[lens.index(-1)] = x.elements // known
-        if prod(lens) != x.elements or any(n < 0 for n in lens):
+        if not _are_equal(prod(lens), x.elements) or not all(assume(n >= 0) for n in lens):
             raise ShapeError(f"the {x.elements} elements of {braces(x.lens)} do not fill {braces(self.dims)}")
         return tuple(lens)
 
@@ -220,18 +225,41 @@ class Multibroadcast(Broadcasting, name="multibroadcast"):
         return len(self.out_lens) - rank, self.out_lens
 
 
+class Run(NamedTuple):
+    """`length` positions on an axis, `step` apart."""
+
+    start: int
+    length: int
+    step: int
+
+
+def _run(picked: slice, length: int) -> Run:
+    """What a Python slice picks. With anything symbolic, a start or an end must lie on the axis, and is not clipped."""
+    if is_fixed(length, picked.start, picked.stop):
+        fixed = range(length)[picked]
+        return Run(fixed.start, len(fixed), fixed.step)
+    if picked.step:
+        return Run(length - 1, length, -1) if picked.step < 0 else Run(0, -(-length // picked.step), picked.step)
+    start, end = (n + length if proved(n < 0) else n for n in (picked.start, picked.stop))
+    if not (assume(start >= 0) and assume(start <= end) and assume(end <= length)):
+        raise ShapeError(f"needs 0 <= start <= end <= {length}, not start {start} and end {end}")
+    return Run(start, end - start, 1)
+
+
 class Strided(View):
     """On some axes, the elements that a Python slice picks."""
 
     def slices(self) -> dict[int, slice]:
         raise NotImplementedError
 
-    def picked(self, lens: Sequence[int]) -> list[range]:
-        return [range(n)[self.slices().get(axis, slice(None))] for axis, n in enumerate(lens)]
+    def picked(self, lens: Sequence[int]) -> list[Run]:
+        slices = self.slices()
+        return [_run(slices[axis], n) if axis in slices else Run(0, n, 1) for axis, n in enumerate(lens)]
 
     def shape(self, x: Shape) -> Shape:
         picked = self.picked(x.lens)
-        return Shape(x.type, map(len, picked), [s * abs(r.step) for s, r in zip(x.strides, picked, strict=True)])
+        strides = [stride * abs(run.step) for stride, run in zip(x.strides, picked, strict=True)]
+        return Shape(x.type, [run.length for run in picked], strides)
 
     def evaluate(self, x: Array) -> Array:
         return x[tuple(self.slices().get(axis, slice(None)) for axis in range(x.ndim))]
@@ -250,7 +278,7 @@ class Slice(Strided, name="slice"):
             raise ShapeError(f"axes {braces(self.axes)} need one start and one end each")
         op = super().normalized(*inputs)
         picked = [op.picked(inputs[0].lens)[axis] for axis in op.axes]
-        return op.replace(starts=tuple(r.start for r in picked), ends=tuple(r.start + len(r) for r in picked))
+        return op.replace(starts=tuple(r.start for r in picked), ends=tuple(r.start + r.length for r in picked))
 
     def slices(self) -> dict[int, slice]:
         return dict(zip(self.axes, map(slice, self.starts, self.ends), strict=True))
@@ -289,10 +317,10 @@ class Windows(View, name="windows"):
     def shape(self, x: Shape) -> Shape:
         first = x.rank - len(self.lengths)
         sizes = (self.lengths, self.stride, self.dilations)
-        if first < 0 or any(len(size) != len(self.lengths) or min(size, default=1) < 1 for size in sizes):
+        if first < 0 or any(len(size) != len(self.lengths) or not all(assume(n >= 1) for n in size) for size in sizes):
             given = ", ".join(map(braces, sizes))
             raise ShapeError(f"window, stride and dilation ({given}) must be positive, one for each spatial axis")
-        if any(span > n for span, n in zip(self.spans(), x.lens[first:], strict=True)):
+        if not all(assume(span <= n) for span, n in zip(self.spans(), x.lens[first:], strict=True)):
             raise ShapeError(f"a window spanning {braces(self.spans())} does not fit in {braces(x.lens[first:])}")
         counts = [
             (n - span) // step + 1 for n, span, step in zip(x.lens[first:], self.spans(), self.stride, strict=True)

@@ -25,20 +25,25 @@ from nibble.targets import Cpu, Gpu, Machine
 from nibble.targets.chips import CPUS, GPUS
 from nibble.targets.description import AmdGpu
 
+_CPU_ROWS = 1, 32, 256, 2048
+_GPU_ROWS = 16, 128, 1024, 8192
+
 
 @cache
 def backend_for(target: Machine) -> Backend:
     """Lists the target's schedules. Of candidates that cost the same, that of the earlier schedule wins."""
     if isinstance(target, Cpu):
         fp4 = [Fp4Weights(target)] if target.shuffles_bytes else []
-        return Backend(CpuFrame, [*_common(CpuMapping(target)), *fp4, Panels(target)])
+        return Backend(CpuFrame, [*_common(CpuMapping(target)), *fp4, Panels(target)], _CPU_ROWS)
     assert isinstance(target, Gpu)
     schedules = _common(GpuMapping(target))
     if isinstance(target, AmdGpu):
         direct = [Direct(target)] if target.loads_to_shared else []
-        return Backend(AmdFrame, [*schedules, *direct, AmdStaged(target), FlashAttention(target, AmdMatrixUnit)])
+        return Backend(
+            AmdFrame, [*schedules, *direct, AmdStaged(target), FlashAttention(target, AmdMatrixUnit)], _GPU_ROWS
+        )
     products = [Skinny(target), Pipelined(target), NvidiaStaged(target)]
-    return Backend(NvidiaFrame, [*schedules, *products, FlashAttention(target, MmaUnit)])
+    return Backend(NvidiaFrame, [*schedules, *products, FlashAttention(target, MmaUnit)], _GPU_ROWS)
 
 
 def _common(mapping: ThreadMapping) -> list[Schedule]:

@@ -13,11 +13,13 @@ from typing import ClassVar
 from mlir import ir
 from mlir.dialects import arith, memref, scf, vector
 
-from nibble.graph.index import Atom, Clamp, Index, Quotient, Variable
+from nibble.graph.index import Atom, Clamp, Index, Quotient, Variable, numeric_factor
+from nibble.lowering.emit.lengths import emit_size
 from nibble.lowering.emit.ssa import Val, binary, bits_of, constant, from_lanes, select, type_of, unify
 from nibble.targets import Machine
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import LEAST_ALIGNMENT, TensorMap
+from nibble_runtime.sizes import Length, Size, Symbol, is_fixed, maximum, proved
 
 LANE = "lane"
 
@@ -33,7 +35,7 @@ def lanes_of(index: Index) -> int:
 
 def window(start: Index, lanes: int, extent: int) -> Index:
     """Gives `lanes` indices from `start` on. Those past `extent` are moved back inside it, if possible all together."""
-    if gcd(extent, start.divisor) % lanes == 0:
+    if numeric_factor(extent, start.divisor) % lanes == 0:
         return (start // lanes).clamp(0, extent // lanes - 1) * lanes + lane(lanes)
     return (start + lane(lanes)).clamp(0, extent - 1)
 
@@ -42,7 +44,7 @@ def window(start: Index, lanes: int, extent: int) -> Index:
 class LaunchConfig:
     """How a kernel is launched: its workgroups or tasks, their threads, dynamic shared memory and tensor maps."""
 
-    grid: int
+    grid: Length
     block: int = 1
     shared: int = 0
     maps: tuple[TensorMap, ...] = ()
@@ -60,8 +62,10 @@ class Frame(ABC):
     table_space: ClassVar[int | None] = None
     """The address space of a kernel's constant tables."""
 
-    def __init__(self, target: Machine, module: ir.Module) -> None:
-        self.target, self.module = target, module
+    def __init__(self, target: Machine, module: ir.Module, symbols: Sequence[Symbol] = ()) -> None:
+        self.target, self.module, self.symbols = target, module, symbols
+        self._symbol_values: dict[str, Val] = {}
+        self._mask: Val | None = None
         self._names = count()
         self._emitted: ChainMap[Index, Val] = ChainMap()
 
@@ -73,6 +77,16 @@ class Frame(ABC):
     @abstractmethod
     def kernel(self, name: str, buffers: Sequence[ir.Type]) -> AbstractContextManager[list[ir.Value]]:
         """Creates `function`. Its body is written inside this context, which gives its buffers."""
+
+    def _argument_types(self, buffers: Sequence[ir.Type]) -> list[ir.Type]:
+        return [*buffers, *[type_of("i64")] * len(self.symbols)]
+
+    def _take_symbols(self, arguments: Sequence[ir.Value]) -> list[ir.Value]:
+        """Notes the symbols' values, which are the last of `arguments`, and gives the buffers before them."""
+        buffers = len(arguments) - len(self.symbols)
+        for symbol, argument in zip(self.symbols, arguments[buffers:], strict=True):
+            self._symbol_values[symbol.name] = Val(argument).cast("index", signed=True)
+        return list(arguments[:buffers])
 
     @abstractmethod
     def items(self, extent: int, cost: int) -> Iterator[Index]:
@@ -103,7 +117,18 @@ class Frame(ABC):
         return index
 
     def _type_for(self, index: Index) -> str:
-        return "i64" if max(index.high, -index.low) >> self.target.index_bits - 1 else "index"
+        """Chooses the type of an index. A run checks that symbolic tensors fit in `index`."""
+        is_wide = is_fixed(index.low, index.high) and max(index.high, -index.low) >> self.target.index_bits - 1
+        return "i64" if is_wide else "index"
+
+    def _beside(self, value: Val, length: int) -> Val | int:
+        """Gives a length as the other operand of an operation on `value`."""
+        return length if is_fixed(length) else self.emit(Index.of(length)).cast(value.element, signed=True)
+
+    def is_below(self, index: Index, limit: int) -> Val:
+        """Emits the comparison of an index with a length."""
+        value = self.emit(index)
+        return value < self._beside(value, limit)
 
     def emit(self, index: Index | Atom) -> Val:
         """Emits an offset or a counter, which must fit MLIR's `index`. It is a vector if its lanes differ."""
@@ -128,6 +153,8 @@ class Frame(ABC):
             return Val(build(*(x.ir for x in unify(*values)), overflow_flags=no_overflow))
 
         match index.terms, index.constant:
+            case [], Size() as size:
+                return emit_size(size, self._symbol_values)
             case [], number:
                 return constant(number, self._type_for(index))
             case terms, number if number:
@@ -144,9 +171,13 @@ class Frame(ABC):
             return from_lanes([self.emit(Index.of(number)) for number in range(atom.high + 1)])
         operand = self.exact(atom.operand)
         if not isinstance(atom, Clamp):
-            return binary(arith.divui if isinstance(atom, Quotient) else arith.remui, operand, atom.divisor)
-        operand = binary(arith.maxsi, operand, atom.low) if atom.operand.low < atom.low else operand
-        return binary(arith.minsi, operand, atom.high) if atom.operand.high > atom.high else operand
+            divisor = self._beside(operand, maximum(atom.divisor, 1))  # It is 0 only in an empty tensor.
+            return binary(arith.divui if isinstance(atom, Quotient) else arith.remui, operand, divisor)
+        if not proved(atom.operand.low >= atom.low):
+            operand = binary(arith.maxsi, operand, self._beside(operand, atom.low))
+        if not proved(atom.operand.high <= atom.high):
+            operand = binary(arith.minsi, operand, self._beside(operand, atom.high))
+        return operand
 
     @contextmanager
     def _inside(self, block: ir.Block) -> Iterator[None]:
@@ -155,31 +186,32 @@ class Frame(ABC):
             yield
         self._emitted = self._emitted.parents
 
-    def loop(self, extent: int) -> Iterator[Index]:
+    def loop(self, extent: int | Index) -> Iterator[Index]:
         """Emits a loop. Use it in a `for` statement, whose body runs once and writes the loop's."""
         if extent == 1:
             yield Index()
-        elif extent:
+        elif extent != 0:
             op = scf.ForOp(*(self.emit(Index.of(number)).ir for number in (0, extent, 1)))
             with self._inside(op.body):
-                yield self.variable(Val(op.induction_variable), extent)
+                yield self.variable(Val(op.induction_variable), Index.of(extent).high)
                 scf.yield_([])
 
-    def fold(self, extent: int, carried: list[Val], step: Callable[[Index, list[Val]], list[Val]]) -> list[Val]:
+    def fold(self, extent: int | Index, carried: list[Val], step: Callable[[Index, list[Val]], list[Val]]) -> list[Val]:
         """Emits a loop that hands values on from each step to the next."""
-        if extent < 2:
-            return step(Index(), carried) if extent else carried
+        if extent in (0, 1):
+            return step(Index(), carried) if extent == 1 else carried
         op = scf.ForOp(*(self.emit(Index.of(number)).ir for number in (0, extent, 1)), [x.ir for x in carried])
         with self._inside(op.body):
-            results = step(self.variable(Val(op.induction_variable), extent), list(map(Val, op.inner_iter_args)))
+            counter = self.variable(Val(op.induction_variable), Index.of(extent).high)
+            results = step(counter, list(map(Val, op.inner_iter_args)))
             scf.yield_([x.ir for x in results])
         return list(map(Val, op.results))
 
     def when_below(self, *limits: tuple[Index, int]) -> Iterator[None]:
         """Guards the body of a `for` statement: it runs where every index is below its limit, if that can be."""
-        if any(index.low >= limit for index, limit in limits):
+        if any(proved(index.low >= limit) for index, limit in limits):
             return
-        if not (tests := [self.emit(index) < limit for index, limit in limits if index.high >= limit]):
+        if not (tests := [self.is_below(index, limit) for index, limit in limits if not index.is_below(limit)]):
             yield
             return
         with self._inside(scf.IfOp(reduce(Val.__and__, tests).ir).then_block):
@@ -203,21 +235,37 @@ class Frame(ABC):
         return list(map(Val, op.results))
 
     def vectors(self, number: Index, lanes: int, extent: int) -> Iterator[Index]:
-        """Yields the indices in vector `number` of an axis: a full one or the shorter last, each under its guard."""
+        """Yields the indices in vector `number` of an axis: a full one or the shorter last, each under its guard.
+
+        If the length of the last is symbolic, it has all the lanes, and those past the end neither load nor store.
+        """
         full, rest = divmod(extent, lanes)
         for _ in self.when_below((number, full)):
             yield number * lanes + lane(lanes)
-        for _ in self.when_below((number, full + 1), (full - number, 1)) if rest else ():
-            yield lane(rest) + full * lanes
+        if not is_fixed(rest):
+            for _ in self.when_below((number * lanes, extent), (full - number, 1)):
+                with self.first_lanes(Index.of(rest), lanes):
+                    yield number * lanes + lane(lanes)
+        elif rest:
+            for _ in self.when_below((number, full + 1), (full - number, 1)):
+                yield lane(rest) + full * lanes
+
+    @contextmanager
+    def first_lanes(self, count: Index, lanes: int) -> Iterator[Val]:
+        """Inside the block, only the first `count` lanes of a vector touch memory. It must be 1 or more."""
+        numbers = from_lanes([constant(number, "i32") for number in range(lanes)])
+        self._mask = numbers < self.emit(count).cast("i32")
+        yield self._mask
+        self._mask = None
 
     def unless_past(self, index: Index, limit: int, value: Val, otherwise: float) -> Val:
         """Selects `value` where `index` is below `limit`, and `otherwise` elsewhere."""
-        if index.high < limit:
+        if index.is_below(limit):
             return value
         lanes = lanes_of(index)
         start, _ = index.partition(lambda atom, _: lanes_of(Index.of(atom)) == 1)
         together = limit % lanes == 0 and (start + index.constant).divisor % lanes == 0
-        return select(self.emit(start + index.constant if together else index) < limit, value, otherwise)
+        return select(self.is_below(start + index.constant if together else index, limit), value, otherwise)
 
     def load(self, buffer: ir.Value, offset: Index) -> Val:
         """Emits one load if the lanes lie close together, and one for each otherwise."""
@@ -225,13 +273,34 @@ class Frame(ABC):
             start, places = pattern
             if span == 1:
                 return Val(memref.load(buffer, [self.emit(start).ir]))
+            if self._mask is not None:
+                return self._masked_load(buffer, offset, start if places == list(range(span)) else None)
             type = type_of(str(buffer.type.element_type), span)
             alignment = _alignment(buffer, start)
             if span & span - 1:  # LLVM widens such a load as far as it is aligned, which must not pass the end.
                 alignment = gcd(alignment, _alignment(buffer, Index.of(buffer.type.shape[0])))
             loaded = vector.load(type, buffer, [self.emit(start).ir], alignment=alignment)
             return Val(loaded).shuffle(places)
-        return from_lanes([Val(memref.load(buffer, [place.ir])) for place in self._each_lane(offset)])
+        return self._masked_load(buffer, offset) if self._mask is not None else _gather(buffer, self._each_lane(offset))
+
+    def _masked_load(self, buffer: ir.Value, offset: Index, start: Index | None = None) -> Val:
+        """Loads a run from `start`, or else each lane, where an idle lane loads what the first one does."""
+        assert self._mask is not None
+        if start is None:
+            first, *others = self._each_lane(offset)
+            return _gather(buffer, [first, *(select(self._mask[i], place, first) for i, place in enumerate(others, 1))])
+        zeros = constant(0, str(buffer.type.element_type), self._mask.lanes).ir
+        return Val(vector.maskedload(zeros.type, buffer, [self.emit(start).ir], self._mask.ir, zeros))
+
+    def load_unless_empty(self, buffer: ir.Value, offset: Index, length: int) -> Val:
+        """Loads as `load` does, or gives zeros and touches no memory if the symbolic `length` is 0."""
+        lanes = max((self.exact(name).lanes or 1 for name in offset.variables), default=1)
+        zeros = constant(0, str(buffer.type.element_type), lanes if lanes > 1 else None)
+
+        def branch(has_elements: bool) -> list[Val]:
+            return [self.load(buffer, offset).splat(zeros.lanes) if has_elements else zeros]
+
+        return self.choose(self.emit(Index.of(length)) > 0, [zeros], branch)[0]
 
     def store(self, value: Val, buffer: ir.Value, offset: Index) -> None:
         match self._pattern(offset):
@@ -239,10 +308,15 @@ class Frame(ABC):
                 memref.store(value[0].ir, buffer, [self.emit(start).ir])
             case start, places if places == list(range(len(places))):
                 stored = value.splat(len(places)).ir
-                vector.store(stored, buffer, [self.emit(start).ir], alignment=_alignment(buffer, start))
+                if self._mask is not None:
+                    vector.maskedstore(buffer, [self.emit(start).ir], self._mask.ir, stored)
+                else:
+                    vector.store(stored, buffer, [self.emit(start).ir], alignment=_alignment(buffer, start))
             case _:
                 for number, place in enumerate(self._each_lane(offset)):
-                    memref.store(value[number].ir, buffer, [place.ir])
+                    for is_active in [True] if self._mask is None else self.either(self._mask[number]):
+                        if is_active:
+                            memref.store(value[number].ir, buffer, [place.ir])
 
     def _is_gathered(self, offset: Index) -> bool:
         return any(name.name != LANE and self.exact(name).lanes for name in offset.variables)
@@ -252,7 +326,10 @@ class Frame(ABC):
         varying, uniform = offset.partition(lambda atom, _: lanes_of(Index.of(atom)) > 1)
         if self._is_gathered(offset) or len(varying.variables) > 1:
             return None
-        places = [index.constant for index in _per_lane(varying)]
+        each = _per_lane(varying)
+        if any(index.terms or not is_fixed(index.constant) for index in each):
+            return None
+        places = [index.constant for index in each]
         return uniform + min(places), [place - min(places) for place in places]
 
     def _each_lane(self, offset: Index) -> list[Val]:
@@ -260,6 +337,10 @@ class Frame(ABC):
             offsets = self.emit(offset)
             return [offsets[number] for number in range(offsets.lanes or 1)]
         return list(map(self.emit, _per_lane(offset)))
+
+
+def _gather(buffer: ir.Value, places: Sequence[Val]) -> Val:
+    return from_lanes([Val(memref.load(buffer, [place.ir])) for place in places])
 
 
 def _per_lane(index: Index) -> Sequence[Index]:

@@ -17,9 +17,10 @@ from nibble.lowering.emit.frame import Frame, same_width
 from nibble.lowering.emit.mx_store import store_mxfp4
 from nibble.lowering.emit.scalar_function import ScalarFunction, index_result
 from nibble.lowering.emit.ssa import Val, bits_of, constant, select, type_of, unify
-from nibble_dialects import Diagnostic
-from nibble_dialects.kernel.operations import BELOW
+from nibble_dialects import Diagnostic, records
+from nibble_dialects.kernel.operations import BELOW, SIZE, UNLESS_EMPTY
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import Length
 
 Known: TypeAlias = Val | Index | ir.Value
 """A number, an index or a buffer."""
@@ -58,7 +59,7 @@ class Inliner(ScalarFunction):
     """A scalar function, to be called with indices and values. Its buffers are the kernel's."""
 
     def __init__(self, frame: Frame, function: ir.OpView, buffers: Sequence[ir.Value]) -> None:
-        super().__init__(function)
+        super().__init__(function, frame.symbols)
         self.frame, self.buffers = frame, list(buffers)
 
     def __call__(self, *arguments: Index | Val) -> Val:
@@ -107,6 +108,8 @@ class Inliner(ScalarFunction):
         match op.name, operands:
             case "memref.get_global", []:
                 return memref.get_global(op.result.type, op.attributes["name"].value)
+            case "memref.load", [buffer, Index() as offset] if UNLESS_EMPTY in op.attributes:
+                return self.frame.load_unless_empty(buffer, offset, self._length(op, UNLESS_EMPTY))
             case "memref.load", [buffer, Index() as offset]:
                 return self.frame.load(buffer, offset)
             case "memref.store", [Val() as value, buffer, Index() as offset]:
@@ -115,7 +118,7 @@ class Inliner(ScalarFunction):
             case "kernel.store_mxfp4", [Val() as number, elements, Index() as position, scales, Index() as block]:
                 store_mxfp4(self.frame, number, elements, position, scales, block)
                 return None
-            case name, _ if len(op.results) == 1 and name.startswith(("arith.", "math.", "affine.apply")):
+            case name, _ if len(op.results) == 1 and name.startswith(("arith.", "math.", "affine.apply", SIZE)):
                 element = str(op.result.type)
                 return self._index(op, operands) if element == "index" else self._number(op, element, operands)
         raise Error("is not supported in a scalar function")
@@ -123,8 +126,11 @@ class Inliner(ScalarFunction):
     def _index(self, op: ir.Operation, operands: list[Known]) -> Index:
         match op.name, operands:
             case "arith.index_castui", [Val() as number] if BELOW in op.attributes:
-                return self.frame.variable(number, op.attributes[BELOW].value)
-        return index_result(op, [x for x in operands if isinstance(x, Index)])
+                return self.frame.variable(number, self._length(op, BELOW))
+        return index_result(op, [x for x in operands if isinstance(x, Index)], self.symbols)
+
+    def _length(self, op: ir.Operation, attribute: str) -> int:
+        return records.read(op.attributes[attribute], Length, attribute, symbols=self.symbols)
 
     def _number(self, op: ir.Operation, element: str, operands: list[Known]) -> Val:
         target = self.frame.target
@@ -150,6 +156,8 @@ class Inliner(ScalarFunction):
                 return x.cast("i8") & 0xF
             case "arith.extui", [x]:
                 return x.cast(element)
+            case "arith.index_cast", [x]:
+                return x.cast(element, signed=True)
             case _ if is_narrow(element) or is_narrow(source):
                 raise Error("must compute in f32 or wider")
             case name, values if name in FUNCTIONS:

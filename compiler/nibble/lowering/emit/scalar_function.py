@@ -9,16 +9,20 @@ from mlir.dialects import arith, memref
 from nibble.graph.index import Index
 from nibble.lowering.emit.ssa import is_zero
 from nibble_dialects import Diagnostic
+from nibble_dialects.kernel.operations import SIZE, UNLESS_EMPTY
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import Symbol, parse_length, upper_bound
 
 _UNBOUNDED = 1 << 62
 
 
-def index_result(op: ir.Operation, operands: Sequence[Index]) -> Index:
+def index_result(op: ir.Operation, operands: Sequence[Index], symbols: Sequence[Symbol]) -> Index:
     """Computes the symbolic result of an op of type `index`."""
     match op.name, operands:
         case "arith.constant", [] if str(op.result.type) == "index":
             return Index.of(op.attributes["value"].value)
+        case name, [] if name == SIZE:
+            return Index.of(parse_length(op.attributes["value"].value, symbols))
         case "affine.apply", _:
             map = op.attributes["map"].value
             return _from_affine(map.results[0], operands[: map.n_dims], operands[map.n_dims :])
@@ -32,8 +36,8 @@ def index_result(op: ir.Operation, operands: Sequence[Index]) -> Index:
 class ScalarFunction:
     """A function that fills a hole of a verified form."""
 
-    def __init__(self, function: ir.OpView) -> None:
-        self.function, self.block = function, function.regions[0].blocks[0]
+    def __init__(self, function: ir.OpView, symbols: Sequence[Symbol] = ()) -> None:
+        self.function, self.block, self.symbols = function, function.regions[0].blocks[0], symbols
 
     @property
     def element(self) -> str:
@@ -55,7 +59,8 @@ class ScalarFunction:
     def only_loads(self) -> bool:
         """Whether the function gives an element straight from memory, or zero, at an offset that needs no data."""
         loads = [op for op in self.block.operations if isinstance(op, memref.LoadOp)]
-        return len(loads) == 1 and loads[0].result == self._copied[0] and len(loads[0].indices) == 1
+        is_copy = len(loads) == 1 and loads[0].result == self._copied[0] and len(loads[0].indices) == 1
+        return is_copy and UNLESS_EMPTY not in loads[0].attributes
 
     @property
     def is_conditional(self) -> bool:
@@ -75,7 +80,7 @@ class ScalarFunction:
                 op = value.owner.operation
                 operands = [index(x) for x in op.operands if str(x.type) == "index"]
                 try:
-                    known[value] = index_result(op, operands)
+                    known[value] = index_result(op, operands, self.symbols)
                 except Error as error:
                     raise Diagnostic(op, str(error)) from None
             return known[value]
@@ -95,10 +100,12 @@ def _from_affine(expression: ir.AffineExpr, dimensions: Sequence[Index], symbols
             return symbols[expression.position]
         case ir.AffineAddExpr():
             return evaluate(expression.lhs) + evaluate(expression.rhs)
-        case ir.AffineMulExpr(rhs=ir.AffineConstantExpr(value=factor)):
-            return evaluate(expression.lhs) * factor
-        case ir.AffineFloorDivExpr(rhs=ir.AffineConstantExpr(value=divisor)) if divisor > 0:
-            return evaluate(expression.lhs) // divisor
-        case ir.AffineModExpr(rhs=ir.AffineConstantExpr(value=divisor)) if divisor > 0:
-            return evaluate(expression.lhs) % divisor
+        case ir.AffineMulExpr():
+            match evaluate(expression.lhs), evaluate(expression.rhs):
+                case (index, Index((), factor)) | (Index((), factor), index):
+                    return index * factor
+        case ir.AffineFloorDivExpr() | ir.AffineModExpr():
+            match evaluate(expression.lhs), evaluate(expression.rhs):
+                case index, Index((), divisor) if upper_bound(divisor) > 0:
+                    return index % divisor if isinstance(expression, ir.AffineModExpr) else index // divisor
     raise Error(f"{expression} is not made of sums, and of products, floordiv and mod by positive constants")

@@ -25,15 +25,32 @@ def tilings(writer: KernelWriter, product: Value) -> list[Tiling]:
     return writer.backend.candidates(forms.Contraction, ContractionProblem(product, frozenset(writer.constants)))
 
 
-def contraction(writer: KernelWriter, product: Value) -> forms.Contraction:
-    tiling = chosen_tiling(tilings(writer, product), writer.perf_config)
+def ranked_candidates(writer: KernelWriter, product: Value) -> Sequence[Tiling | AttentionTiling]:
+    """Lists the candidates for a product of either kind, the best first; with a `perf_config`, only what that names."""
+    if not isinstance(product.op, ops.Attention):
+        offered = tilings(writer, product)
+        return [chosen_tiling(offered, writer.perf_config)] if writer.perf_config else offered
+    if not (candidates := writer.backend.candidates(forms.Attention, _heads(product))):
+        raise Error(f"{writer.target} has no attention kernel for {product.inputs[2].type}")
+    return candidates
+
+
+def product_form(writer: KernelWriter, products: Sequence[Value], tiling: Tiling | AttentionTiling) -> forms.Form:
+    return (
+        _contraction(writer, products[0], tiling)
+        if isinstance(tiling, Tiling)
+        else _attention(writer, products, tiling)
+    )
+
+
+def _contraction(writer: KernelWriter, product: Value, tiling: Tiling) -> forms.Contraction:
     matmul, writer.packings = tiling.matmul, tiling.packings
     sums = matmul.operand.accumulator
     a = _operand(writer, "a", matmul.a, matmul.operand, tiling.loads[0])
     b = _operand(writer, "b", matmul.b, matmul.operand, tiling.loads[1])
-    extents = matmul.batch, matmul.m, matmul.n
-    body = writer.function("body", extents, _epilogue(writer, product, sums), [element_name(sums)])
-    return forms.Contraction(tiling.schedule, *extents, matmul.k, tiling.tile, a, b, body, tiling.stages, tiling.paired)
+    batch, m, n, k = matmul.extents
+    body = writer.function("body", (batch, m, n), _epilogue(writer, product, sums), [element_name(sums)])
+    return forms.Contraction(tiling.schedule, batch, m, n, k, tiling.tile, a, b, body, tiling.stages, tiling.paired)
 
 
 def _operand(writer: KernelWriter, name: str, factor: Factor, type: ElementType, load: forms.Load) -> forms.Operand:
@@ -55,15 +72,16 @@ def _operand(writer: KernelWriter, name: str, factor: Factor, type: ElementType,
     return forms.Operand(elements, scales, load in _ALONG_K or factor.runs_along_k(writer.packings), load)
 
 
-def attention(writer: KernelWriter, products: Sequence[Value]) -> forms.Attention:
+def _heads(attention: Value) -> AttentionProblem:
+    q, k, v, *_ = attention.inputs
+    return AttentionProblem(Factor(q), Factor(k.swapped), Factor(v.swapped))
+
+
+def _attention(writer: KernelWriter, products: Sequence[Value], tiling: AttentionTiling) -> forms.Attention:
     """Writes the form for a `masked_attention`, its `attention_lse`, or both."""
     value = products[0]
     assert isinstance(value.op, ops.Attention)
-    (q, k, v, bias, keep), scale = value.inputs, value.op.scale
-    heads = AttentionProblem(Factor(q), Factor(k.swapped), Factor(v.swapped))
-    if not (candidates := writer.backend.candidates(forms.Attention, heads)):
-        raise Error(f"{writer.target} has no attention kernel for {v.type}")
-    tiling: AttentionTiling = candidates[0]
+    (*_, v, bias, keep), scale, heads = value.inputs, value.op.scale, _heads(value)
     (batch, queries, depth), (_, width, keys) = heads.q.extents, heads.v.extents
 
     def score(scalars: Scalars, batch: Index, query: Index, key: Index, product: Val) -> Val:

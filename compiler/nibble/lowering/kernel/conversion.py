@@ -1,12 +1,15 @@
 """The pass `migraphx-to-kernel`."""
 
+from dataclasses import replace
+
 from mlir import ir
 from mlir.dialects.func import FuncOp
 
 from nibble.graph import Module, ops
-from nibble.lowering.kernel.contractions import attention, check_epilogue, contraction, tilings
+from nibble.lowering.kernel.contractions import check_epilogue, tilings
 from nibble.lowering.kernel.loops import map_form, row_form, serial_form
 from nibble.lowering.kernel.perf_configs import perf_config_of, problem_key, spelling
+from nibble.lowering.kernel.variants import write_product
 from nibble.lowering.kernel.writer import KernelWriter
 from nibble.lowering.module_attributes import STAGE, set_attribute, target_of
 from nibble.lowering.translate.from_mlir import raise_function
@@ -17,8 +20,8 @@ from nibble.passes.rewriting import rewrite
 from nibble.plan.kernels import Choices
 from nibble.targets import Machine
 from nibble_dialects import Diagnostic
-from nibble_dialects.kernel import forms
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import substituted
 
 
 def migraphx_to_kernel(module: ir.Module) -> None:
@@ -28,7 +31,7 @@ def migraphx_to_kernel(module: ir.Module) -> None:
         writer = writer_for(function, target)
         try:
             with ir.InsertionPoint(function), function.location:
-                writer.finish(_form(writer, writer.graph))
+                _write(writer)
         except Error as error:
             raise Diagnostic(function, f"is not a kernel: {error}") from None
         function.erase()
@@ -36,29 +39,38 @@ def migraphx_to_kernel(module: ir.Module) -> None:
 
 
 def choices(function: FuncOp, target: Machine) -> Choices | None:
-    """Lists what a `perf_config` may choose for a function that fits one form; None unless that is a contraction."""
+    """Lists what a `perf_config` may choose for a function that fits one form; None unless that is a fixed product."""
     writer = writer_for(function, target)
-    if not (products := [value for value in writer.graph.values if isinstance(value.op, ops.Dot | ops.QuantDot)]):
+    products = [value for value in writer.graph.values if isinstance(value.op, ops.Dot | ops.QuantDot)]
+    if not products or writer.graph.symbols:
         return None
     offered = tilings(writer, products[-1])
     return Choices(problem_key(offered[0].matmul), tuple(dict.fromkeys(spelling(x.tile) for x in offered)))
 
 
 def writer_for(function: FuncOp, target: Machine) -> KernelWriter:
-    graph = rewrite(raise_function(function), *decompose.RULES, convolution_as_product)
+    graph = rewrite(_as_launched(raise_function(function)), *decompose.RULES, convolution_as_product)
     constants = [graph.parameters[place] for place in constant_arguments(function)]
     return KernelWriter(graph, target, constants, perf_config_of(function))
 
 
-def _form(writer: KernelWriter, graph: Module) -> forms.Form:
+def _as_launched(graph: Module) -> Module:
+    """Raises to 1 the lower bound of each symbol at whose 0 there is nothing to store, and so no launch."""
+    sizes = tuple(result.shape.elements for result in graph.outputs)
+    positive = [x for x in graph.symbols if x.min == 0 and not any(substituted(sizes, {x.name: 0}))]
+    return graph.at({x.name: replace(x, min=1).size for x in positive}) if positive else graph
+
+
+def _write(writer: KernelWriter) -> None:
+    graph = writer.graph
     if not all(result.shape.elements for result in graph.outputs):
         raise Error("a kernel's results must not be empty")
     if any(isinstance(value.op, ops.Serial) for value in graph.values):
-        return serial_form(writer)
-    if products := [value for value in graph.values if isinstance(value.op, ops.Product)]:
+        writer.finish(serial_form(writer))
+    elif products := [value for value in graph.values if isinstance(value.op, ops.Product)]:
         check_epilogue(graph.outputs, products)
-        is_attention = isinstance(products[0].op, ops.Attention)
-        return attention(writer, products) if is_attention else contraction(writer, *products)
-    if reductions := [value for value in graph.values if isinstance(value.op, ops.Reduce)]:
-        return row_form(writer, reductions)
-    return map_form(writer)
+        write_product(writer, products)
+    elif reductions := [value for value in graph.values if isinstance(value.op, ops.Reduce)]:
+        writer.finish(row_form(writer, reductions))
+    else:
+        writer.finish(map_form(writer))

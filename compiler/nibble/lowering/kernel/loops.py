@@ -97,7 +97,7 @@ def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
         reason = "the result has no rows that each need one element of them"
         raise Error(f"one kernel cannot hold these reductions: {reason}")
     results = dict(enumerate(writer.results))
-    per_row = {i: x for i, x in results.items() if computed(x).shape.elements < rows.count * rows.columns}
+    per_row = {i: x for i, x in results.items() if computed(x).shape.elements != rows.count * rows.columns}
     per_column = {i: x for i, x in results.items() if i not in per_row}
     values = list(map(computed, per_column.values()))
     lengths = [reduction.inputs[0].shape.elements // rows.count for reduction in reductions]

@@ -1,22 +1,26 @@
 """Writes the scalar functions of a kernel: single elements of graph values, with views folded into the indices."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
+from math import prod
 
 from mlir import ir
 from mlir.dialects import affine, arith, memref
 
 from nibble.graph import ElementType, Shape, Value, ops
-from nibble.graph.access import operand_points, through_views
+from nibble.graph.access import doubtful_lens, operand_points, through_views
 from nibble.graph.index import Clamp, Index, Point, Quotient, Remainder, Variable, offset, ravel
 from nibble.lowering.emit.ssa import Val, binary, constant, element_name, select
 from nibble.lowering.kernel import arithmetic
 from nibble.lowering.kernel.arithmetic import FP4, as_float
 from nibble.passes.expand_elementwise import expansion
 from nibble.plan.packing import Packing
-from nibble_dialects.kernel.operations import BELOW, STORE_MXFP4
+from nibble_dialects.attributes import to_attribute
+from nibble_dialects.kernel.operations import BELOW, SIZE, STORE_MXFP4, UNLESS_EMPTY
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import LONGEST, Size, is_fixed, maximum, upper_bound
 
 MOST_CHOICES = 4
 """The most elements of a literal that are picked by `select`. A larger one is loaded from a table."""
@@ -31,8 +35,10 @@ class BufferLayout:
 
     @property
     def type(self) -> ir.Type:
+        """The buffer's memref. One of symbolic size has its bound, as a bare pointer needs a static type."""
         size = self.packing.elements(self.shape.lens) if self.packing else self.shape.span
-        return ir.Type.parse(f"memref<{size}x{element_name(self.shape.type)}>")
+        capacity = size if is_fixed(size) else min(upper_bound(size), LONGEST)
+        return ir.Type.parse(f"memref<{capacity}x{element_name(self.shape.type)}>")
 
     def offset(self, point: Point) -> Index:
         return self.packing.offset(point, self.shape.lens) if self.packing else offset(point, self.shape.strides)
@@ -53,7 +59,8 @@ class Scalars:
         """Takes `buffers` by parameter and by the number of a result. `table` gives the buffer of a literal."""
         self.buffers, self.table = buffers, table
         self.indices = dict(indices)
-        self.elements: dict[tuple[Value, Point], Val] = {}
+        self.elements: dict[tuple[Value, Point, int], Val] = {}
+        self.guard = 1  # Nothing may be loaded where this length is 0.
         self.expansions: dict[Value, Value | None] = {}
         self.given: dict[Value, tuple[Index | None, Val]] = {}
 
@@ -61,33 +68,54 @@ class Scalars:
         """Records an element of `value` that the form supplies, at one flat `position` if that is to be checked."""
         self.given[value] = position, element
 
-    def index(self, index: Index | Variable | Clamp) -> Val:
+    def index(self, index: Index | Variable | Clamp | int) -> Val:
         index = Index.of(index)
         if index not in self.indices:
             match index.terms, index.constant:
+                case [], Size() as size:
+                    result = Val(ir.Operation.create(SIZE, [ir.IndexType.get()], [], {"value": to_attribute(size)}))
                 case [], number:
                     result = constant(number, "index")
                 case [(Clamp() as clamp, 1)], 0:
-                    result = binary(arith.minsi, binary(arith.maxsi, self.index(clamp.operand), clamp.low), clamp.high)
+                    raised = binary(arith.maxsi, self.index(clamp.operand), self._length(clamp.low))
+                    result = binary(arith.minsi, raised, self._length(clamp.high))
                 case _:
                     map, dimensions = _to_affine_map(index)
                     result = Val(affine.apply(map, [self.index(dimension).ir for dimension in dimensions]))
             self.indices[index] = result
         return self.indices[index]
 
+    def _length(self, length: int, element: str = "index") -> Val | int:
+        """Emits a length if it is symbolic."""
+        return length if is_fixed(length) else self.index(length).cast(element, signed=True)
+
+    @contextmanager
+    def _unless_empty(self, value: Value) -> Iterator[None]:
+        """Guards what is loaded inside the block, if `value` may be empty when the kernel runs."""
+        outer = self.guard
+        self.guard *= prod(doubtful_lens(value))
+        yield
+        self.guard = outer
+
     def chosen(self, indices: Value, point: Point, length: int) -> Index:
         """Loads the index that `indices` holds at `point`, and keeps it below `length`, whatever the data."""
         number = arithmetic.convert(self.element(indices, point), indices.type, ElementType.I64)
-        number = select(number < 0, number + length, number)
-        cast = binary(arith.minui, number, length - 1).cast("index")
-        cast.ir.owner.attributes[BELOW] = ir.Attribute.parse(str(length))
+        number = select(number < 0, number + self._length(length, "i64"), number)
+        cast = binary(arith.minui, number, self._length(maximum(length - 1, 0), "i64")).cast("index")
+        cast.ir.owner.attributes[BELOW] = to_attribute(length)
         index = Index.below(f"chosen{len(self.indices)}", length)
         self.indices.setdefault(index, cast)
         return index
 
     def load(self, source: Value | int, point: Point) -> Val:
         storage, buffer = self.buffers[source]
-        return Val(memref.load(buffer, [self.index(storage.offset(point)).ir]))
+        return self._load(buffer, self.index(storage.offset(point)))
+
+    def _load(self, buffer: ir.Value, position: Val) -> Val:
+        loaded = memref.load(buffer, [position.ir])
+        if self.guard != 1:
+            loaded.owner.attributes[UNLESS_EMPTY] = to_attribute(self.guard)
+        return Val(loaded)
 
     def store(self, result: int, element: Val, point: Point) -> None:
         storage, buffer = self.buffers[result]
@@ -126,10 +154,10 @@ class Scalars:
             if position is not None and position != ravel(point, value.lens):
                 raise Error(f"one kernel cannot hold this {value.op.name}: a row needs the results of other rows")
             return element
-        if (value, point) not in self.elements:
+        if (key := (value, point, self.guard)) not in self.elements:
             with ir.Location.name(value.origin) if value.origin else ir.Location.current:
-                self.elements[value, point] = self._compute(value, point)
-        return self.elements[value, point]
+                self.elements[key] = self._compute(value, point)
+        return self.elements[key]
 
     def _compute(self, value: Value, point: Point) -> Val:
         if value not in self.expansions:
@@ -142,6 +170,8 @@ class Scalars:
                 return self.load(value, point)
             case ops.Literal() as literal:
                 return self._literal(literal, point)
+            case ops.Iota(start):
+                return self.index(point[0] + start).cast("i64", signed=True)
             case ops.Convert(target):
                 return arithmetic.convert(self._element(*sources[0]), value.inputs[0].type, target)
             case ops.BitCast(target):
@@ -163,7 +193,8 @@ class Scalars:
             case ops.Gather(axis):
                 (table, _), (indices, place) = sources
                 index = self.chosen(indices, place, table.lens[axis])
-                return self._element(table, (*point[:axis], index, *point[axis + indices.rank :]))
+                with self._unless_empty(table):
+                    return self._element(table, (*point[:axis], index, *point[axis + indices.rank :]))
         raise Error(f"one kernel cannot hold this {value.op.name} beside the rest of the function")
 
     def _literal(self, literal: ops.Literal, point: Point) -> Val:
@@ -173,7 +204,7 @@ class Scalars:
             return constant(data.flat[0].item(), element)
         position = self.index(ravel(point, data.shape))
         if data.size > MOST_CHOICES:
-            return Val(memref.load(self.table(literal), [position.ir])).bitcast(element)
+            return self._load(self.table(literal), position).bitcast(element)
         result = constant(data.flat[0].item(), element)
         for place in range(1, data.size):
             result = select(position.equals(place), data.flat[place].item(), result)
@@ -182,32 +213,42 @@ class Scalars:
     def _pad(self, pad: ops.Pad, point: Point, x: Value, clamped: Point) -> Val:
         wanted = [index - before for index, before in zip(point, pad.pads, strict=False)]
         tests = [self.index(a).equals(self.index(b)) for a, b in zip(wanted, clamped, strict=True) if a != b]
-        inside = self.element(x, clamped) if pad.value else self._element(x, clamped)
+        tests += [self.index(length) > 0 for length in doubtful_lens(x)]
+        with self._unless_empty(x):
+            inside = self.element(x, clamped) if pad.value else self._element(x, clamped)
         return select(reduce(Val.__and__, tests), inside, pad.fill(x.type.dtype).item()) if tests else inside
 
     def _concat(self, index: Index, axis: int, sources: list[tuple[Value, Point]]) -> Val:
-        result, start = self.element(*sources[0]), sources[0][0].lens[axis]
+        def element(part: Value, point: Point) -> Val:
+            with self._unless_empty(part):
+                return self.element(part, point)
+
+        result, start = element(*sources[0]), sources[0][0].lens[axis]
         for part, point in sources[1:]:
-            result = select(self.index(index) < start, result, self.element(part, point))
+            result = select(self.index(index) < self._length(start), result, element(part, point))
             start += part.lens[axis]
         return result
 
 
-def _to_affine_map(index: Index) -> tuple[ir.AffineMap, list[Variable | Clamp]]:
-    """Builds a map of one result, and lists what its dimensions stand for: the atoms that are not affine themselves."""
+def _to_affine_map(index: Index) -> tuple[ir.AffineMap, list[Variable | Clamp | int]]:
+    """Builds a map of one result, and lists its operands: the atoms that are not affine, then the symbolic lengths."""
     dimensions: dict[Variable | Clamp, int] = {}
+    sizes: dict[int, int] = {}
+
+    def number(length: int) -> ir.AffineExpr | int:
+        return length if is_fixed(length) else ir.AffineExpr.get_symbol(sizes.setdefault(length, len(sizes)))
 
     def expression(index: Index) -> ir.AffineExpr:
         result = ir.AffineExpr.get_constant(0)
-        for atom, k in sorted(index.terms, key=lambda term: -abs(term[1])):
+        for atom, k in sorted(index.terms, key=lambda term: -upper_bound(abs(term[1]))):
             if isinstance(atom, Quotient):
-                term = ir.AffineExpr.get_floor_div(expression(atom.operand), atom.divisor)
+                term = ir.AffineExpr.get_floor_div(expression(atom.operand), number(atom.divisor))
             elif isinstance(atom, Remainder):
-                term = expression(atom.operand) % atom.divisor
+                term = expression(atom.operand) % number(atom.divisor)
             else:
                 term = ir.AffineExpr.get_dim(dimensions.setdefault(atom, len(dimensions)))
-            result = result + term * k
-        return result + index.constant
+            result = result + term * number(k)
+        return result + number(index.constant)
 
     result = expression(index)
-    return ir.AffineMap.get(len(dimensions), 0, [result]), list(dimensions)
+    return ir.AffineMap.get(len(dimensions), len(sizes), [result]), [*dimensions, *sizes]

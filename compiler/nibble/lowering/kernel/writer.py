@@ -79,9 +79,10 @@ class KernelWriter:
         table = self.tables[literal]
         return memref.get_global(table.attributes["type"].value, table.sym_name.value)
 
-    def finish(self, form: forms.Form) -> None:
+    def finish(self, form: forms.Form) -> func.FuncOp:
         storages = self._layouts().values()
         function = func.FuncOp(self.graph.name, ([storage.type for storage in storages], []))
+        records.declare_symbols(function, self.graph.symbols)
         if self.packings:
             packed = [{PACKING: records.write(s.packing)} if s.packing else {} for s in storages]
             function.arg_attrs = [ir.DictAttr.get(attributes) for attributes in packed]
@@ -89,6 +90,7 @@ class KernelWriter:
             buffers, inputs = list(block.arguments), len(self.graph.parameters)
             operations.create(form, buffers[:inputs], buffers[inputs:])
             func.return_([])
+        return function
 
 
 def _add_table(name: str, data: Array, address_space: int | None) -> memref.GlobalOp:

@@ -7,9 +7,10 @@ from nibble.lowering.emit.frame import LaunchConfig
 from nibble.lowering.emit.ssa import type_of
 from nibble.lowering.module_attributes import MAPS_BY_VALUE, STAGE, set_attribute, target_of
 from nibble.lowering.pass_runner import run_native
-from nibble.lowering.tiled.conversion import LAUNCH
+from nibble.lowering.tiled.conversion import LAUNCH, copy_sizing
 from nibble.targets import Machine
 from nibble_dialects import records
+from nibble_dialects.kernel.operations import VARIANTS
 from nibble_dialects.traversal import walk
 from nibble_runtime.executable import TENSOR_MAP_BYTES, Platform
 
@@ -42,7 +43,7 @@ def tiled_to_llvm(module: ir.Module) -> None:
 
 def _take_maps_by_value(kernel: ir.Operation) -> None:
     """Makes the kernel's tensor maps a `__grid_constant__` parameter, which a `gpu.func` cannot express."""
-    launch = records.read(kernel.attributes[LAUNCH], LaunchConfig, LAUNCH, least=0)
+    launch = records.read(kernel.attributes[LAUNCH], LaunchConfig, LAUNCH, 0, records.declared_symbols(kernel))
     if size := len(launch.maps) * TENSOR_MAP_BYTES:
         maps = ir.Attribute.parse(f"{{llvm.byval = !llvm.array<{size} x i8>, llvm.align = 64, nvvm.grid_constant}}")
         *buffers, _ = kernel.attributes["arg_attrs"]
@@ -50,11 +51,16 @@ def _take_maps_by_value(kernel: ir.Operation) -> None:
 
 
 def _add_entry_point(kernel: llvm.LLVMFuncOp) -> None:
-    """Adds `void name(void **buffers, int64_t task)`, which is how the scheduler calls every kernel."""
+    """Adds `void name(void **buffers, int64_t task)`, which is how the scheduler calls every kernel.
+
+    The values of the kernel's symbols follow the pointers in `buffers`.
+    """
     name, pointer = kernel.sym_name.value, type_of("!llvm.ptr")
     entry = llvm.LLVMFuncOp(name, ir.TypeAttr.get(type_of("!llvm.func<void (ptr, i64)>")))
     entry.attributes[LAUNCH] = kernel.attributes[LAUNCH]
-    del kernel.attributes[LAUNCH]
+    copy_sizing(kernel, entry)
+    for moved in filter(kernel.attributes.__contains__, (LAUNCH, records.SYMBOLS, VARIANTS)):
+        del kernel.attributes[moved]
     kernel.attributes["sym_name"] = ir.StringAttr.get(f"{name}.task")
     kernel.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
     for function in (entry, kernel):  # There is no C library to call, and 512-bit vectors are meant as written.
@@ -63,7 +69,7 @@ def _add_entry_point(kernel: llvm.LLVMFuncOp) -> None:
     block = entry.body.blocks.append(pointer, type_of("i64"))
     with ir.InsertionPoint(block):
         table, task = block.arguments
-        places = range(len(kernel.body.blocks[0].arguments) - 1)
-        buffers = [llvm.load(pointer, llvm.getelementptr(pointer, table, [], [i], pointer, None)) for i in places]
+        types = enumerate(list(kernel.body.blocks[0].arguments.types)[:-1])
+        buffers = [llvm.load(type, llvm.getelementptr(pointer, table, [], [i], pointer, None)) for i, type in types]
         llvm.call(None, [*buffers, task], [], [], callee=f"{name}.task")
         llvm.return_()

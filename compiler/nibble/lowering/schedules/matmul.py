@@ -1,7 +1,7 @@
 """The problems of the contraction and attention forms, and what their schedules share on every target."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
@@ -13,6 +13,7 @@ from nibble.lowering.schedules.schedule import Candidate
 from nibble.lowering.schedules.strides import stride_along
 from nibble.plan.packing import Packing
 from nibble_dialects.kernel.forms import Load, Tile
+from nibble_runtime.sizes import hint
 
 Packings = Mapping[Value, Packing]
 
@@ -48,7 +49,7 @@ class Factor:
         """The arguments that are read for the element at `symbolic_point`, and where; the largest comes first."""
         point = self.point(*self.symbolic_point)
         found = [read for x in (self.data, self.scale) if x for read in reads(x, point)]
-        return sorted((x for x in found if isinstance(x[0].op, ops.Parameter)), key=lambda x: -x[0].shape.span)
+        return sorted((x for x in found if isinstance(x[0].op, ops.Parameter)), key=lambda x: -hint(x[0].shape.span))
 
     def runs_along_k(self, packings: Packings) -> bool:
         """Whether, in its largest argument, neighbours in k lie no further apart than neighbouring rows."""
@@ -79,7 +80,11 @@ class ContractionProblem:
 
 @dataclass(frozen=True)
 class Matmul:
-    """A product as a schedule multiplies it: its two sides, and the type that they are converted to."""
+    """A product as a schedule multiplies it: its two sides, and the type that they are converted to.
+
+    `batch`, `m`, `n` and `k` are numbers to choose tiles by: of a symbolic length, its hint. What must hold for the
+    result to be right goes by `extents`.
+    """
 
     a: Factor
     b: Factor
@@ -87,21 +92,26 @@ class Matmul:
     constants: frozenset[Value]
 
     @property
+    def extents(self) -> tuple[int, int, int, int]:
+        """The batch, m, n and k. The last counts elements of `operand`, so in a scaled product it counts pairs."""
+        batch, m, depth = self.a.extents
+        return batch, m, self.b.extents[1], depth // (2 if self.operand is ElementType.FP4X2 else 1)
+
+    @property
     def batch(self) -> int:
-        return self.a.extents[0]
+        return hint(self.extents[0])
 
     @property
     def m(self) -> int:
-        return self.a.extents[1]
+        return hint(self.extents[1])
 
     @property
     def n(self) -> int:
-        return self.b.extents[1]
+        return hint(self.extents[2])
 
     @property
     def k(self) -> int:
-        """The depth in elements of `operand`, so in a scaled product a pair of numbers counts once."""
-        return self.a.extents[2] // (2 if self.operand is ElementType.FP4X2 else 1)
+        return hint(self.extents[3])
 
     def tile_count(self, tile: Tile) -> int:
         return self.batch * ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
@@ -118,6 +128,11 @@ class Tiling(Candidate):
     stages: int = 1
     paired: bool = False
 
+    @property
+    def choice(self) -> object:
+        """What two candidates share if they make the same kernel."""
+        return self.schedule, self.tile, self.loads, self.stages, self.paired
+
 
 @dataclass(frozen=True)
 class AttentionProblem:
@@ -132,6 +147,10 @@ class AttentionProblem:
 class AttentionTiling(Candidate):
     tile: Tile
     loads: tuple[Load, Load, Load]
+
+    @property
+    def choice(self) -> object:
+        return replace(self, cycles=0)
 
 
 def dequantized(a: Value, b: Value, *scales: Value) -> tuple[Value, Value]:

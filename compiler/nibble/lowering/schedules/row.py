@@ -1,5 +1,6 @@
 """The schedule `row`: one thread, or a few of one wave, reduce a row and then store its results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from math import inf
@@ -7,11 +8,12 @@ from math import inf
 from nibble.graph.index import Index
 from nibble.lowering.emit.frame import Frame, lane, lanes_of, window
 from nibble.lowering.emit.inlining import apply
-from nibble.lowering.emit.ssa import Val, bits_of, constant, from_lanes
+from nibble.lowering.emit.ssa import Val, bits_of, constant, from_lanes, select
 from nibble.lowering.integers import ceil_div
 from nibble.lowering.schedules.schedule import Candidate, Functions, Inliners, Schedule, require
 from nibble.lowering.schedules.threads import MOST_LANES, RowProblem, ThreadMapping
 from nibble_dialects.kernel import forms
+from nibble_runtime.sizes import is_fixed
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,11 @@ def _reduce(
     width = lanes * lanes_of(row[1])
     nothing = constant(identity, element.element)
     [total] = frame.fold(ceil_div(full, threads), [nothing.splat(width if width > 1 else None)], step)
-    if rest:
+    if not is_fixed(rest):
+        total = combine(
+            total, _short_vector(frame, partial(element, *row), earlier, thread, full, rest, total.like(identity))
+        )
+    elif rest:
         last = frame.unless_past(thread, 1, element(*row, lane(rest) + full * lanes, *earlier), identity)
         total = combine(total, from_lanes([last[i] if i < rest else nothing for i in range(lanes)]))
     while lanes > 1:
@@ -92,3 +98,18 @@ def _reduce(
         total = combine(total.shuffle(range(lanes)), total.shuffle(range(lanes, 2 * lanes)))
         total = total if lanes > 1 else total[0]
     return frame.combine_across(total, threads, combine)
+
+
+def _short_vector(
+    frame: Frame, element: Callable[..., Val], earlier: list[Val], thread: Index, full: int, rest: int, nothing: Val
+) -> Val:
+    """Loads, on a row's first thread, the symbolic number of columns that are left after `full` vectors."""
+    lanes = nothing.lanes or 1
+
+    def branch(is_left: bool) -> list[Val]:
+        if not is_left:
+            return [nothing]
+        with frame.first_lanes(Index.of(rest), lanes) as mask:
+            return [select(mask, element(lane(lanes) + full * lanes, *earlier), nothing)]
+
+    return frame.choose(frame.emit(thread * lanes) < frame.emit(Index.of(rest)), [nothing], branch)[0]

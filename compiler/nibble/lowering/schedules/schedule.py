@@ -58,6 +58,8 @@ class Backend:
 
     frame: type[Frame]
     schedules: Sequence[Schedule]
+    row_classes: tuple[int, ...]
+    """The numbers of rows for which a product with symbolic rows chooses a tile. Each serves up to so many."""
 
     def candidates(self, form: type, problem: object) -> list[Any]:
         """Lists every schedule's candidates for a problem of this form, the cheapest first."""

@@ -7,22 +7,23 @@ from nibble.graph import Value, ops
 from nibble.graph.access import reads
 from nibble.graph.index import Index, Point, offset
 from nibble.lowering.integers import divisors
+from nibble_runtime.sizes import hint, upper_bound
 
 
 def offsets(value: Value, point: Point) -> list[Index]:
     """Lists the offsets that a kernel reads to compute `value` at `point`, that of the largest argument first."""
     found = [(x, place) for x, place in reads(value, point) if isinstance(x.op, ops.Parameter)]
-    return [offset(place, x.shape.strides) for x, place in sorted(found, key=lambda read: -read[0].shape.span)]
+    return [offset(place, x.shape.strides) for x, place in sorted(found, key=lambda read: -hint(read[0].shape.span))]
 
 
 def stride_along(position: Index, index: Index) -> int:
     """Estimates how far apart in memory two neighbours along the variable `index` are."""
 
     def at(step: int) -> int:
-        values = {name: Index.of(min(step, name.high) if name in index.variables else 0) for name in position.variables}
-        return position.substitute(values).constant
+        values = {name: Index.of(step if name in index.variables else 0) for name in position.variables}
+        return hint(position.substitute(values).constant)
 
-    steps = min(index.high, 4)
+    steps = min(upper_bound(index.high), 4)
     return abs(at(steps) - at(0)) // steps if steps else 1 << 62
 
 
@@ -41,7 +42,7 @@ def split_domain(lens: Iterable[int], accesses: Callable[[Index], list[Index]]) 
 
     `accesses` gives the offsets that a flat position leads to.
     """
-    lens = [n for n in lens if n > 1] or [1]
+    lens = [n for n in lens if n != 1] or [1]
 
     def divisions(inner: int) -> int:
         walk = Index.below("inner", inner)

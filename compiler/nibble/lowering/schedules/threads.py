@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from nibble.graph import ElementType
+from nibble_runtime.sizes import hint
 
 MOST_LANES = 256
 """The widest vector that a form may ask for. The code, and the time to compile it, grow with the lanes."""
@@ -25,7 +26,7 @@ class RowProblem:
     @property
     def walked(self) -> tuple[int, ...]:
         """The length of each loop along a row."""
-        return (*self.lengths, self.columns) if self.columns > 1 else self.lengths
+        return (*self.lengths, self.columns) if self.columns != 1 else self.lengths
 
 
 class ThreadMapping(ABC):
@@ -50,4 +51,4 @@ class ThreadMapping(ABC):
 
     def cycles(self, threads: int, steps: int) -> float:
         """Estimates the time of so many threads, each of which takes one cycle for each of its steps."""
-        return max(threads / self.resident_threads, 1) * steps
+        return max(hint(threads) / self.resident_threads, 1) * hint(steps)

@@ -13,6 +13,7 @@ from nibble.lowering.module_attributes import STAGE, set_attribute, target_of
 from nibble.lowering.pass_runner import run_native
 from nibble.lowering.tiled.verification import ScheduledForm, blaming, scheduled_forms
 from nibble_dialects import records
+from nibble_dialects.kernel.operations import VARIANTS, symbols_of
 
 LAUNCH = "nibble.launch"
 
@@ -26,7 +27,7 @@ def kernel_to_tiled(module: ir.Module) -> None:
         container.append(table)
     for kernel in kernels:
         with blaming(kernel.op, "cannot be lowered:"), ir.InsertionPoint(container), kernel.op.location:
-            _write(frame_type(target, module), kernel)
+            _write(frame_type(target, module, symbols_of(kernel.op.parent)), kernel)
     for function in functions:
         function.erase()
     run_native("cse, canonicalize{region-simplify=disabled}, cse", module)
@@ -41,3 +42,11 @@ def _write(frame: Frame, kernel: ScheduledForm) -> None:
     with frame.kernel(source.name.value, types) as buffers, waiting():
         schedule.write(frame, form, lambda name: Inliner(frame, functions[name], buffers))
     frame.function.attributes[LAUNCH] = records.write(frame.launch)
+    copy_sizing(source, frame.function)
+
+
+def copy_sizing(source: ir.OpView, kernel: ir.OpView) -> None:
+    """Gives a new function the symbols and the variants of the one that it replaces."""
+    for name in (records.SYMBOLS, VARIANTS):
+        if name in source.attributes:
+            kernel.attributes[name] = source.attributes[name]

@@ -15,7 +15,7 @@ from nibble.lowering.schedules.schedule import Schedule
 from nibble.targets import Machine
 from nibble_dialects import Diagnostic, records
 from nibble_dialects.kernel import forms
-from nibble_dialects.kernel.operations import form_of, form_ops, scalar_functions
+from nibble_dialects.kernel.operations import form_of, form_ops, scalar_functions, symbols_of
 from nibble_dialects.kernel.upgrade import IMPLIED
 from nibble_runtime.errors import Error
 
@@ -49,7 +49,7 @@ def _is_implied(form: forms.Form) -> TypeGuard[forms.Contraction]:
 
 def _scheduled(op: ir.Operation, target: Machine) -> ScheduledForm:
     found = scalar_functions(op, form := form_of(op))
-    functions = cache(lambda name: ScalarFunction(found[name]))
+    functions = cache(lambda name: ScalarFunction(found[name], symbols_of(op.parent)))
     if _is_implied(form):
         with blaming(op, "has an implied schedule that"):
             form = with_implied_schedule(form, target, functions)

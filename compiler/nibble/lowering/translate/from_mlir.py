@@ -7,11 +7,11 @@ from mlir import ir
 from mlir.dialects.func import FuncOp
 
 from nibble.graph import ElementType, Module, Shape, ShapeError, Value, ops, originating
-from nibble.graph.shape import braces
 from nibble.graph.value import literal, parameter
 from nibble.lowering.translate import nibbles
 from nibble.lowering.translate.element_types import HOLDERS, NIBBLES, SPELLINGS, TYPE_MARK, named_by
 from nibble.lowering.translate.function_attributes import argument_attribute
+from nibble.lowering.translate.lengths import Lengths, check_lens
 from nibble.lowering.translate.literals import from_dense
 from nibble.lowering.translate.meanings import meaning
 from nibble.plan.storage import Storage, stored
@@ -35,8 +35,8 @@ def raise_function(function: FuncOp) -> Module:
         raise Diagnostic(function, "is not a func.func")
     if len(function.body.blocks) != 1:
         raise Diagnostic(function, f"needs a body of one block, not {len(function.body.blocks)}")
-    raiser = _Raiser(function)
     with _blaming(function):
+        raiser = _Raiser(function)
         parameters = tuple(map(raiser.argument, function.arguments))
     *body, last = function.entry_block.operations
     for op in body:
@@ -45,7 +45,7 @@ def raise_function(function: FuncOp) -> Module:
     with _blaming(last):
         if last.name != "func.return" or not last.operands:
             raise Error("must be a return of one value or more")
-        outputs = tuple(map(raiser.result, last.operands))
+        outputs = tuple(raiser.result(*numbered) for numbered in enumerate(last.operands))
     return Module(parameters, outputs, from_attribute(function.sym_name))
 
 
@@ -75,7 +75,7 @@ def _check_element(element: str) -> None:
 
 class _Raiser:
     def __init__(self, function: FuncOp) -> None:
-        self.function = function
+        self.function, self.lengths = function, Lengths(function)
         self.carriers = nibbles.carriers(function.entry_block)
         self.raised: dict[ir.Value, Value] = {}
 
@@ -83,7 +83,7 @@ class _Raiser:
         return ElementType.FP4X2 if source in self.carriers else named_by(mark, _checked(source).element)
 
     def argument(self, argument: ir.BlockArgument) -> Value:
-        name, declared = f"arg{argument.arg_number}", _checked(argument)
+        name, declared = f"arg{argument.arg_number}", self.lengths.argument(argument.arg_number, _checked(argument))
         with originating(SourceLocation.of(argument.location).node):
             if declared.element in NIBBLES:
                 pairs, self.raised[argument] = nibbles.argument(name, declared)
@@ -95,13 +95,12 @@ class _Raiser:
     def operation(self, op: ir.Operation) -> None:
         if not (operator := operator_of(op)):
             raise Error("cannot be part of a kernel, which holds only migraphx operations")
-        declared, application = _checked(op.result), Application.of(op)
+        declared, application = _checked(op.result), self.lengths.application(Application.of(op))
         if operator.name == "literal":
             value = self.literal(op.result, application)
         else:
             value = meaning(operator.name, application, self.inputs(op, operator))
-        if value.lens != declared.lens:
-            raise ShapeError(f"gives lengths {braces(value.lens)}, but its result has {braces(declared.lens)}")
+        check_lens(value.lens, declared)
         if operator.name == "concat":
             value = self.flattened(op, value)
         is_exact = operator.role is Role.SELECTS or operator.name in ("literal", "unpack", "concat")
@@ -117,6 +116,8 @@ class _Raiser:
 
     def literal(self, result: ir.Value, op: Application) -> Value:
         _check_element(str(op["value"].type.element_type))
+        if op.result.is_open:
+            raise ShapeError("needs fixed lengths; multibroadcast gives it symbolic ones")
         data = from_dense(op["value"])
         type = self.source_type(result, op.attributes.get(TYPE_MARK))
         if type is ElementType.FP4X2:
@@ -131,8 +132,9 @@ class _Raiser:
             parts += x.inputs if x.op == concat.op and len(list(operand.uses)) == 1 else [x]
         return concat.op(*parts)
 
-    def result(self, result: ir.Value) -> Value:
-        value, declared = self.raised[result], _checked(result)
+    def result(self, number: int, result: ir.Value) -> Value:
+        value = self.raised[result]
+        declared = self.lengths.result(number, _checked(result), value.lens)
         if declared.element in NIBBLES:
             return _stored(*nibbles.result(value, declared))
         return _stored(value, Shape(value.type, declared.lens, declared.strides))

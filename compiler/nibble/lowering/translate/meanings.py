@@ -44,7 +44,7 @@ def _result_type(op: Application, label: str = "") -> ElementType:
 
 
 def _spread(op: Application, *inputs: Value) -> list[Value]:
-    return [x.broadcast_to(op.result.lens) for x in broadcast(*inputs)]
+    return [x if op.result.is_open else x.broadcast_to(op.result.lens) for x in broadcast(*inputs)]
 
 
 def _alike(*inputs: Value) -> list[Value]:

@@ -96,7 +96,7 @@ def _hoist(unpack: ir.Operation) -> ir.Operation | None:
     if not (operator := operator_of(producer)) or operator.role is not Role.SELECTS:
         return None
     view = Application.of(producer.operation)
-    if (before := _axis_before(operator.name, view, axis)) is None:
+    if view.is_symbolic or (before := _axis_before(operator.name, view, axis)) is None:
         return None
     result = _doubled(view.result, axis)
     attributes = view.attributes | {name: result.lens for name in ("dims", "out_lens") if name in operator.attributes}
@@ -114,7 +114,8 @@ def _hoist(unpack: ir.Operation) -> ir.Operation | None:
 def _absorb(unpack: ir.Operation, function: FuncOp) -> None:
     """Makes fp4 of an argument that is only unpacked, and along the axis on which its bytes are adjacent."""
     packed, axis = unpack.operands[0], unpack.attributes["axis"].value
-    if packed in list(function.arguments) and len(list(packed.uses)) == 1 and Shaped.of(packed).strides[axis] == 1:
-        packed.set_type(_doubled(Shaped.of(packed), axis).type)
+    is_alone, type = packed in list(function.arguments) and len(list(packed.uses)) == 1, Shaped.of(packed)
+    if is_alone and type.strides[axis] == 1 and not type.is_open:
+        packed.set_type(_doubled(type, axis).type)
         unpack.result.replace_all_uses_with(packed)
         unpack.erase()

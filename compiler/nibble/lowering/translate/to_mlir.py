@@ -10,13 +10,15 @@ from mlir.dialects.func import FuncOp, ReturnOp
 from nibble.graph import Array, ElementType, Module, Op, Shape, Value, ops
 from nibble.lowering.translate.element_types import TYPE_MARK, shaped
 from nibble.lowering.translate.function_attributes import CONSTANT, mark_kernel
+from nibble.lowering.translate.lengths import marks_for
 from nibble.lowering.translate.literals import to_dense
 from nibble.lowering.translate.nibbles import carriers
 from nibble.lowering.translate.realize_fp4 import realize_function
 from nibble.plan.storage import Storage
-from nibble_dialects import register
+from nibble_dialects import records, register
 from nibble_dialects.attributes import to_attribute
 from nibble_dialects.migraphx import OPERATORS, Role, Shaped, build, operator_of
+from nibble_dialects.migraphx.shaped import OPEN
 from nibble_runtime.errors import Error
 
 __all__ = ["add_function"]
@@ -36,10 +38,13 @@ def add_function(
     register(mlir_module.context)
     with mlir_module.context, ir.Location.unknown():
         inputs = [shaped(parameter.shape).type for parameter in graph.parameters]
-        results = [_result_type(output).type for output in graph.outputs]
+        results = [shaped(_result_shape(output)).type for output in graph.outputs]
         where = _location(_main_value(graph))
         function = FuncOp(graph.name, (inputs, results), loc=where, ip=ir.InsertionPoint(mlir_module.body))
         mark_kernel(function, arch)
+        records.declare_symbols(function, graph.symbols)
+        if any(marks := [marks_for(_result_shape(output), is_argument=False) for output in graph.outputs]):
+            function.result_attrs = ir.ArrayAttr.get([ir.DictAttr.get(mark) for mark in marks])
         block = function.add_entry_block([_location(parameter) for parameter in graph.parameters])
         with ir.InsertionPoint(block):
             translated = _translate_body(graph, block.arguments)
@@ -59,10 +64,10 @@ def _location(value: Value) -> ir.Location:
     return ir.Location.name(value.origin) if value.origin else ir.Location.unknown()
 
 
-def _result_type(output: Value) -> Shaped:
+def _result_shape(output: Value) -> Shape:
     """Gives the output's own strides, unless no memory could have them, as with overlapping windows."""
     can_store = isinstance(output.op, ops.Restride) or Storage.of(output.lens, output.shape.strides)
-    return shaped(output.shape if can_store else output.shape.standard())
+    return output.shape if can_store else output.shape.standard()
 
 
 def _translate_body(graph: Module, arguments: Sequence[ir.Value]) -> dict[Value, ir.Value]:
@@ -73,7 +78,7 @@ def _translate_body(graph: Module, arguments: Sequence[ir.Value]) -> dict[Value,
     returned: list[ir.Value] = []
     for output in graph.outputs:
         with _location(output):
-            returned.append(_as_result(translated[output], _result_type(output), returned))
+            returned.append(_as_result(translated[output], shaped(_result_shape(output)), returned))
     ReturnOp(returned)
     return translated
 
@@ -85,7 +90,7 @@ def _translate(value: Value, operands: list[ir.Value]) -> ir.Value:
             raise Error(f"the module uses {name!r}, which is not among its parameters")
         case ops.Literal(data):
             return _literal(data, value.shape)
-        case _ if not value.shape.elements:  # The dialect has no empty slice.
+        case _ if not value.shape.elements and value.shape.is_fixed:  # The dialect has no empty slice.
             return _literal(np.empty(value.lens, value.type.dtype), value.shape)
         case ops.Identity() | ops.Contiguous() | ops.Layout() | ops.Restride():
             return operands[0]
@@ -127,7 +132,8 @@ def _concat(operands: Sequence[ir.Value], axis: int) -> ir.Value:
     middle = len(operands) // 2
     halves = [_concat(operands[:middle], axis), _concat(operands[middle:], axis)]
     left, right = map(Shaped.of, halves)
-    lens = (*left.lens[:axis], left.lens[axis] + right.lens[axis], *left.lens[axis + 1 :])
+    length = OPEN if OPEN in (left.lens[axis], right.lens[axis]) else left.lens[axis] + right.lens[axis]
+    lens = (*left.lens[:axis], length, *left.lens[axis + 1 :])
     return build("concat", halves, Shaped.standard(left.element, lens), {"axis": axis})
 
 
@@ -135,7 +141,7 @@ def _as_result(value: ir.Value, type: Shaped, returned: list[ir.Value]) -> ir.Va
     """Gives `value` the strides of `type`, which take a `reshape` only if its producer cannot have them."""
     if _is_unpacked(value):  # Or else realising fp4 would shrink the result to nibbles.
         return build("convert", [value], type, {"target_type": ElementType.E4M3FN.value})
-    if Shaped.of(value) != type:
+    if value.type != type.type:
         producer = operator_of(value.owner)
         if not producer or producer.name == "literal" or value in returned:
             return build("reshape", [value], type, {"dims": type.lens})
@@ -154,7 +160,9 @@ def _mark_sources(
 ) -> None:
     """Marks the constant arguments, and the arguments and literals whose type could not be told otherwise."""
     evident = carriers(function.entry_block)
-    marks = [{CONSTANT: ir.UnitAttr.get()} if index in constants else {} for index in range(len(graph.parameters))]
+    marks = [marks_for(parameter.shape, is_argument=True) for parameter in graph.parameters]
+    for index in constants:
+        marks[index][CONSTANT] = ir.UnitAttr.get()
     for value, result in translated.items():
         if value.type is ElementType.BOOL or (value.type is ElementType.FP4X2 and result not in evident):
             if isinstance(value.op, ops.Parameter):

@@ -17,6 +17,7 @@ from nibble.graph.module import in_order, with_inputs
 from nibble.graph.results import computed, mxfp4_half
 from nibble.graph.value import parameter
 from nibble.passes.fusion.obstacles import Obstacle
+from nibble_runtime.sizes import hint
 
 MOST_OPERATORS = 48
 MOST_DEPTH = 64
@@ -34,7 +35,7 @@ class Access:
 
     point: Point
     visits: float
-    """How many elements are asked for, repeats included."""
+    """How many elements are asked for, repeats included, at the expected lengths."""
     one_to_one: bool
     """Whether each element of the value goes into exactly one element of the result."""
 
@@ -99,7 +100,7 @@ def is_free(value: Value) -> bool:
     match value:
         case _ if is_product(value) or isinstance(value.op, ops.Layout):
             return False
-        case Value(ops.View() | ops.Pad() | ops.UnpackFp4() | ops.DequantizeLinear() | ops.BitCast()):
+        case Value(ops.View() | ops.Pad() | ops.UnpackFp4() | ops.DequantizeLinear() | ops.BitCast() | ops.Iota()):
             return True
         case Value(ops.Convert(), [x]):
             return x.type.size <= value.type.size or isinstance(beneath_views(x).op, ops.DequantizeLinear)
@@ -224,11 +225,11 @@ class Grouping:
 
 def _everywhere(value: Value) -> Access:
     """The access of a kernel whose loops run over the elements of `value`."""
-    return Access(variables("i", value.lens), value.shape.elements, one_to_one=True)
+    return Access(variables("i", value.lens), hint(value.shape.elements), one_to_one=True)
 
 
 def _is_repeated(value: Value, accesses: set[Access]) -> bool:
-    return any(access.visits > MOST_REPEATS * value.shape.elements for access in accesses)
+    return any(access.visits > MOST_REPEATS * hint(value.shape.elements) for access in accesses)
 
 
 def _product_obstacle(group: Group, accesses: set[Access]) -> Obstacle | None:
@@ -256,13 +257,13 @@ def _visits(user: Value, x: Value, access: Access) -> float:
     """How many elements of its input `x` a kernel asks for, to compute `user` at `access`."""
     match user.op:
         case ops.Attention() if x in user.inputs[3:]:
-            return x.shape.elements
+            return hint(x.shape.elements)
         case ops.Product():
             return inf
         case ops.Gather() if x is user.inputs[0]:
             return inf
         case ops.Reduce() | ops.Serial():
-            return x.shape.elements
+            return hint(x.shape.elements)
     return access.visits
 
 

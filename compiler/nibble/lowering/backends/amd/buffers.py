@@ -18,6 +18,7 @@ from nibble.lowering.emit.ssa import Val, bits_of, constant, pointer_to, select,
 from nibble.lowering.schedules.schedule import Functions, require
 from nibble.targets.description import AmdGpu
 from nibble_dialects.kernel import forms
+from nibble_runtime.sizes import proved
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def locate(source: OperandSource, step: Index, depth: int, row: Index, k: Index)
     buffer, offset = source.element.source(*point)
     element_bytes = bits_of(source.element.element) // 8
     by_wave, rest = (offset * element_bytes).partition(lambda atom, _: Index.of(atom).variables <= step.variables)
-    if min(by_wave.low, rest.low) < 0:
+    if not (proved(by_wave.low >= 0) and proved(rest.low >= 0)):
         by_wave, rest = Index(), by_wave + rest
     size = buffer.type.shape[0] * element_bytes
     by_lane, valid = frame.emit(rest).cast("i32"), constant(size, "i64")

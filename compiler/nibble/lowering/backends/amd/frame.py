@@ -12,6 +12,7 @@ from nibble.lowering.emit.frame import lane, lanes_of
 from nibble.lowering.emit.numerics.formats import F32
 from nibble.lowering.emit.ssa import Val, constant, type_of
 from nibble.targets.description import AmdGpu
+from nibble_runtime.sizes import proved
 
 MOST_LAUNCH_THREADS = (1 << 32) - 1
 """The most threads in one launch. The dispatch packet counts them in 32 bits, and HIP refuses more."""
@@ -35,14 +36,14 @@ class AmdFrame(GpuFrame):
     def grouped_by_die(self, workgroup: Index) -> Index:
         """Renumbers the workgroups, which the hardware deals out to its dies in turn."""
         dies, count = self.target.dies, self.launch.grid
-        if dies == 1 or count <= dies:
+        if dies == 1 or proved(count <= dies):
             return workgroup
         die = workgroup % dies
         return self.variable(self.emit(die * (count // dies) + die.clamp(0, count % dies) + workgroup // dies), count)
 
     def store(self, value: Val, buffer: ir.Value, offset: Index) -> None:
         """Stores five to seven lanes as four and the rest, since LLVM aborts on rounding so many as it stores them."""
-        if not 4 < (lanes := lanes_of(offset)) < 8:
+        if self._mask is not None or not 4 < (lanes := lanes_of(offset)) < 8:
             super().store(value, buffer, offset)
             return
         for first, count in ((0, 4), (4, lanes - 4)):
@@ -52,7 +53,7 @@ class AmdFrame(GpuFrame):
     def rolled(self, extent: int, carried: list[Val], step: Callable[[Index, list[Val]], list[Val]]) -> list[Val]:
         """Forbids LLVM to unroll the loop, as it would then load for many steps at once, and spill."""
         results = self.fold(extent, carried, step)
-        if extent > 1:
+        if extent not in (0, 1):
             never = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
             results[0].ir.owner.attributes["loop_annotation"] = never
         return results

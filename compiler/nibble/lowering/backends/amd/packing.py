@@ -1,12 +1,13 @@
 """Which operands of a contraction an AMD GPU reads with buffer loads, and how its constants are packed for that."""
 
 from nibble.graph import ElementType, Value, ops
-from nibble.graph.access import operand_points, through_views
+from nibble.graph.access import doubtful_lens, operand_points, through_views
 from nibble.graph.index import Index, Point
 from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, ROW_BYTES
 from nibble.lowering.integers import ceil_div
 from nibble.lowering.schedules.matmul import Factor, Matmul, Packings, stored_offset
 from nibble.plan.packing import Packing
+from nibble_runtime.sizes import upper_bound
 
 LARGEST_BUFFER = 1 << 31
 """The most bytes in a buffer. An offset of this much is then out of bounds, and adding a step to it does not wrap."""
@@ -54,7 +55,7 @@ def _loaded(value: Value, point: Point, padding: bool = False) -> tuple[Value, P
     match value.op:
         case ops.UnpackFp4() | ops.BitCast():
             return _loaded(*operand_points(value, point)[0])
-        case ops.Pad(ops.PadMode.constant, value=0) if padding:
+        case ops.Pad(ops.PadMode.constant, value=0) if padding and not doubtful_lens(value.inputs[0]):
             return _loaded(*operand_points(value, point)[0], padding)
     return value, point
 
@@ -78,7 +79,7 @@ def _position(factor: Factor, value: Value, packings: Packings, row: Index, k: I
     """Computes an element's offset in bytes; None unless the element is loaded as it is."""
     x, point = _loaded(value, factor.point(factor.symbolic_point[0], row, k), padding=not factor.scale)
     elements = packings[x].elements(x.lens) if x in packings else x.shape.span
-    if not isinstance(x.op, ops.Parameter) or elements * x.type.size > LARGEST_BUFFER:
+    if not isinstance(x.op, ops.Parameter) or upper_bound(elements) * x.type.size > LARGEST_BUFFER:
         return None
     return stored_offset(x, point, packings) * x.type.size
 

@@ -27,6 +27,7 @@ from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, re
 from nibble.targets import Cpu
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load, Tile
+from nibble_runtime.sizes import hint, is_fixed
 
 MOST_BLOCKS = 256
 """The most blocks of 32 in one slab."""
@@ -50,9 +51,9 @@ class Fp4Weights(Schedule):
 
     def candidates(self, problem: ContractionProblem) -> list[Tiling]:
         a, b, *scales = problem.inputs
-        rows, depth = a.lens[-2:]
+        rows, depth = hint(a.lens[-2]), a.lens[-1]
         suits = a.type in (ElementType.F32, ElementType.BF16) and rows <= self.target.skinny_rows
-        if scales or not suits or depth % MX_BLOCK or not (weights := mxfp4_weights(b)):
+        if scales or not suits or not is_fixed(depth) or depth % MX_BLOCK or not (weights := mxfp4_weights(b)):
             return []
         matmul = Matmul(Factor(a), weights, ElementType.F32, problem.constants)
 

@@ -14,6 +14,7 @@ from nibble.lowering.emit.ssa import Val, type_of
 from nibble.lowering.integers import ceil_div, power_of_two_within
 from nibble.lowering.schedules.threads import RowProblem, ThreadMapping
 from nibble.targets import Cpu
+from nibble_runtime.sizes import hint, is_fixed, maximum
 
 TASK_ELEMENTS = 8192
 """The elements of one task: enough to dwarf the cost of taking it, and few enough to share out evenly."""
@@ -28,11 +29,11 @@ class CpuFrame(Frame):
 
     @contextmanager
     def kernel(self, name: str, buffers: Sequence[ir.Type]) -> Iterator[list[ir.Value]]:
-        self.function = func.FuncOp(name, ([*buffers, type_of("index")], []))
-        self.function.arg_attrs = [*distinct(len(buffers)), ir.DictAttr.get()]
+        self.function = func.FuncOp(name, ([*self._argument_types(buffers), type_of("index")], []))
+        self.function.arg_attrs = [*distinct(len(buffers)), *[ir.DictAttr.get()] * (len(self.symbols) + 1)]
         with ir.InsertionPoint(block := self.function.add_entry_block()):
             *arguments, self._task = block.arguments
-            yield arguments
+            yield self._take_symbols(arguments)
             func.return_([])
 
     def task(self, count: int) -> Index:
@@ -40,10 +41,11 @@ class CpuFrame(Frame):
         return self.variable(Val(self._task), count)
 
     def items(self, extent: int, cost: int) -> Iterator[Index]:
-        tasks = ceil_div(extent, max(TASK_ELEMENTS // cost, 1))
-        task, each = self.task(tasks), ceil_div(extent, tasks)
-        for step in self.loop(each):
-            for _ in self.when_below((task * each + step, extent)):
+        each = maximum(TASK_ELEMENTS // cost, 1)
+        task = self.task(tasks := ceil_div(extent, each))
+        each = ceil_div(extent, tasks) if is_fixed(tasks) else each
+        for step in self.loop(each if is_fixed(tasks) else (extent - task * each).clamp(0, each)):
+            for _ in self.when_below((task * each + step, extent)) if is_fixed(tasks) else [None]:
                 yield self.variable(self.emit(task * each + step), extent)
 
     def prefetch(self, buffer: ir.Value, offset: Index) -> None:
@@ -66,12 +68,12 @@ class CpuMapping(ThreadMapping):
 
     def lanes(self, length: int, type: ElementType) -> int:
         """Gives a core two vectors of f32 to work on, to hide their latency."""
-        return power_of_two_within(min(length, 2 * self.target.vector_bytes // 4))
+        return power_of_two_within(min(hint(length), 2 * self.target.vector_bytes // 4))
 
     def share_rows(self, rows: RowProblem) -> tuple[int, int, bool]:
-        length = max(rows.walked)
+        length, inner = max(map(hint, rows.walked)), hint(rows.inner)
         if rows.stores_mxfp4:
             return 1, self.mx_lanes, False
         is_short = length < 16
-        across = (is_short and rows.inner > length) if rows.contiguous else (is_short or rows.inner >= 8)
-        return 1, self.lanes(rows.inner if across else length, rows.type), across
+        across = (is_short and inner > length) if rows.contiguous else (is_short or inner >= 8)
+        return 1, self.lanes(inner if across else length, rows.type), across

@@ -4,7 +4,7 @@ A task computes one tile. For each slab of K, a panel of B meets every strip of 
 accumulators stay in registers for the whole slab, and in a buffer on the stack between slabs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from math import gcd, lcm
@@ -24,6 +24,7 @@ from nibble.plan.packing import Packing
 from nibble.targets import Cpu
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load, Tile
+from nibble_runtime.sizes import hint, is_fixed, proved, upper_bound
 
 PANEL_BYTES = 24 * 1024
 """The largest panel of B, `k` by `part_n`, that stays in L1."""
@@ -85,7 +86,7 @@ class Panels(Schedule):
     def _tiling(self, matmul: Matmul, tile: Tile, step_cycles: float, a_in_place: bool) -> Tiling:
         packings, is_packed = in_panels(matmul, tile.part_n)
         is_cheap = matmul.b.is_plain(matmul.operand) or matmul.m <= tile.part_m  # With one strip it is decoded once.
-        b_in_place = is_packed and is_cheap and matmul.k % tile.k == 0
+        b_in_place = is_packed and is_cheap and matmul.extents[3] % tile.k == 0
         loads = Load.IN_PLACE if a_in_place else Load.STAGED, Load.PADDED if b_in_place else Load.STAGED
         return Tiling(self.name, matmul.batch * matmul.k * step_cycles, matmul, tile, loads, packings)
 
@@ -112,7 +113,9 @@ def verify_panels(target: Cpu, form: forms.Contraction, functions: Functions) ->
     staged = [rows * tile.k for rows, x in ((tile.m, form.a), (tile.part_n, form.b)) if x.load is Load.STAGED]
     largest = size * max([tile.m * tile.n, *staged])
     require(largest <= MOST_STACK, f"a tile whose buffers have at most {MOST_STACK} bytes each", largest)
-    if {form.a.load, form.b.load} != {Load.STAGED}:
+    if not is_fixed(form.k):
+        require(tile.k % lanes == 0, f"tile.k to be whole vectors of {lanes}, as k is symbolic", tile.k)
+    if form.b.load is not Load.STAGED or (form.a.load is not Load.STAGED and is_fixed(form.k)):
         require(form.k % tile.k == 0, f"tile.k to divide k = {form.k} unless both operands are staged", tile.k)
     if form.a.load is Load.IN_PLACE:
         require_plain_loads("a", form.a, functions)
@@ -121,7 +124,11 @@ def verify_panels(target: Cpu, form: forms.Contraction, functions: Functions) ->
         for function in map(functions, (form.b.element, *form.b.scales)):
             if function.only_loads:
                 last, [length] = function.offset(form.batch - 1, columns - 1, 0), function.loaded_buffer.type.shape
-                require(last.high < length, f"a padded b to hold {columns} rows", f"a buffer of {length} elements")
+                require(
+                    not proved(last.high >= length),
+                    f"a padded b to hold {columns} rows",
+                    f"a buffer of {length} elements",
+                )
 
 
 def in_panels(matmul: Matmul, width: int) -> tuple[Packings, bool]:
@@ -151,7 +158,8 @@ def _around(matmul: Matmul, part_m: int, part_n: int, tasks: int, reads_a_in_pla
 
 def _slab(matmul: Matmul, deepest: int, reads_a_in_place: Callable[[int], bool]) -> int:
     """Chooses the depth of a slab. Equal slabs need no zeros after the last, so operands can be read in place."""
-    k = matmul.k
+    if not is_fixed(k := matmul.extents[3]):  # The last slab is then as short as it needs to be.
+        return round_up(min(upper_bound(k), deepest), CACHE_LINE // matmul.operand.size)
     if k <= deepest:
         return k
     even = [depth for depth in divisors(k) if deepest // 3 < depth <= deepest]
@@ -161,12 +169,13 @@ def _slab(matmul: Matmul, deepest: int, reads_a_in_place: Callable[[int], bool])
 
 def is_read_in_place(matmul: Matmul, slab: int) -> bool:
     """Whether A takes just a load, with runs of neighbours in k side by side, as a row of a window has."""
-    if matmul.k % slab or not matmul.a.is_plain(matmul.operand):
+    depth = matmul.extents[3]
+    if (is_fixed(depth) and depth % slab) or not matmul.a.is_plain(matmul.operand):
         return False
     batch, row, _ = matmul.a.symbolic_point
-    start = Index.below("slab", matmul.k // slab) * slab
+    start = Index.below("slab", ceil_div(depth, slab)) * slab
     run = contiguous_run(lambda k: offsets(matmul.a.data, matmul.a.point(batch, row, start + k))[0], slab)
-    return run >= min(slab, SHORTEST_RUN)
+    return run >= (min(slab, SHORTEST_RUN) if is_fixed(depth) else slab)
 
 
 class PanelLoops:
@@ -179,7 +188,7 @@ class PanelLoops:
         self.lanes = frame.target.vector_bytes * 8 // bits_of(self.element)
         rows, columns = ceil_div(form.m, tile.m), ceil_div(form.n, tile.n)
         task = frame.task(form.batch * rows * columns)
-        if form.m < form.n:  # Tasks that follow each other share their piece of the larger operand.
+        if hint(form.m) < hint(form.n):  # Tasks that follow each other share their piece of the larger operand.
             self.batch, column, row = unravel(task, (form.batch, columns, rows))
         else:
             self.batch, row, column = unravel(task, (form.batch, rows, columns))
@@ -191,8 +200,9 @@ class PanelLoops:
     def write(self) -> None:
         frame, form, tile = self.frame, self.form, self.tile
         slabs = ceil_div(form.k, tile.k)
-        for vector in frame.loop(tile.m * tile.n // self.lanes if slabs > 1 else 0):
-            frame.store(constant(0, self.element), self.sums, vector * self.lanes + lane(self.lanes))
+        if resume := upper_bound(slabs) > 1:
+            for vector in frame.loop(self._rows(tile.part_m) * (tile.n // self.lanes)):
+                frame.store(constant(0, self.element), self.sums, vector * self.lanes + lane(self.lanes))
         for slab in frame.loop(slabs):
             k = slab * tile.k
             if self.a_block:
@@ -203,27 +213,46 @@ class PanelLoops:
                         self._stage_b(k, panel * tile.part_n)
                     for strip in frame.loop(tile.m // tile.part_m):
                         for _ in frame.when_below((self.m + strip * tile.part_m, form.m)):
-                            self._multiply(slab, strip * tile.part_m, panel * tile.part_n, resume=slabs > 1)
+                            self._multiply(slab, strip * tile.part_m, panel * tile.part_n, resume)
         self._store()
+
+    def _rows(self, multiple: int) -> Index:
+        """Counts the rows of the tile that are worked on: all, unless m is symbolic and this tile is its last."""
+        if is_fixed(self.form.m):
+            return Index.of(self.tile.m)
+        return ((self.form.m - self.m).clamp(0, self.tile.m) + multiple - 1) // multiple * multiple
+
+    def _depth(self, k: Index) -> Index:
+        """Counts the steps of the slab that starts at `k`, where K is symbolic."""
+        return (self.form.k - k).clamp(0, self.tile.k)
 
     def _read(self, operand: Inliner, row: Index, k: Index) -> Val:
         """Reads an operand, which is zero past the end of K."""
         lanes, depth = lanes_of(k), self.form.k
+        if not is_fixed(depth):  # The loops stop there.
+            return operand(self.batch, row, k)
         inside = window(k - lane(lanes), lanes, depth) if k.high >= depth else k
         return self.frame.unless_past(k, depth, operand(self.batch, row, inside), 0)
 
     def _stage_a(self, k: Index) -> None:
         frame, tile = self.frame, self.tile
-        for row in frame.loop(tile.m):
+        for row in frame.loop(self._rows(tile.part_m)):
             for vector in frame.loop(ceil_div(tile.k, self.lanes)):
-                for step in frame.vectors(vector, self.lanes, tile.k):
+                for step in self._steps(k, vector):
                     value = self._read(self.a, (self.m + row).clamp(0, self.form.m - 1), k + step)
                     frame.store(value, self.a_block, row * tile.k + step)
 
+    def _steps(self, k: Index, vector: Index) -> Iterator[Index]:
+        """Yields the steps in one vector of the slab that starts at `k`."""
+        if is_fixed(self.form.k):
+            return self.frame.vectors(vector, self.lanes, self.tile.k)
+        own = self.frame.vectors(k // self.lanes + vector, self.lanes, self.form.k)
+        return (vector * self.lanes + lane(lanes_of(steps)) for steps in own)
+
     def _stage_b(self, k: Index, column: Index) -> None:
         frame, tile, lanes = self.frame, self.tile, self.lanes
-        together = gcd(tile.k, 2)  # Two fp4 numbers share a byte and a scale.
-        for count in frame.loop(tile.k // together):
+        together = gcd(tile.k, 2) if is_fixed(self.form.k) else 1  # Two fp4 numbers share a byte and a scale.
+        for count in frame.loop(tile.k // together if is_fixed(self.form.k) else self._depth(k)):
             for step in (count * together + i for i in range(together)):
                 for start in range(0, tile.part_n, lanes):
                     value = self._read(self.b, window(self.n + column + start, lanes, self.form.n), k + step)
@@ -241,7 +270,7 @@ class PanelLoops:
 
     def _run(self, slab: Index) -> int:
         """Counts the steps in k that go by before A's address must be worked out anew."""
-        if self.a_block:
+        if self.a_block or not is_fixed(self.form.k):
             return self.tile.k
         row = Index.below("row", self.form.m)
         return contiguous_run(lambda k: self.a.source(self.batch, row, slab * self.tile.k + k)[1], self.tile.k)
@@ -251,7 +280,8 @@ class PanelLoops:
         columns = [lane(lanes) + start for start in range(0, tile.part_n, lanes)]
         places = [(row + i) * tile.n + column + j for i in range(tile.part_m) for j in columns]
         run = self._run(slab)
-        unroll = next(count for count in (4, 3, 2, 1) if run % count == 0)
+        unroll = next(count for count in (4, 3, 2, 1) if run % count == 0) if is_fixed(self.form.k) else 1
+        counts = run // unroll if is_fixed(self.form.k) else self._depth(slab * tile.k)
 
         def steps(start: Index, count: Index, sums: list[Val]) -> list[Val]:
             first = start * run + count * unroll
@@ -264,7 +294,7 @@ class PanelLoops:
             return sums
 
         initial = [frame.load(self.sums, place) if resume else constant(0, self.element, lanes) for place in places]
-        totals = frame.fold(tile.k // run, initial, lambda i, sums: frame.fold(run // unroll, sums, partial(steps, i)))
+        totals = frame.fold(tile.k // run, initial, lambda i, sums: frame.fold(counts, sums, partial(steps, i)))
         for place, total in zip(places, totals, strict=True):
             frame.store(total, self.sums, place)
 

@@ -28,6 +28,7 @@ from nibble.targets import Gpu
 from nibble.targets.description import MatrixInstruction
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load, Tile
+from nibble_runtime.sizes import hint
 
 WAVES = 4
 
@@ -57,7 +58,7 @@ class FlashAttention(Schedule):
         target, type = self.target, problem.v.data.type
         if type not in target.attention_types or not (instruction := target.matrix_instruction(type)):
             return []
-        (batch, queries, depth), (_, width, keys) = problem.q.extents, problem.v.extents
+        (batch, queries, depth), (_, width, keys) = (map(hint, x.extents) for x in (problem.q, problem.v))
         is_large = width <= 64 and batch * ceil_div(queries, WAVES * 32) >= 2 * target.compute_units
         rows, columns = 32 if is_large else 16, round_up(width, 32)
         tile = Tile(WAVES * rows, columns, ROW_BYTES // type.size, rows, columns)

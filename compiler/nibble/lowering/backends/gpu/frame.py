@@ -3,21 +3,21 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from math import gcd
 from typing import ClassVar
 
 from mlir import ir
 from mlir.dialects import gpu, memref
 
 from nibble.graph import ElementType
-from nibble.graph.index import Index
+from nibble.graph.index import Index, numeric_factor
 from nibble.lowering.emit.frame import Frame, LaunchConfig, distinct
-from nibble.lowering.emit.ssa import Val, constant, from_lanes, intrinsic
+from nibble.lowering.emit.ssa import Val, constant, from_lanes, intrinsic, type_of
 from nibble.lowering.integers import ceil_div, power_of_two_within, round_up
 from nibble.lowering.schedules.schedule import require
 from nibble.lowering.schedules.threads import RowProblem, ThreadMapping
 from nibble.targets import Gpu
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import hint, proved, upper_bound
 
 BLOCK = 256
 MOST_THREADS = 1024
@@ -49,13 +49,14 @@ class GpuFrame(Frame):
 
     @contextmanager
     def kernel(self, name: str, buffers: Sequence[ir.Type]) -> Iterator[list[ir.Value]]:
-        self.function = gpu.GPUFuncOp(ir.FunctionType.get(buffers, []), name, kernel=True)
+        self.function = gpu.GPUFuncOp(ir.FunctionType.get(self._argument_types(buffers), []), name, kernel=True)
         with ir.InsertionPoint(block := self.function.add_entry_block()):
-            yield list(block.arguments)
+            yield self._take_symbols(list(block.arguments))
             gpu.return_([])
         types, attributes = list(block.arguments.types), self.function.attributes  # The body may have added one.
         attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
-        attributes["arg_attrs"] = ir.ArrayAttr.get(distinct(len(types)))
+        marks = [ir.DictAttr.get() if type == type_of("i64") else distinct(1)[0] for type in types]
+        attributes["arg_attrs"] = ir.ArrayAttr.get(marks)
         attributes["known_block_size"] = ir.DenseI32ArrayAttr.get([self.launch.block, 1, 1])
 
     @abstractmethod
@@ -72,7 +73,7 @@ class GpuFrame(Frame):
 
     def start(self, grid: int, block: int) -> tuple[Index, Index]:
         """Sets the launch's size, and gives the workgroup's number and the thread's in it."""
-        if grid > (most := self.most_workgroups(block)):
+        if proved(grid > (most := self.most_workgroups(block))):
             raise Error(f"it needs {grid} workgroups of {block} threads; on {self.target} a launch may have {most}")
         self.launch = LaunchConfig(grid, block)
         workgroup, thread = Val(gpu.block_id(gpu.Dimension.x)), Val(gpu.thread_id(gpu.Dimension.x))
@@ -83,11 +84,11 @@ class GpuFrame(Frame):
         return workgroup
 
     def items(self, extent: int, cost: int) -> Iterator[Index]:
-        block = min(BLOCK, round_up(extent, self.target.wave))
+        block = min(BLOCK, round_up(upper_bound(extent), self.target.wave))
         workgroup, thread = self.start(ceil_div(extent, block), block)
         item = workgroup * block + thread
         for _ in self.when_below((item, extent)):
-            yield item if item.high < extent else self.variable(self.emit(item), extent)
+            yield item if item.is_below(extent) else self.variable(self.emit(item), extent)
 
     def rolled(self, extent: int, carried: list[Val], step: Callable[[Index, list[Val]], list[Val]]) -> list[Val]:
         """Emits a loop as `fold` does, for a body that is too large to gain from unrolling."""
@@ -130,13 +131,13 @@ class GpuMapping(ThreadMapping):
 
     def lanes(self, length: int, type: ElementType) -> int:
         """Lets a thread move up to 16 bytes of a 16-bit or 32-bit type at once."""
-        return gcd(length, 8 if type.size == 2 else 4)
+        return numeric_factor(length, 8 if type.size == 2 else 4)
 
     def share_rows(self, rows: RowProblem) -> tuple[int, int, bool]:
-        length, wave = max(rows.walked), self.most_row_threads
+        length, wave = max(map(hint, rows.walked)), self.most_row_threads
         if rows.stores_mxfp4:
-            return power_of_two_within(min(rows.columns // self.mx_lanes, _LEAST_WAVE)), self.mx_lanes, False
-        if not rows.contiguous and rows.inner >= wave:
+            return power_of_two_within(min(hint(rows.columns) // self.mx_lanes, _LEAST_WAVE)), self.mx_lanes, False
+        if not rows.contiguous and hint(rows.inner) >= wave:
             return 1, self.lanes(rows.inner, rows.type) if length <= 32 else 1, True
-        lanes = self.lanes(gcd(*rows.walked), rows.type) if rows.contiguous else 1
+        lanes = self.lanes(numeric_factor(*rows.walked), rows.type) if rows.contiguous else 1
         return power_of_two_within(min(length // lanes, wave)), lanes, False

@@ -168,7 +168,7 @@ class DoubleBuffer:
 
     def start(self) -> list[Val]:
         self._commit(self.fetch(Index()), Index())
-        return self.fetch(Index.of(1)) if self.steps > 1 else []
+        return self.fetch(Index.of(1)) if self.steps != 1 else []
 
     def advance(self, step: Index, fetched: list[Val]) -> list[Val]:
         """Moves on once `step` has been read. The last steps fetch the last tile again, which beats a branch."""

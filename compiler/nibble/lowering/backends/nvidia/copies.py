@@ -14,6 +14,7 @@ from nibble.lowering.emit.inlining import Inliner
 from nibble.lowering.emit.scalar_function import ScalarFunction
 from nibble.lowering.emit.ssa import Val, bits_of, constant, select, type_of
 from nibble_runtime.executable import TENSOR_MAP_BYTES, TensorMap
+from nibble_runtime.sizes import proved
 
 Extents = tuple[int, int, int]
 """The batch, the rows and k of an operand."""
@@ -43,7 +44,10 @@ def tma_tensor(offset: Index, row: Index, k: Index, element_bytes: int) -> TmaTe
     unit = TMA_ALIGNMENT // element_bytes
     matrix = coefficients.pop(first, 0), coefficients.pop(second, 0 if second.terms else unit)
     strides = (*matrix, *(stride for _, stride in outer.terms))
-    aligned = all(stride > 0 and stride % unit == 0 for stride in strides[1:]) and outer.constant % unit == 0
+    aligned = (
+        all(stride and proved(stride >= 0) and stride % unit == 0 for stride in strides[1:])
+        and outer.constant % unit == 0
+    )
     if coefficients or strides[0] != 1 or not aligned or len(strides) > MOST_TMA_AXES:
         return None
     return TmaTensor(along_k, outer.constant, strides, tuple(Index.of(atom) for atom, _ in outer.terms))

@@ -7,13 +7,13 @@ copies for the next tile go on while this one is stored.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import gcd, prod
+from math import prod
 
 from mlir import ir
 
 from nibble.graph import Value, ops
-from nibble.graph.access import operand_points, reads
-from nibble.graph.index import Index, Point, unravel
+from nibble.graph.access import doubtful_lens, operand_points, reads
+from nibble.graph.index import Index, Point, numeric_factor, unravel
 from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, ROW_BYTES
 from nibble.lowering.backends.gpu.tilings import family_of, k_major_packings, unscaled_matmul
 from nibble.lowering.backends.gpu.workgroup import instruction_for, require_runs
@@ -32,6 +32,7 @@ from nibble.targets.description import Family
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load, Tile
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import minimum
 
 BAND = 16
 MOST_STAGES = 8
@@ -99,19 +100,23 @@ def _load_for(matmul: Matmul, factor: Factor, packings: Packings) -> Load | None
     """Chooses how the factor reaches shared memory without passing through registers, if it can."""
     batch, row, k = factor.symbolic_point
     *path, (source, point) = reads(factor.data, factor.point(batch, row, k))
-    moves_only = all(isinstance(x.op, ops.View) or (isinstance(x.op, ops.Pad) and not x.op.value) for x, _ in path)
+    moves_only = all(isinstance(x.op, ops.View) or _pads_with_zeros(x) for x, _ in path)
     if not (moves_only and isinstance(source.op, ops.Parameter) and factor.data.type is matmul.operand):
         return None
     position, size = stored_offset(source, point, packings), matmul.operand.size
     tensor = None if any(_reaches_padding(*read) for read in path) else tma_tensor(position, row, k, size)
     if tensor and (tensor.along_k or size == 2):  # `wgmma` transposes only 16-bit types.
         return Load.TMA
-    chunk = CHUNK_BYTES // size
+    chunk, depth = CHUNK_BYTES // size, matmul.extents[3]
     within = Index.below("within", chunk)
-    chunks = Index.below("chunk", matmul.k // chunk) * chunk + within
+    chunks = Index.below("chunk", depth // chunk) * chunk + within
     start = position.substitute(dict.fromkeys(k.variables, chunks)) - within
-    in_chunks = matmul.k % chunk == start.divisor % chunk == 0 and not start.variables & within.variables
+    in_chunks = depth % chunk == start.divisor % chunk == 0 and not start.variables & within.variables
     return Load.CP_ASYNC if in_chunks else None
+
+
+def _pads_with_zeros(value: Value) -> bool:
+    return isinstance(value.op, ops.Pad) and not value.op.value and not doubtful_lens(value.inputs[0])
 
 
 def _reaches_padding(value: Value, point: Point) -> bool:
@@ -143,7 +148,7 @@ def _resident(tile: Tile) -> int:
 
 
 def _grid(target: Gpu, tile: Tile, tiles: int) -> int:
-    return min(tiles, _resident(tile) * target.compute_units)
+    return minimum(tiles, _resident(tile) * target.compute_units)
 
 
 def _fitting_stages(target: Gpu, tile: Tile) -> int:
@@ -163,13 +168,14 @@ class RingLoops:
         self.frame, self.form, self.body, tile = frame, form, functions(form.body), form.tile
         self.element = functions(form.a.element).element
         self.consumers, self.steps, self.stages = tile.m // WGMMA_ROWS, ceil_div(form.k, tile.k), form.stages
-        rows = ceil_div(form.m, tile.m)
-        self.counts = form.batch, rows // gcd(rows, BAND), ceil_div(form.n, tile.n), gcd(rows, BAND)
+        band = numeric_factor(rows := ceil_div(form.m, tile.m), BAND)
+        self.counts = form.batch, rows // band, ceil_div(form.n, tile.n), band
 
         grid = _grid(frame.target, tile, prod(self.counts))
         frame.ration_registers(_resident(tile))
         self.workgroup, self.thread = frame.start(grid, (1 + self.consumers) * WARPGROUP)
-        self.rounds = ceil_div(prod(self.counts), grid)
+        self.stride = _resident(tile) * frame.target.compute_units  # With a smaller grid there is one round.
+        self.rounds = ceil_div(prod(self.counts), self.stride)
 
         def copy(operand: forms.Operand, extent: int, rows: int) -> AsyncCopy:
             kind = TmaCopy if operand.load is Load.TMA else ChunkCopy
@@ -196,7 +202,7 @@ class RingLoops:
         """Loops over this workgroup's tiles: yields the steps before one, its batch, and its first row and column."""
         frame, tile, total = self.frame, self.form.tile, prod(self.counts)
         for number in frame.loop(self.rounds):
-            item = number * frame.launch.grid + self.workgroup
+            item = number * self.stride + self.workgroup
             for _ in frame.when_below((item, total)):
                 batch, band, column, row = unravel(frame.variable(frame.emit(item), total), self.counts)
                 yield number * self.steps, batch, (band * self.counts[-1] + row) * tile.m, column * tile.n

@@ -29,6 +29,7 @@ from nibble.plan.packing import Packing
 from nibble.targets import Gpu
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load, Tile
+from nibble_runtime.sizes import hint
 
 WARP_DEPTH = 128
 """The k that a warp covers in a step: a block of 32 for each lane of a quad."""
@@ -55,7 +56,7 @@ class Skinny(Schedule):
     def candidates(self, problem: ContractionProblem) -> list[Tiling]:
         """Offers first the widest tile that still makes 96 workgroups."""
         a, b, *scales = unwidened(problem)
-        rows, depth = a.lens[-2:]
+        rows, depth = hint(a.lens[-2]), a.lens[-1]
         suits = a.type is ElementType.BF16 and rows <= self.target.skinny_rows and depth % 2 == 0
         if scales or not suits or not (weights := mxfp4_weights(b)):
             return []
