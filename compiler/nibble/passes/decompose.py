@@ -8,6 +8,7 @@ from nibble.builders.basic import iota
 from nibble.graph import ElementType, Module, Value, ops
 from nibble.graph.value import broadcast, literal
 from nibble.passes.rewriting import rewrite
+from nibble.passes.serial import expand_argsort, expand_scan
 from nibble.passes.simplify import drop_empty
 from nibble_runtime.sizes import hint, is_fixed, maximum, proved
 
@@ -48,7 +49,7 @@ def expand_reduction(value: Value) -> Value | None:
             return extreme(axes)(x.convert(ElementType.BOOL)).convert(x.type)
         case Value(ops.Reduce(), [x]) if x.lens == value.lens:
             return x
-        case Value(ops.Reduce() | ops.PrefixScanSum() as op, [x]) if x.type is not x.type.accumulator:
+        case Value(ops.Reduce() as op, [x]) if x.type is not x.type.accumulator:
             return op(in_accumulator_type(x)).convert(x.type)
         case Value(ops.ArgExtreme(axis, last), [x]):
             extreme = ops.ReduceMax if isinstance(value.op, ops.Argmax) else ops.ReduceMin
@@ -100,11 +101,6 @@ def expand_movement(value: Value) -> Value | None:
             return x
         case Value(ops.Concat() as concat, parts) if len(parts) > WIDEST_CONCAT:
             return concat(*(concat(*parts[i : i + WIDEST_CONCAT]) for i in range(0, len(parts), WIDEST_CONCAT)))
-        case Value(ops.PrefixScanSum(axis, reverse=True) as scan, [x]):
-            return ops.Reverse((axis,))(scan.replace(reverse=False)(ops.Reverse((axis,))(x)))
-        case Value(ops.PrefixScanSum(axis, exclusive=True), [x]):
-            shifted = ops.Pad(pads=tuple(int(i == axis) for i in range(2 * x.rank)))(x).slice(axis, 0, x.lens[axis])
-            return ops.PrefixScanSum(axis)(shifted)
     return None
 
 
@@ -129,40 +125,6 @@ def pad_empty_sum(value: Value) -> Value | None:
     return value.op(*(value.inputs[i].pad_end(-1 - i % 2, maximum(k, 1) - k, fill) for i, fill in fills))
 
 
-def expand_argsort(value: Value) -> Value | None:
-    """Sorts by a bitonic network.
-
-    Every round is the same kernel, in which an element stays or yields to its partner.
-    """
-    if not isinstance(value.op, ops.Argsort):
-        return None
-    [x] = value.inputs
-    length, descending = x.lens[-1], value.op.descending
-    keys = x.reshape((-1,))
-    starts = literal(np.arange(0, x.shape.elements, length).reshape(-1, 1))
-    places = np.arange(length)
-
-    def truth(x: Value) -> Value:
-        return x.convert(ElementType.BOOL)
-
-    def comes_first(i: Value, j: Value) -> Value:
-        a, b = (ops.Gather(0)(keys, index + starts) for index in ((j, i) if descending else (i, j)))
-        less, equal = truth(ops.Less()(a, b)), truth(ops.Equal()(a, b))
-        if x.type.is_float:
-            less = ops.LogicalOr()(less, ops.Greater()(ops.IsNan()(b), ops.IsNan()(a)))
-            equal = ops.LogicalOr()(equal, ops.LogicalAnd()(ops.IsNan()(a), ops.IsNan()(b)))
-        return ops.Where()(equal, truth(ops.Less()(i, j)), less)
-
-    order = literal(places).broadcast_to((starts.lens[0], length))
-    for level in range((length - 1).bit_length()):
-        for mask in [(2 << level) - 1, *(1 << step for step in reversed(range(level)))]:
-            partners = np.where(places ^ mask < length, places ^ mask, places)
-            other = ops.Gather(1)(order, literal(partners, ElementType.I32))
-            keeps = ops.Equal()(*broadcast(comes_first(order, other), literal(places < partners)))
-            order = ops.Where()(keeps, order, other)
-    return order.reshape(value.lens)
-
-
 RULES = (
     drop_empty,
     inline_kernel,
@@ -172,6 +134,7 @@ RULES = (
     expand_pooling,
     expand_movement,
     pad_empty_sum,
+    expand_scan,
     expand_argsort,
 )
 

@@ -7,8 +7,9 @@ from mlir.dialects.func import FuncOp
 
 from nibble.graph import Module, ops
 from nibble.lowering.kernel.contractions import check_epilogue, tilings
-from nibble.lowering.kernel.loops import map_form, row_form, serial_form
+from nibble.lowering.kernel.loops import map_form, row_form
 from nibble.lowering.kernel.perf_configs import perf_config_of, problem_key, spelling
+from nibble.lowering.kernel.serial import serial_form
 from nibble.lowering.kernel.variants import write_product
 from nibble.lowering.kernel.writer import KernelWriter
 from nibble.lowering.module_attributes import STAGE, set_attribute, target_of

@@ -1,4 +1,4 @@
-"""Writes the map, row and serial forms."""
+"""Writes the map and row forms."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,13 +9,11 @@ from nibble.graph.access import spread
 from nibble.graph.index import Index, Point, offset, ravel, unravel
 from nibble.graph.results import computed, find_rows, mxfp4_half, own_point
 from nibble.lowering.emit.ssa import Val, element_name
-from nibble.lowering.kernel import arithmetic
 from nibble.lowering.kernel.scalars import Scalars
 from nibble.lowering.kernel.writer import KernelWriter
 from nibble.lowering.schedules import strides
 from nibble.lowering.schedules.map import MapCandidate, MapProblem
 from nibble.lowering.schedules.row import RowCandidate
-from nibble.lowering.schedules.serial import SerialProblem
 from nibble.lowering.schedules.threads import RowProblem
 from nibble_dialects.kernel import forms
 from nibble_dialects.records import SymbolRef
@@ -30,8 +28,6 @@ _COMBINERS = {
 }
 
 _FIRST = Index()
-
-_UPDATES = {"add": ops.Add(), "mul": ops.Mul(), "min": ops.Min(), "max": ops.Max()}
 
 
 def _accesses(result: Value, point: Point) -> list[Index]:
@@ -136,47 +132,3 @@ def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
     once = (function("per_row", (), reductions, partial(store, per_row)),) if per_row else ()
     sharing = chosen.threads, chosen.lanes, chosen.across
     return forms.Row(chosen.schedule, outer, inner, rows.columns, *sharing, steps, body, once)
-
-
-def serial_form(writer: KernelWriter) -> forms.Serial:
-    match writer.results:
-        case [Value(ops.Scatter(reduction), [data, indices, updates])]:
-            items, phases = data.lens[1], _scatter(reduction, data, indices, updates)
-        case [Value(ops.PrefixScanSum(axis, exclusive=False, reverse=False), [x])]:
-            items, phases = x.shape.elements // x.lens[axis], _scan(x, axis)
-        case _:
-            raise Error("a scatter or a scan must be the last operator of its kernel, and its only result")
-    written = [forms.Phase(n, writer.function(body.__name__, (items, n), body)) for n, body in phases if n]
-    chosen = writer.backend.candidates(forms.Serial, SerialProblem(items, sum(x.steps for x in written)))[0]
-    return forms.Serial(chosen.schedule, items, tuple(written))
-
-
-Phases = list[tuple[int, Callable[[Scalars, Index, Index], None]]]
-
-
-def _scatter(reduction: ops.ScatterReduction, data: Value, indices: Value, updates: Value) -> Phases:
-    def copy(scalars: Scalars, column: Index, row: Index) -> None:
-        scalars.store(0, scalars.element(data, (row, column)), (row, column))
-
-    def update(scalars: Scalars, column: Index, step: Index) -> None:
-        point = scalars.chosen(indices, (step,), data.lens[0]), column
-        new = scalars.element(updates, (step, column))
-        if op := _UPDATES.get(reduction.name):
-            new = arithmetic.compute(op, data.type, scalars.load(0, point), new)
-        scalars.store(0, new, point)
-
-    return [(data.lens[0], copy), (indices.lens[0], update)]
-
-
-def _scan(x: Value, axis: int) -> Phases:
-    def place(item: Index, step: Index) -> Point:
-        return spread(unravel(item, x.shape.with_length(axis, 1).lens), step, [axis], x.lens)
-
-    def first(scalars: Scalars, item: Index, step: Index) -> None:
-        scalars.store(0, scalars.element(x, place(item, step)), place(item, step))
-
-    def accumulate(scalars: Scalars, item: Index, step: Index) -> None:
-        before, here = place(item, step), place(item, step + 1)
-        scalars.store(0, scalars.load(0, before) + scalars.element(x, here), here)
-
-    return [(1, first), (x.lens[axis] - 1, accumulate)]
