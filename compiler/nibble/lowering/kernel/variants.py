@@ -5,11 +5,15 @@ from dataclasses import replace
 from itertools import zip_longest
 from math import prod
 
-from nibble.graph import Value
-from nibble.lowering.kernel.contractions import product_form, ranked_candidates
+from nibble.graph import Value, ops
+from nibble.lowering.kernel.attention import attention_form, attention_tilings
+from nibble.lowering.kernel.contractions import contraction_form, tilings
+from nibble.lowering.kernel.perf_configs import chosen_tiling
 from nibble.lowering.kernel.writer import KernelWriter
-from nibble.lowering.schedules.matmul import AttentionTiling, Tiling
+from nibble.lowering.schedules.attention import AttentionTiling
+from nibble.lowering.schedules.matmul import Tiling
 from nibble_dialects import records
+from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.operations import VARIANTS, Variant, Variants
 from nibble_runtime.sizes import Values, evaluate, expecting, is_fixed, symbols_in, upper_bound
 
@@ -36,6 +40,20 @@ def write_product(writer: KernelWriter, products: Sequence[Value]) -> None:
     function = writer.finish(product_form(writer, products, general))
     if variants:
         function.attributes[VARIANTS] = records.write(Variants(rows, tuple(variants)))
+
+
+def ranked_candidates(writer: KernelWriter, product: Value) -> Sequence[Tiling | AttentionTiling]:
+    """Lists the candidates for a product of either kind, the best first; with a `perf_config`, only what that names."""
+    if isinstance(product.op, ops.Attention):
+        return attention_tilings(writer, product)
+    offered = tilings(writer, product)
+    return [chosen_tiling(offered, writer.perf_config)] if writer.perf_config else offered
+
+
+def product_form(writer: KernelWriter, products: Sequence[Value], tiling: Tiling | AttentionTiling) -> forms.Form:
+    if isinstance(tiling, Tiling):
+        return contraction_form(writer, products[0], tiling)
+    return attention_form(writer, products, tiling)
 
 
 def _packings(tiling: Tiling | AttentionTiling) -> object:

@@ -1,7 +1,7 @@
-"""The problems of the contraction and attention forms, and what their schedules share on every target."""
+"""The problem of the contraction form, and what its schedules share on every target."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
@@ -132,25 +132,6 @@ class Tiling(Candidate):
     def choice(self) -> object:
         """What two candidates share if they make the same kernel."""
         return self.schedule, self.tile, self.loads, self.stages, self.paired
-
-
-@dataclass(frozen=True)
-class AttentionProblem:
-    """The problem of an attention form. The rows of `v` run along the keys."""
-
-    q: Factor
-    k: Factor
-    v: Factor
-
-
-@dataclass(frozen=True)
-class AttentionTiling(Candidate):
-    tile: Tile
-    loads: tuple[Load, Load, Load]
-
-    @property
-    def choice(self) -> object:
-        return replace(self, cycles=0)
 
 
 def dequantized(a: Value, b: Value, *scales: Value) -> tuple[Value, Value]:

@@ -21,8 +21,8 @@ from nibble.lowering.emit.frame import lane, lanes_of, window
 from nibble.lowering.emit.inlining import apply, maximum
 from nibble.lowering.emit.ssa import Val, bits_of, concatenate, constant, element_name, intrinsic, select
 from nibble.lowering.integers import ceil_div, round_up
+from nibble.lowering.schedules.attention import AttentionProblem, AttentionTiling
 from nibble.lowering.schedules.checks import require_loads
-from nibble.lowering.schedules.matmul import AttentionProblem, AttentionTiling
 from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
 from nibble.targets import Gpu
 from nibble.targets.description import MatrixInstruction
