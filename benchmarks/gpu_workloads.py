@@ -26,8 +26,8 @@ class Workload:
 def on_gpu(array: Array):
     import torch
 
-    type = {"float16": torch.float16, "bfloat16": torch.bfloat16}[array.dtype.name]
-    return torch.from_numpy(np.ascontiguousarray(array).view(np.int16)).cuda().view(type)
+    bits = np.ascontiguousarray(array).view(f"i{array.itemsize}")  # NumPy's bridge does not know bf16.
+    return torch.from_numpy(bits).cuda().view(getattr(torch, array.dtype.name))
 
 
 class Data:
@@ -122,31 +122,31 @@ def bert_large(batch: int, length: int, layers: int = 24, hidden: int = 1024, he
     return Workload(Module((start,), (x,)), data.inputs, peer)
 
 
-def _resnet50(x, convolve, relu, max_pool):
-    x, channels = max_pool(relu(convolve(x, 3, 64, 7, 2))), 64
+def _resnet50(x, convolve, max_pool):
+    """`convolve` takes the channels in and out, the window and the stride; it may add a shortcut, or omit its ReLU."""
+    x, channels = max_pool(convolve(x, 3, 64, 7, 2)), 64
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
         for block in range(blocks):
             stride = 2 if block == 0 and width > 64 else 1
-            y = relu(convolve(relu(convolve(x, channels, width, 1, 1)), width, width, 3, stride))
-            y = convolve(y, width, 4 * width, 1, 1)
-            x, channels = relu(y + (x if block else convolve(x, channels, 4 * width, 1, stride))), 4 * width
+            y = convolve(convolve(x, channels, width, 1, 1), width, width, 3, stride)
+            shortcut = x if block else convolve(x, channels, 4 * width, 1, stride, relu=False)
+            x, channels = convolve(y, width, 4 * width, 1, 1, shortcut), 4 * width
     return x
 
 
 def resnet50(batch: int) -> Workload:
-    """The peer is PyTorch's eager code with cuDNN, channels-last, each convolution followed by its batch norm."""
+    """Norms are folded on both sides. The peer is channels-last, with cuDNN's fused convolution, bias, add and ReLU."""
     data, layers = Data(F16), []
 
-    def convolve(x: Value, inputs: int, outputs: int, side: int, stride: int) -> Value:
+    def convolve(x: Value, inputs: int, outputs: int, side: int, stride: int, shortcut=None, relu=True) -> Value:
         filters = data.normal(outputs, inputs, side, side, scale=1 / sqrt(inputs * side * side))
-        layers.append((filters, data.normal(outputs, scale=0.02, mean=1), data.normal(outputs, scale=0.02)))
-        gain, bias = (literal(vector.reshape(-1, 1, 1)) for vector in layers[-1][1:])
-        return ops.Convolution((side // 2,) * 2, (stride,) * 2)(x, literal(filters)) * gain + bias
+        layers.append((filters, bias := data.normal(outputs, scale=0.02)))
+        y = ops.Convolution((side // 2,) * 2, (stride,) * 2)(x, literal(filters)) + literal(bias.reshape(-1, 1, 1))
+        y = y + shortcut if shortcut else y
+        return ops.Relu()(y) if relu else y
 
     image = data.input(batch, 3, 224, 224)
-    features = _resnet50(
-        image, convolve, ops.Relu(), ops.Pooling(ops.PoolingMode.max, (1, 1), stride=(2, 2), lengths=(3, 3))
-    )
+    features = _resnet50(image, convolve, ops.Pooling(ops.PoolingMode.max, (1, 1), stride=(2, 2), lengths=(3, 3)))
     classifier = data.normal(1000, 2048, scale=0.02)
     logits = ops.Dot()(ops.ReduceMean((2, 3))(features).reshape((batch, 2048)), literal(classifier.T))
 
@@ -154,21 +154,23 @@ def resnet50(batch: int) -> Workload:
         import torch
         import torch.nn.functional as f
 
-        torch.backends.cudnn.benchmark = True
         last = partial(torch.Tensor.contiguous, memory_format=torch.channels_last)
-        tensors = []
-        for filters, gain, bias in (map(on_gpu, layer) for layer in layers):
-            tensors.append((last(filters), torch.zeros_like(gain), torch.ones_like(gain), gain, bias))
+        tensors = [(last(on_gpu(filters)), on_gpu(bias)) for filters, bias in layers]
         x, head = last(on_gpu(data.inputs["x0"])), on_gpu(classifier)
 
         def run():
             remaining = iter(tensors)
 
-            def convolve(x, inputs, outputs, side, stride):
-                filters, *statistics = next(remaining)
-                return f.batch_norm(f.conv2d(x, filters, None, stride, side // 2), *statistics)
+            def convolve(x, inputs, outputs, side, stride, shortcut=None, relu=True):
+                (filters, bias), window = next(remaining), ((stride,) * 2, (side // 2,) * 2, (1, 1), 1)
+                if shortcut is not None:
+                    return torch.cudnn_convolution_add_relu(x, filters, shortcut, 1, bias, *window)
+                if relu and inputs % 8 == 0:  # The fused kernels are for whole vectors of channels.
+                    return torch.cudnn_convolution_relu(x, filters, bias, *window)
+                y = f.conv2d(x, filters, bias, *window)
+                return y.relu_() if relu else y
 
-            return [f.linear(_resnet50(x, convolve, f.relu_, lambda x: f.max_pool2d(x, 3, 2, 1)).mean((2, 3)), head)]
+            return [f.linear(_resnet50(x, convolve, lambda x: f.max_pool2d(x, 3, 2, 1)).mean((2, 3)), head)]
 
         return run
 
