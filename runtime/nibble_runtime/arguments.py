@@ -17,6 +17,8 @@ def check_arguments(tensors: Sequence[Tensor], given: Mapping[str, object]) -> l
 
 def check_names(tensors: Sequence[Tensor], given: Mapping[str, object]) -> None:
     names = [tensor.name for tensor in tensors]
+    if given.keys() == set(names):
+        return
     listed = ", ".join(map(repr, names)) or "none"
     if unknown := [name for name in given if name not in names]:
         raise Error(f"there is no input {unknown[0]!r}; the inputs are {listed}")
@@ -25,7 +27,7 @@ def check_names(tensors: Sequence[Tensor], given: Mapping[str, object]) -> None:
 
 
 def _checked(tensor: Tensor, array: Array) -> Array:
-    if array.dtype.name != tensor.type.dtype.name:
+    if array.dtype != tensor.type.dtype and array.dtype.name != tensor.type.dtype.name:
         raise Error(f"input {tensor.name!r} must hold {tensor.type.dtype.name}, not {array.dtype.name}")
     if {array.shape, tensor.lens} == {(), (1,)}:  # MIGraphX has no rank 0, so its users pass either for a scalar.
         array = array.reshape(tensor.lens)

@@ -7,6 +7,13 @@ class Error(RuntimeError):
     """Bad or unsupported input. The message names the place, the rule and the value."""
 
 
+class AssumptionFailed(Error):
+    """The sizes of a run are in range, but break what the program was compiled to assume of them.
+
+    A program that is compiled for just these sizes may still serve.
+    """
+
+
 class InternalError(Exception):
     """A fault in Nibble. `reproducer`, when there is one, is a file that triggers it again."""
 

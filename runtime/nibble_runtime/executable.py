@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
+from nibble_runtime.control import Control
 from nibble_runtime.element_type import Array, ElementType
-from nibble_runtime.sizes import Length, Symbol, Values, evaluate, substituted
+from nibble_runtime.sizes import Length, Symbol, Values, evaluate
 
 ALIGNMENT = 256
 """The buffers that Nibble places start on a multiple of this many bytes."""
@@ -38,6 +39,12 @@ class TensorMap:
     strides: tuple[Length, ...]
     box: tuple[int, ...]
 
+    def at(self, values: Values) -> "TensorMap":
+        """The map for these values. TMA refuses an empty tensor, which no kernel copies from, so a 0 is raised."""
+        lens = tuple(evaluate(n, values) or 1 for n in self.lens)
+        strides = tuple(evaluate(n, values) or LEAST_ALIGNMENT for n in self.strides)
+        return replace(self, start=evaluate(self.start, values), lens=lens, strides=strides)
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -64,10 +71,24 @@ class Kernel:
     sizes: tuple[int, ...] = ()
     """The values of the symbols, once they are known."""
 
+    @property
+    def functions(self) -> "tuple[Kernel, ...]":
+        """Itself and its variants."""
+        return self, *(x.kernel for x in self.variants)
+
+    def variant(self, values: Values) -> "Kernel":
+        """The one of its `functions` that suits these values."""
+        for variant in self.variants:
+            if evaluate(variant.rows, values) <= variant.up_to:
+                return variant.kernel
+        return self
+
     def at(self, values: Values) -> "Kernel":
         """The function to launch when the symbols have these values, with nothing left symbolic."""
-        chosen = next((x.kernel for x in self.variants if evaluate(x.rows, values) <= x.up_to), self)
-        grid, maps = evaluate(chosen.grid, values), substituted(chosen.maps, values)
+        if not self.symbols:
+            return self
+        chosen = self.variant(values)
+        grid, maps = evaluate(chosen.grid, values), tuple(x.at(values) for x in chosen.maps)
         return replace(chosen, grid=grid, maps=maps, variants=(), sizes=tuple(values[x.name] for x in self.symbols))
 
 
@@ -85,6 +106,7 @@ class Space(StrEnum):
     CONSTANT = "constant"
     ARENA = "arena"
     OUTPUT = "output"
+    SLOT = "slot"  # Memory that grows on demand.
 
 
 @dataclass(frozen=True)
@@ -93,7 +115,9 @@ class Buffer:
 
     space: Space
     place: int
-    size: int
+    size: Length
+    start: Length = 0
+    """In a slot, the bytes before it."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +128,8 @@ class Launch:
     """The model's nodes that this launch computes."""
     results: int = 1
     """How many of the last arguments it writes. It only reads the others."""
+    bindings: tuple[tuple[str, Length], ...] = ()
+    """Values for some of the kernel's symbols. The others are the program's symbols of the same names."""
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -116,7 +142,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Tensor:
-    """An input or an output. Strides count elements."""
+    """An input or an output. Strides count elements. Lengths, strides and the limit may be symbolic."""
 
     name: str
     type: ElementType
@@ -153,6 +179,16 @@ class Executable:
     """The bytes set aside for the values between launches."""
     launches: tuple[Launch, ...]
     batch: Batch | None = None
+    symbols: tuple[Symbol, ...] = ()
+    slots: int = 0
+    """How many slots hold the values between launches that the arena cannot."""
+    control: Control[Buffer] = ()
+    """What the host does, launches included. If it is empty, the launches simply run in order."""
+
+    @cached_property
+    def is_traced(self) -> bool:
+        """Whether a run has to work out its launches."""
+        return bool(self.symbols or self.slots or self.control) or any(x.kernel.symbols for x in self.launches)
 
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:

@@ -55,7 +55,7 @@ class Program:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        """The inputs, each with a `name`, a `type` with its `dtype`, and the `lens` of the largest batch."""
+        """The inputs, each with a `name`, a `type` with its `dtype`, and `lens`: symbolic, or of the largest batch."""
         return self._executables[-1].inputs
 
     @property

@@ -15,7 +15,8 @@ from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Executable
 from nibble_runtime.saved_archive import MAGIC, Archive, write_archive
-from nibble_runtime.saved_manifest import Field, describe, restore
+from nibble_runtime.saved_fields import Field
+from nibble_runtime.saved_manifest import describe, restore, version_of
 from nibble_runtime.version import __version__
 
 __all__ = ["MAGIC", "VERSION", "SavedGraph", "SavedProgram", "dumps", "load", "loads", "save"]
@@ -66,10 +67,9 @@ def _write(program: SavedProgram, file: IO[bytes]) -> None:
         return name
 
     graph = program.graph
-    launches = (launch for executable in program.executables for launch in executable.launches)
     manifest = {
         "format": FORMAT,
-        "version": 2 if any(launch.kernel.maps_by_value or launch.results > 1 for launch in launches) else 1,
+        "version": max(map(version_of, program.executables), default=1),
         "producer": f"nibble {__version__}",
         "executables": [describe(executable, store) for executable in program.executables],
         "graph": graph and {"text": store(_encoded(graph.text)), "data": store(graph.data)},

@@ -73,6 +73,5 @@ def with_tile(chip, output, perf_config):
 def emulate(executable, inputs):
     """The outputs and each launch's usage, from the emulator even where there is a GPU."""
     given = [buffers.laid_out(inputs[x.name], x) for x in executable.inputs]
-    outputs = [buffers.allocate(buffers.size_of(x)) for x in executable.outputs]
-    profile = Emulated(executable).profile(given, outputs, 1)
+    outputs, profile = Emulated(executable).run_counting(given, {})
     return list(map(buffers.view, outputs, executable.outputs)), profile.usages

@@ -189,6 +189,9 @@ class StandIn:
     def MemcpyDtoHAsync(self, host, device, size, stream):
         ctypes.memmove(host, self.gpu.read(device, size).tobytes(), size)
 
+    def MemcpyDtoDAsync(self, destination, source, size, stream):
+        self.gpu.write(destination, self.gpu.read(source, size))
+
     def ModuleLoadData(self, address, image):
         """An ELF file from LLD ends with its table of sections."""
         assert self.chips[self.thread.device].partition(":")[0] == self.runs

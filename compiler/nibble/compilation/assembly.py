@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 
 from nibble.graph import Array, Shape
-from nibble.plan.ir import Constant, Plan, Port
+from nibble.plan.ir import Constant, Plan, Port, Temporary
 from nibble.plan.kernels import CompiledKernel
 from nibble.targets import Cpu, Machine
 from nibble_runtime.buffers import aligned_bytes
+from nibble_runtime.control import with_buffers
 from nibble_runtime.executable import Buffer, Executable, Kernel, Launch, Space, Tensor
 
 
@@ -18,12 +19,12 @@ def assemble(plan: Plan, compiled: Mapping[str, CompiledKernel], target: Machine
 
 def with_code(plan: Plan, kernels: Mapping[str, Kernel], target: Machine) -> Executable:
     """The executable of a plan as it stands."""
-    buffers = {x.name: Buffer(Space.ARENA, x.offset or 0, x.size) for x in plan.temporaries}
+    buffers = {x.name: _buffer(x, plan) for x in plan.temporaries}
     for space, listed in ((Space.INPUT, plan.inputs), (Space.OUTPUT, plan.outputs), (Space.CONSTANT, plan.constants)):
         buffers |= {x.name: Buffer(space, position, x.size) for position, x in enumerate(listed)}
     launches = tuple(
-        Launch(kernels[step.kernel], tuple(buffers[name] for name in step.arguments), step.nodes, len(step.writes))
-        for step in plan.steps
+        Launch(kernels[x.kernel], tuple(buffers[name] for name in x.arguments), x.nodes, len(x.writes), x.bindings)
+        for x in plan.steps
     )
     return Executable(
         target.platform,
@@ -34,7 +35,20 @@ def with_code(plan: Plan, kernels: Mapping[str, Kernel], target: Machine) -> Exe
         tuple(map(_contents, plan.constants)),
         plan.arena,
         launches,
+        symbols=plan.symbols,
+        slots=plan.slots,
+        control=with_buffers(plan.control, buffers.__getitem__),
     )
+
+
+def _buffer(temporary: Temporary, plan: Plan) -> Buffer:
+    if temporary.row:
+        whole = plan.buffers[temporary.row.of]
+        assert isinstance(whole, Temporary) and whole.slot is not None
+        return Buffer(Space.SLOT, whole.slot, temporary.size, temporary.row.index * temporary.size)
+    if temporary.slot is not None:
+        return Buffer(Space.SLOT, temporary.slot, temporary.size)
+    return Buffer(Space.ARENA, temporary.offset or 0, temporary.size)
 
 
 def tensor_of(name: str, shape: Shape, index_limit: int | None = None) -> Tensor:

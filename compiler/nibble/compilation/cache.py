@@ -15,15 +15,14 @@ from functools import cache
 from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from nibble.plan.kernels import Choices, CompiledKernel, KernelSource, KernelText
 from nibble.plan.packing import Packing
 from nibble.targets import Machine
 from nibble_runtime.atomic import remove_stale_partials, write_atomically
 from nibble_runtime.errors import Error
-from nibble_runtime.executable import Kernel, TensorMap, Variant
-from nibble_runtime.sizes import Symbol, parse_length
+from nibble_runtime.saved_fields import Field
+from nibble_runtime.saved_manifest import describe_kernel, read_kernel
 
 _NO_KERNEL_CODE = ("__pycache__", "api", "devtools", "frontends", "programs", "provider", "pytorch")
 """Packages that have no say in what code a kernel becomes, so that editing them keeps the cache."""
@@ -99,36 +98,14 @@ def load(key: str) -> CompiledKernel | None:
     header = json.loads(line)
     packings = [packing and Packing(*map(tuple, packing)) for packing in header["packings"]]
     choices = header["choices"] and Choices(header["choices"][0], tuple(header["choices"][1]))
-    return CompiledKernel(_read_kernel(header["kernel"], code), tuple(packings), choices)
-
-
-def _read_kernel(fields: dict[str, Any], code: bytes) -> Kernel:
-    symbols = tuple(Symbol(name, low, high, tuple(optimals)) for name, low, high, optimals in fields["symbols"])
-
-    def lengths(item: Any) -> Any:
-        if isinstance(item, list):
-            return tuple(map(lengths, item))
-        return parse_length(item, symbols) if isinstance(item, str) else item
-
-    maps = tuple(TensorMap(*lengths(described)) for described in fields["maps"])
-    variants = tuple(Variant(lengths(rows), up_to, _read_kernel(x, code)) for rows, up_to, x in fields["variants"])
-    parsed = {"grid": lengths(fields["grid"]), "maps": maps, "symbols": symbols, "variants": variants}
-    return Kernel(code=code, **fields | parsed)
-
-
-def _kernel_fields(kernel: Kernel) -> dict[str, Any]:
-    listed = {name: list(map(astuple, getattr(kernel, name))) for name in ("maps", "symbols")}
-    variants = [(x.rows, x.up_to, _kernel_fields(x.kernel)) for x in kernel.variants]
-    return (
-        {name: x for name, x in vars(kernel).items() if name not in ("code", "sizes")} | listed | {"variants": variants}
-    )
+    return CompiledKernel(read_kernel(Field(header["kernel"]), code), tuple(packings), choices)
 
 
 def store(key: str, compiled: CompiledKernel) -> None:
     packings = [packing and astuple(packing) for packing in compiled.packings]
     choices = compiled.choices and astuple(compiled.choices)
-    header = {"kernel": _kernel_fields(compiled.kernel), "packings": packings, "choices": choices}
-    write(f"{key}.kernel", json.dumps(header, default=str).encode() + b"\n" + compiled.kernel.code)
+    header = {"kernel": describe_kernel(compiled.kernel), "packings": packings, "choices": choices}
+    write(f"{key}.kernel", json.dumps(header).encode() + b"\n" + compiled.kernel.code)
 
 
 def read(name: str) -> bytes | None:

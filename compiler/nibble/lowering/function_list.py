@@ -15,7 +15,7 @@ from nibble.plan.checks import check_plan
 from nibble.plan.fusing import empty, viewed_as
 from nibble.plan.ir import Plan, Port, Step, Temporary
 from nibble_runtime.errors import Error
-from nibble_runtime.saved_manifest import Field
+from nibble_runtime.saved_fields import Field
 
 FUNCTIONS = "nibble.functions"
 

@@ -20,7 +20,7 @@ from nibble.text.literals import format_elements, parse_elements
 from nibble_dialects import records
 from nibble_dialects.attributes import from_attribute, to_attribute
 from nibble_runtime.errors import Error
-from nibble_runtime.saved_manifest import Field
+from nibble_runtime.saved_fields import Field
 
 T = TypeVar("T")
 
@@ -92,7 +92,7 @@ def json_value(attribute: ir.Attribute) -> Any:
 
 def _describe(plan: Plan) -> dict[str, object]:
     buffers = {key: list(map(_describe_buffer, getattr(plan, key))) or None for key in BUFFER_LISTS}
-    steps = [asdict(step) | {"nodes": step.nodes or None} for step in plan.steps]
+    steps = [asdict(step) | {"nodes": step.nodes or None, "bindings": None} for step in plan.steps]
     return {"name": plan.name, **buffers, "arena": plan.arena or None, "steps": steps}
 
 

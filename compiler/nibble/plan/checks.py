@@ -1,11 +1,14 @@
 """Checks a plan that was read from text, so that a mistake in it is an error and not a wrong memory access."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from nibble.plan.ir import Constant, Plan, PlanBuffer, Port, Step, Temporary
+from nibble_runtime.control import check_symbols, require_known
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import ALIGNMENT
+from nibble_runtime.shapes import given_symbols
+from nibble_runtime.sizes import symbols_in
 
 BUFFER_LISTS = ("inputs", "outputs", "constants", "temporaries")
 
@@ -49,6 +52,30 @@ def check_plan(plan: Plan) -> None:
     for position, output in enumerate(plan.outputs):
         if output.size and output.name not in memory.written:
             raise PlanError(f"no step writes the output {output.name!r}", "outputs", position)
+
+
+def check_plan_symbols(plan: Plan, taken: Mapping[str, Iterable[str]]) -> None:
+    """Raises `Error` if a symbol is used before it has a value. `taken` has the symbols that each kernel takes."""
+    if not plan.symbols and not any(taken.values()):
+        return
+    used = {name: {x.name for x in symbols_in(_lengths(buffer))} for name, buffer in plan.buffers.items()}
+
+    def needed_by(position: int) -> set[str]:
+        step = plan.steps[position]
+        own = set(taken.get(step.kernel, ())).difference(dict(step.bindings))
+        return own.union((x.name for x in symbols_in(step.bindings)), *(used[name] for name in step.arguments))
+
+    given = given_symbols([x.shape.lens for x in plan.inputs])
+    for x in plan.inputs:
+        require_known(used[x.name], given, f"input {x.label!r}")
+    known = check_symbols(plan.actions, given, needed_by)
+    for y in plan.outputs:
+        require_known(used[y.name], known, f"output {y.label!r}")
+
+
+def _lengths(buffer: PlanBuffer) -> object:
+    shape = () if buffer.shape.is_fixed else buffer.shape
+    return shape, getattr(buffer, "index_limit", None), getattr(buffer, "row", None)
 
 
 def _check_buffer(buffer: PlanBuffer, plan: Plan) -> None:

@@ -7,6 +7,8 @@ from itertools import count
 
 from nibble.graph import Array, Shape
 from nibble.plan.packing import Packing
+from nibble_runtime.control import Control, with_buffers
+from nibble_runtime.sizes import Length, Symbol, minimum
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +21,8 @@ class PlanBuffer:
     @property
     def elements(self) -> int:
         """Elements of storage, gaps and padding included."""
-        return self.shape.span
+        span, elements = self.shape.span, self.shape.elements
+        return span if span == elements else span * minimum(elements, 1)
 
     @property
     def size(self) -> int:
@@ -62,12 +65,23 @@ class Constant(PlanBuffer):
         return self.packing.elements(self.shape.lens) if self.packing else self.shape.span
 
 
+@dataclass(frozen=True)
+class Row:
+    """One position on the first axis of the temporary named `of`."""
+
+    of: str
+    index: Length
+
+
 @dataclass(frozen=True, eq=False)
 class Temporary(PlanBuffer):
-    """A value between launches, which lies `offset` bytes into the arena."""
+    """A value between launches. Once memory is planned, it has an `offset` or a `slot`, unless it is a `row`."""
 
     offset: int | None = None
-    """The offset in bytes; None until the arena is planned."""
+    """Where it lies in the arena, in bytes."""
+    slot: int | None = None
+    """The slot that holds it, if its size is symbolic, it is swapped, or it is written by rows."""
+    row: Row | None = None
 
 
 @dataclass(frozen=True)
@@ -79,6 +93,8 @@ class Step:
     writes: tuple[str, ...]
     nodes: tuple[str, ...] = ()
     """The model's nodes that it computes."""
+    bindings: tuple[tuple[str, Length], ...] = ()
+    """Values for some of the kernel's symbols. The others are the plan's symbols of the same names."""
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -95,6 +111,17 @@ class Plan:
     steps: tuple[Step, ...]
     arena: int = 0
     """Bytes that the temporaries share."""
+    symbols: tuple[Symbol, ...] = ()
+    control: Control[str] = ()
+    """What the host does, with the position of each step. If it is empty, the steps simply run in order."""
+
+    @property
+    def actions(self) -> Control[str]:
+        return self.control or tuple(range(len(self.steps)))
+
+    @property
+    def slots(self) -> int:
+        return max((x.slot + 1 for x in self.temporaries if x.slot is not None), default=0)
 
     @cached_property
     def buffers(self) -> dict[str, PlanBuffer]:
@@ -123,7 +150,8 @@ class Plan:
             return constants[name, packing].name
 
         steps = tuple(replace(x, reads=tuple(map(packed_as, x.reads, packings[x.kernel]))) for x in self.steps)
-        return replace(self, constants=tuple(constants.values()), steps=steps)
+        control = with_buffers(self.control, lambda name: packed_as(name, None))
+        return replace(self, constants=tuple(constants.values()), steps=steps, control=control)
 
 
 def unused_name(wanted: str, taken: Collection[str]) -> str:

@@ -23,16 +23,23 @@ class GraphLaunch:
 
 def launches_of(fused: Module) -> list[GraphLaunch]:
     """The launches that have anything to compute, in order."""
-    launches: list[dict[int, Value]] = []
+    return [x for x in work_of(fused) if isinstance(x, GraphLaunch)]
+
+
+def work_of(fused: Module) -> list[GraphLaunch | Value]:
+    """The launches that have anything to compute and the values that the host works out, in order."""
+    work: list[dict[int, Value] | Value] = []
     latest: dict[tuple[Module, tuple[Value, ...]], dict[int, Value]] = {}
     for value in fused.values:
-        if isinstance(value.op, ops.KernelCall) and value.shape.elements:
+        if isinstance(value.op, ops.HostOp):
+            work.append(value)
+        elif isinstance(value.op, ops.KernelCall) and value.shape.elements:
             key = value.op.module, value.inputs
             if key not in latest or value.op.result in latest[key]:  # Two values cannot share a buffer.
-                launches.append({})
-                latest[key] = launches[-1]
+                latest[key] = {}
+                work.append(latest[key])
             latest[key][value.op.result] = value
-    return list(map(_completed, launches))
+    return [x if isinstance(x, Value) else _completed(x) for x in work]
 
 
 def _completed(used: dict[int, Value]) -> GraphLaunch:

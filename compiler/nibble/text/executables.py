@@ -44,4 +44,6 @@ def _buffer(buffer: Buffer, executable: Executable) -> str:
             return quote(executable.outputs[buffer.place].name)
         case Space.CONSTANT:
             return f"constant[{buffer.place}]"
+        case Space.SLOT:
+            return f"slot[{buffer.place}]" + (f"[{buffer.start}:]" if buffer.start else "")
     return f"arena[{buffer.place}:{buffer.place + buffer.size}]"

@@ -4,7 +4,8 @@ from importlib.util import find_spec
 
 from nibble_runtime.devices.choice import NoGpu, announce_fallback, choose_gpu, open_driver
 from nibble_runtime.devices.device import Device
-from nibble_runtime.devices.gpu import GpuDevice
+from nibble_runtime.devices.gpu import FixedGpuDevice
+from nibble_runtime.devices.traced_gpu import TracedGpuDevice
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Executable, Platform
 
@@ -20,7 +21,7 @@ def load(executable: Executable, device: int | None = None) -> Device:
     except NoGpu as absence:
         reason = str(absence)
     else:
-        return GpuDevice(open_driver(gpu), executable)
+        return (TracedGpuDevice if executable.is_traced else FixedGpuDevice)(open_driver(gpu), executable)
     if executable.platform is Platform.NVIDIA:
         reason = reason or "no driver (libcuda.so.1) is installed"
         raise Error(f"this program needs an NVIDIA GPU, {executable.chip}, and {reason}")

@@ -24,7 +24,7 @@ _NAMES = {
     "Free": "MemFree_v2",
     "StreamCreateWithFlags": "StreamCreate",
     "EventCreateWithFlags": "EventCreate",
-    **{name: f"{name}_v2" for name in ("MemcpyHtoDAsync", "MemcpyDtoHAsync", "StreamBeginCapture")},
+    **{name: f"{name}_v2" for name in ("MemcpyHtoDAsync", "MemcpyDtoHAsync", "MemcpyDtoDAsync", "StreamBeginCapture")},
     **{name: f"{name}_v2" for name in ("StreamDestroy", "EventDestroy")},
 }
 """CUDA's names for the calls that differ from HIP's by more than the prefix."""

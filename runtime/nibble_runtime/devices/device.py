@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Platform
+from nibble_runtime.sizes import Values
 
 if TYPE_CHECKING:
     from nibble_runtime.emulator import Counters
@@ -47,6 +48,7 @@ class Profile:
 
     total: float
     launches: tuple[float, ...]
+    """The time of each launch, summed over the trips of its loops."""
     emulated: bool = False
     usages: tuple[Usage, ...] = ()
     """The counters and resources of each launch, if the run was emulated."""
@@ -55,9 +57,10 @@ class Profile:
 class Device(Protocol):
     """A device with one executable loaded. Inputs and outputs are flat arrays of bytes in host memory."""
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None: ...
+    def run(self, inputs: Sequence[Array], values: Values) -> tuple[list[Array], Values]:
+        """Takes the values that the inputs give the symbols. Returns the outputs, and the values at the end."""
 
-    def profile(self, inputs: Sequence[Array], outputs: Sequence[Array], iterations: int) -> Profile: ...
+    def profile(self, inputs: Sequence[Array], values: Values, iterations: int) -> Profile: ...
 
 
 def median_seconds(action: Callable[[], object], iterations: int) -> float:

@@ -7,11 +7,15 @@ from time import perf_counter
 
 import numpy as np
 
+from nibble_runtime import buffers
 from nibble_runtime.devices.device import Profile, Usage
 from nibble_runtime.element_type import Array
-from nibble_runtime.emulator import Fault, Gpu
+from nibble_runtime.emulator import Counters, Fault, Gpu
 from nibble_runtime.errors import InternalError
-from nibble_runtime.executable import Buffer, Executable, Launch, Space
+from nibble_runtime.executable import Executable
+from nibble_runtime.shapes import SizedTensors
+from nibble_runtime.sizes import Values
+from nibble_runtime.tracer import ARENA, Call, Place, Segment, Tracer
 
 
 class Emulated:
@@ -19,58 +23,98 @@ class Emulated:
 
     def __init__(self, executable: Executable) -> None:
         self.executable, self.gpu, self.lock = executable, Gpu(executable.chip), Lock()
-        self.constants = [self._upload(data, "a constant") for data in executable.constants]
-        kernels = {launch.kernel for launch in executable.launches}
-        self.kernels = {kernel: self.gpu.load(kernel.code)[kernel.symbol] for kernel in kernels}
+        self.tracer: Tracer[Segment] = Tracer(executable, lambda segment: segment)
+        numbered = zip(self.tracer.storages.constants, executable.constants, strict=True)
+        self.constants = {storage: self.upload(data, "a constant") for storage, data in numbered}
+        self.nothing = self.gpu.allocate(0, "an empty buffer")
+        loaded = {code: self.gpu.load(code) for code in {kernel.code for kernel in executable.kernels}}
+        self.kernels = {id(x): loaded[x.code][x.symbol] for kernel in executable.kernels for x in kernel.functions}
 
-    def _upload(self, data: Array, name: str) -> int:
+    def upload(self, data: Array, name: str) -> int:
         address = self.gpu.allocate(data.size, name)
         self.gpu.write(address, data)
         return address
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        self._run(inputs, outputs, bank_conflicts=False)
+    def run(self, inputs: Sequence[Array], values: Values) -> tuple[list[Array], Values]:
+        return self._run(_Run(self, bank_conflicts=False), inputs, values)
 
-    def profile(self, inputs: Sequence[Array], outputs: Sequence[Array], iterations: int) -> Profile:
+    def profile(self, inputs: Sequence[Array], values: Values, iterations: int) -> Profile:
         """Runs just once, as the emulator's times are no measure of anything."""
-        return self._run(inputs, outputs, bank_conflicts=True)
+        return self.run_counting(inputs, values)[1]
 
-    def _run(self, inputs: Sequence[Array], outputs: Sequence[Array], bank_conflicts: bool) -> Profile:
+    def run_counting(self, inputs: Sequence[Array], values: Values) -> tuple[list[Array], Profile]:
+        """Gives the outputs and the counters of the same run."""
+        outputs, _ = self._run(run := _Run(self, bank_conflicts=True), inputs, values)
+        return outputs, Profile(sum(run.seconds), tuple(run.seconds), emulated=True, usages=tuple(run.usages))
+
+    def _run(self, run: "_Run", inputs: Sequence[Array], values: Values) -> tuple[list[Array], Values]:
+        storages = self.tracer.storages
         with self.lock:
-            named = enumerate(zip(inputs, self.executable.inputs, strict=True))
-            live = {(Space.INPUT, i): self._upload(data, f"input {tensor.name!r}") for i, (data, tensor) in named}
             try:
-                done = [self._launch(launch, live, bank_conflicts) for launch in self.executable.launches]
-                for place, data in enumerate(outputs):
-                    if data.size:
-                        data[:] = self.gpu.read(live[Space.OUTPUT, place], data.size)
+                for storage, data, tensor in zip(storages.inputs, inputs, self.executable.inputs, strict=True):
+                    run.live[storage, 0] = self.upload(data, f"input {tensor.name!r}")
+                values = self.tracer.run(values, run)
+                sizes = map(buffers.size_of, SizedTensors(self.executable.outputs).at(values))
+                return list(map(run.download, storages.outputs, sizes)), values
             except Fault as fault:
                 raise InternalError(f"emulated {self.executable.chip}: {fault}") from fault
             finally:
-                for address in live.values():
+                for address in run.live.values():
                     self.gpu.free(address)
-        times = tuple(seconds for seconds, _ in done)
-        return Profile(sum(times), times, emulated=True, usages=tuple(usage for _, usage in done))
 
-    def _launch(self, launch: Launch, live: dict[tuple[Space, int], int], bank_conflicts: bool) -> tuple[float, Usage]:
-        def address(buffer: Buffer) -> int:
-            return self.constants[buffer.place] if buffer.space is Space.CONSTANT else live[buffer.space, buffer.place]
 
-        start, kernel = perf_counter(), launch.kernel
-        for result in launch.writes:
-            if (dead := live.pop((result.space, result.place), None)) is not None:
-                self.gpu.free(dead)
-            live[result.space, result.place] = self._allocate(result, f"the result of {kernel.symbol}")
-        arguments = [*map(address, launch.arguments), *(n % (1 << 64) for n in kernel.sizes)]
-        loaded, shape = self.kernels[kernel], ((kernel.grid, 1, 1), (kernel.block, 1, 1))
-        counters = self.gpu.launch(loaded, *shape, arguments, kernel.shared, bank_conflicts=bank_conflicts)
+class _Run:
+    def __init__(self, device: Emulated, bank_conflicts: bool) -> None:
+        self.device, self.gpu, self.bank_conflicts = device, device.gpu, bank_conflicts
+        self.live: dict[tuple[int, int], int] = {}  # By storage, and in the arena by offset too.
+        self.seconds = [0.0] * len(device.executable.launches)
+        self.usages = [Usage(Counters(), 0, 0, 0)] * len(self.seconds)
+        """For each launch, that of its last call."""
+
+    def submit(self, segment: Segment) -> None:
+        for call in segment.calls:
+            start = perf_counter()
+            self.usages[call.launch] = self._launch(call)
+            self.seconds[call.launch] += perf_counter() - start
+
+    def read(self, place: Place) -> int:
+        return int.from_bytes(self.gpu.read(self._address(place), 8).tobytes(), "little", signed=True)
+
+    def download(self, storage: int, size: int) -> Array:
+        data = buffers.allocate(size)
+        if size:
+            data[:] = self.gpu.read(self.live[storage, 0], size)
+        return data
+
+    def _address(self, place: Place) -> int:
+        storage, offset, size = place
+        if storage in self.device.constants:
+            return self.device.constants[storage]
+        if not size:
+            return self.device.nothing
+        return self.live[storage, offset] if storage == ARENA else self.live[storage, 0] + offset
+
+    def _launch(self, call: Call) -> Usage:
+        kernel, loaded = call.kernel, self.device.kernels[id(call.kernel)]
+        for result in call.places[-self.device.executable.launches[call.launch].results :]:
+            self._allocate(result, f"the result of {kernel.symbol}")
+        arguments = [*map(self._address, call.places), *(n % (1 << 64) for n in call.sizes)]
+        shape = (call.grid, 1, 1), (kernel.block, 1, 1)
+        counters = self.gpu.launch(loaded, *shape, arguments, kernel.shared, bank_conflicts=self.bank_conflicts)
         lds, scratch = loaded.descriptor.lds_bytes + kernel.shared, loaded.descriptor.scratch_bytes
-        return perf_counter() - start, Usage(counters, loaded.vgprs, lds, scratch)
+        return Usage(counters, loaded.vgprs, lds, scratch)
 
-    def _allocate(self, result: Buffer, name: str) -> int:
-        address = self.gpu.allocate(result.size, name)
-        if result.space is Space.OUTPUT:
-            tensor = self.executable.outputs[result.place]
-            if result.size > prod(tensor.lens) * tensor.type.size:  # Its strides leave gaps, which no kernel writes.
-                self.gpu.write(address, np.zeros(result.size, np.uint8))
-        return address
+    def _allocate(self, result: Place, name: str) -> None:
+        """Gives a result its memory. A row of a scan output keeps the rows before it."""
+        storage, offset, size = result
+        key, before = ((storage, offset), 0) if storage == ARENA else ((storage, 0), offset)
+        dead, address = self.live.get(key), self.gpu.allocate(before + size, name)
+        self.live[key] = address
+        if dead is not None:
+            if before:
+                self.gpu.write(address, self.gpu.read(dead, before))
+            self.gpu.free(dead)
+        if storage in (outputs := self.device.tracer.storages.outputs):
+            tensor = self.device.executable.outputs[outputs.index(storage)]
+            if buffers.size_of(tensor) != prod(tensor.lens) * tensor.type.size:  # No kernel writes the gaps.
+                self.gpu.write(address, np.zeros(size, np.uint8))

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from ctypes import c_void_p
@@ -16,7 +17,8 @@ from nibble_runtime.devices.device import InstalledGpu, Profile
 from nibble_runtime.dlpack import GpuArray
 from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error
-from nibble_runtime.executable import Buffer, Executable, Kernel, Launch, Space
+from nibble_runtime.executable import Buffer, Executable, Kernel, Launch, Space, Tensor
+from nibble_runtime.sizes import Values
 
 MOST_BINDINGS = 16
 
@@ -43,6 +45,8 @@ class Driver(Protocol):
 
     def download(self, address: int, data: Array) -> None:
         """Copies bytes to the host, and waits for the stream."""
+
+    def copy(self, destination: int, source: int, size: int) -> None: ...
 
     def load(self, kernel: Kernel) -> int: ...
 
@@ -87,64 +91,108 @@ class Binding:
     lent: weakref.WeakSet[GpuArray] = field(default_factory=weakref.WeakSet)
 
 
-class GpuDevice:
+class GpuDevice(ABC):
+    """An executable's code on a GPU. Its runs take turns."""
+
     def __init__(self, driver: Driver, executable: Executable) -> None:
         self.driver, self.executable, self.lock = driver, executable, Lock()
-        self.bindings: list[Binding] = []
         self.launches_directly = _launches_directly()
         weakref.finalize(self, driver.close).atexit = False
         with driver.current():
-            sizes = {
-                Space.INPUT: map(buffers.size_of, executable.inputs),
-                Space.OUTPUT: map(buffers.size_of, executable.outputs),
-                Space.CONSTANT: map(len, executable.constants),
-                Space.ARENA: [executable.arena],
-            }
-            self.addresses = {space: list(map(driver.allocate, listed)) for space, listed in sizes.items()}
-            self._upload(Space.CONSTANT, executable.constants)
-            self.functions = {kernel: driver.load(kernel) for kernel in {x.kernel for x in executable.launches}}
-            self.work = self._prepare(driver, self.addresses, executable.launches)
+            functions = [x for kernel in executable.kernels for x in kernel.functions]
+            loaded = {kernel: driver.load(kernel) for kernel in dict.fromkeys(functions)}
+            self.functions = {id(kernel): loaded[kernel] for kernel in functions}
+            self._load(executable)
+
+    @abstractmethod
+    def _load(self, executable: Executable) -> None:
+        """Makes what every run needs, beside the code."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array], values: Values) -> tuple[list[Array], Values]: ...
+
+    @abstractmethod
+    def profile(self, inputs: Sequence[Array], values: Values, iterations: int) -> Profile: ...
+
+    @abstractmethod
+    def run_in_place(self, inputs: list[int], stream: int, values: Values) -> list[GpuArray]:
+        """Enqueues a run on `stream`, for inputs that already lie at these addresses, and does not wait for it."""
+
+    def _refuse_capture(self, stream: int) -> None:
+        if self.driver.is_capturing(stream):
+            raise Error("the stream is being captured, and a run cannot be part of a caller's graph")
+
+    def _lent(self, tensors: Sequence[Tensor], addresses: Sequence[int], owner: object) -> list[GpuArray]:
+        """The outputs at `addresses`, which keep the `owner` of that memory alive."""
+        wait, gpu, places = partial(self._make_wait, owner), self.driver.gpu, zip(tensors, addresses, strict=True)
+        return [GpuArray(x, gpu.platform, address, wait, self._download, gpu.number) for x, address in places]
+
+    def _make_wait(self, kept_alive: object, stream: int) -> None:
+        with self.lock, self.driver.current():
+            self.driver.make_wait(stream)
+
+    def _download(self, address: int, data: Array) -> None:
+        with self.lock, self.driver.current():
+            self.driver.make_wait()
+            self.driver.download(address, data)
+
+
+class FixedGpuDevice(GpuDevice):
+    """For an executable whose launches are always the same. All is allocated and recorded as it is loaded."""
+
+    def _load(self, executable: Executable) -> None:
+        self.bindings: list[Binding] = []
+        sizes = {
+            Space.INPUT: map(buffers.size_of, executable.inputs),
+            Space.OUTPUT: map(buffers.size_of, executable.outputs),
+            Space.CONSTANT: map(len, executable.constants),
+            Space.ARENA: [executable.arena],
+        }
+        self.addresses = {space: list(map(self.driver.allocate, listed)) for space, listed in sizes.items()}
+        self._upload(Space.CONSTANT, executable.constants)
+        self.work = self._prepare(self.driver, self.addresses, executable.launches)
 
     def _upload(self, space: Space, arrays: Sequence[Array]) -> None:
         for address, data in zip(self.addresses[space], arrays, strict=True):
             self.driver.upload(address, data)
 
     def _prepare(self, owner: Driver, addresses: Addresses, launches: Sequence[Launch]) -> Work:
-        steps = [owner.launch(self.functions[x.kernel], x.kernel, _arguments(owner, addresses, x)) for x in launches]
+        def address(buffer: Buffer) -> int:
+            listed = addresses[buffer.space]
+            return listed[0] + buffer.place if buffer.space is Space.ARENA else listed[buffer.place]
 
-        def launch_all(stream: c_void_p) -> None:
-            for step in steps:
-                step(stream)
+        def step(launch: Launch) -> Work:
+            arguments = kernel_arguments(owner, launch.kernel, list(map(address, launch.arguments)))
+            return owner.launch(self.functions[id(launch.kernel)], launch.kernel, arguments)
 
+        launch_all = in_turn(list(map(step, launches)))
         owner.synchronize()  # The work may run on another stream than the uploads did.
         return launch_all if self.launches_directly else owner.record(launch_all)
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def run(self, inputs: Sequence[Array], values: Values) -> tuple[list[Array], Values]:
+        outputs = [buffers.allocate(buffers.size_of(tensor)) for tensor in self.executable.outputs]
         with self.lock, self.driver.current():
             self.driver.make_wait()
             self._upload(Space.INPUT, inputs)
             self.driver.submit(self.work)
             for address, data in zip(self.addresses[Space.OUTPUT], outputs, strict=True):
                 self.driver.download(address, data)
+        return outputs, values
 
-    def profile(self, inputs: Sequence[Array], outputs: Sequence[Array], iterations: int) -> Profile:
-        self.run(inputs, outputs)
+    def profile(self, inputs: Sequence[Array], values: Values, iterations: int) -> Profile:
+        self.run(inputs, values)
         with self.lock, self.driver.current():
             alone = (self._prepare(self.driver, self.addresses, [launch]) for launch in self.executable.launches)
             total, *launches = (median(self.driver.seconds(x) for _ in range(iterations)) for x in (self.work, *alone))
         return Profile(total, tuple(launches))
 
-    def run_in_place(self, inputs: list[int], stream: int) -> list[GpuArray]:
-        """Enqueues a run on `stream`, for inputs that already lie at these addresses, and does not wait for it."""
+    def run_in_place(self, inputs: list[int], stream: int, values: Values) -> list[GpuArray]:
         with self.lock, self.driver.current():
-            if self.driver.is_capturing(stream):
-                raise Error("the stream is being captured, and a run cannot be part of a caller's graph")
+            self._refuse_capture(stream)
             usable = (x for x in self.bindings if x.addresses[Space.INPUT] == inputs and not x.lent)
             binding = next(usable, None) or self._bind(inputs)
             self.driver.submit_on(stream, binding.work)
-            places = zip(self.executable.outputs, binding.addresses[Space.OUTPUT], strict=True)
-            wait, gpu = partial(self._make_wait, binding), self.driver.gpu
-            outputs = [GpuArray(x, gpu.platform, address, wait, self._download, gpu.number) for x, address in places]
+            outputs = self._lent(self.executable.outputs, binding.addresses[Space.OUTPUT], binding)
             binding.lent.update(outputs)
         return outputs
 
@@ -161,15 +209,6 @@ class GpuDevice:
         self.bindings = [binding, *self.bindings[: MOST_BINDINGS - 1]]
         return binding
 
-    def _make_wait(self, kept_alive: Binding, stream: int) -> None:
-        with self.lock, self.driver.current():
-            self.driver.make_wait(stream)
-
-    def _download(self, address: int, data: Array) -> None:
-        with self.lock, self.driver.current():
-            self.driver.make_wait()
-            self.driver.download(address, data)
-
 
 def _launches_directly() -> bool:
     word = os.environ.get("NIBBLE_DIRECT_LAUNCH", "").strip()
@@ -178,16 +217,21 @@ def _launches_directly() -> bool:
     return word.lower() in ("1", "true")
 
 
-def _arguments(owner: Driver, addresses: Addresses, launch: Launch) -> Sequence[KernelArgument]:
-    def address(buffer: Buffer) -> int:
-        listed = addresses[buffer.space]
-        return listed[0] + buffer.place if buffer.space is Space.ARENA else listed[buffer.place]
+def in_turn(steps: Sequence[Work]) -> Work:
+    def work(stream: c_void_p) -> None:
+        for step in steps:
+            step(stream)
 
-    arguments = [*map(address, launch.arguments), *launch.kernel.sizes]
-    if not launch.kernel.maps:
+    return work
+
+
+def kernel_arguments(owner: Driver, kernel: Kernel, addresses: Sequence[int]) -> Sequence[KernelArgument]:
+    """All that a kernel takes: its buffers, its symbols and its tensor maps."""
+    arguments = [*addresses, *kernel.sizes]
+    if not kernel.maps:
         return arguments
-    maps = owner.encode_maps(launch.kernel, arguments)
-    if launch.kernel.maps_by_value:
+    maps = owner.encode_maps(kernel, arguments)
+    if kernel.maps_by_value:
         return [*arguments, maps.tobytes()]
     owner.upload(table := owner.allocate(maps.size), maps)
     return [*arguments, table]

@@ -26,6 +26,7 @@ SIGNATURES: dict[str, tuple[type, ...]] = {
     "Free": (_P,),
     "MemcpyHtoDAsync": (_P, _P, c_size_t, _P),
     "MemcpyDtoHAsync": (_P, _P, c_size_t, _P),
+    "MemcpyDtoDAsync": (_P, _P, c_size_t, _P),
     "ModuleLoadData": (_P, _P),
     "ModuleUnload": (_P,),
     "ModuleGetFunction": (_P, _P, _P),

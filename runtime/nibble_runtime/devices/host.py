@@ -1,10 +1,11 @@
-"""The CPU. A run is one native call on each thread; between runs the threads sleep."""
+"""The CPU. A segment of a run is one native call on each thread; between those the threads sleep."""
 
 import ctypes
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -13,13 +14,18 @@ from nibble_runtime.devices.device import Profile, median_seconds
 from nibble_runtime.devices.host_library import Library, load_library
 from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error
-from nibble_runtime.executable import Buffer, Executable, Space
+from nibble_runtime.executable import ALIGNMENT, Executable
+from nibble_runtime.sizes import Values
+from nibble_runtime.tracer import ARENA, Place, Segment, Storages, Tracer, grown
 
 STEP = np.dtype({"names": ["kernel", "buffers", "tasks"], "formats": ["u8"] * 3, "itemsize": 192})
 """One launch, as `nibble_run` in every library reads it. The rest of it is counters, which start at zero."""
 
 _YIELD = ctypes.CDLL(None).sched_yield
 _Scheduler = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+
+_NOWHERE = -1
+"""The storage at address 0. A symbol's value is passed as an offset in it."""
 
 
 @cache
@@ -28,66 +34,134 @@ def _helpers(process: int, count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, thread_name_prefix="nibble")
 
 
+class _Code:
+    """The loaded kernels of an executable."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.libraries: list[Library] = []
+        self.functions: dict[int, int] = {}  # By the `id` of the kernel, which the executable keeps alive.
+        for kernel in executable.kernels:
+            self.libraries.append(library := load_library(kernel.code))
+            self.functions |= {id(x): library.address(x.symbol) for x in kernel.functions}
+        self.scheduler = _Scheduler(self.libraries[0].address("nibble_run") if self.libraries else 0)
+
+
+class _Table:
+    """A segment as the scheduler reads it, but for the addresses of the storages."""
+
+    def __init__(self, code: _Code, segment: Segment) -> None:
+        self.code, self.needs, calls = code, segment.needs, segment.calls
+        self.launches = [x.launch for x in calls]
+        sizes = {own: tuple((_NOWHERE, n, 0) for n in own) for own in {x.sizes for x in calls}}
+        arguments = [x.places + sizes[x.sizes] for x in calls]
+        words = np.fromiter(chain.from_iterable(chain.from_iterable(arguments)), np.int64)
+        self.storages, self.offsets = words[0::3].copy(), words[1::3].copy()
+        self.steps = np.zeros(len(calls), STEP)
+        self.steps["kernel"] = [code.functions[id(x.kernel)] for x in calls]
+        self.steps["tasks"] = grids = [x.grid for x in calls]
+        self.steps["buffers"] = list(accumulate((8 * len(x) for x in arguments), initial=0))[:-1]
+        self.most_tasks = max(grids, default=0)
+
+    def launch(self, origins: Array, part: slice = slice(None)) -> None:
+        if not self.most_tasks:
+            return
+        addresses = origins[self.storages] + self.offsets
+        steps = np.zeros(len(template := self.steps[part]), STEP)
+        steps[:] = template
+        steps["buffers"] += addresses.ctypes.data
+
+        def work(code: _Code = self.code) -> None:
+            """Runs tasks. A late thread finds none, but needs `steps` and the code even after the program has died."""
+            code.scheduler(first := steps.ctypes.data, first + steps.nbytes, _YIELD)
+
+        threads = processor.thread_count()
+        for _ in range(min(threads, self.most_tasks if len(steps) > 1 else int(steps["tasks"][0])) - 1):
+            _helpers(os.getpid(), threads - 1).submit(work)
+        work()
+
+
+class _Memory:
+    """The storages of one run. The arena and the slots serve later runs too."""
+
+    def __init__(self, executable: Executable, storages: Storages) -> None:
+        self.storages, self.has_begun = storages, False
+        self.arrays: dict[int, Array] = {}
+        self.origins = np.zeros(storages.constants.stop + 1, np.int64)
+        self._hold(ARENA, buffers.allocate(max(executable.arena, ALIGNMENT)))
+        self.origins[:_NOWHERE] = self.origins[ARENA]  # Even a buffer that stays empty has an address.
+        self.origins[storages.constants] = [x.ctypes.data for x in executable.constants]
+
+    def _hold(self, storage: int, array: Array) -> None:
+        self.arrays[storage], self.origins[storage] = array, array.ctypes.data
+
+    def begin(self, inputs: Sequence[Array]) -> None:
+        self.has_begun, first = False, self.storages.inputs.start
+        self.origins[first : first + len(inputs)] = [x.ctypes.data if x.size else self.origins[ARENA] for x in inputs]
+
+    def reserve(self, needs: dict[int, int]) -> None:
+        for storage, size in needs.items():
+            if (old := self.arrays.get(storage)) is None:
+                self._hold(storage, buffers.allocate(size))
+            elif old.size < size:
+                self._hold(storage, new := buffers.allocate(grown(old.size, size)))
+                if self.has_begun:
+                    new[: old.size] = old
+        self.has_begun = True
+
+    def submit(self, table: _Table) -> None:
+        self.reserve(table.needs)
+        table.launch(self.origins)
+
+    def read(self, place: Place) -> int:
+        return ctypes.c_int64.from_address(int(self.origins[place[0]]) + place[1]).value
+
+    def take_outputs(self) -> list[Array]:
+        self.origins[self.storages.outputs.start : self.storages.outputs.stop] = self.origins[ARENA]
+        return [self.arrays.pop(n) if n in self.arrays else buffers.allocate(0) for n in self.storages.outputs]
+
+
+class _TimedMemory(_Memory):
+    """Runs each launch alone and many times over, which leaves the same results."""
+
+    def __init__(self, executable: Executable, storages: Storages, iterations: int) -> None:
+        super().__init__(executable, storages)
+        self.iterations, self.seconds = iterations, [0.0] * len(executable.launches)
+
+    def submit(self, table: _Table) -> None:
+        self.reserve(table.needs)
+        for i, launch in enumerate(table.launches):
+            self.seconds[launch] += median_seconds(
+                partial(table.launch, self.origins, slice(i, i + 1)), self.iterations
+            )
+
+
 class Host:
     def __init__(self, executable: Executable) -> None:
         if missing := sorted(set(executable.features) - processor.features()):
             raise Error(f"this program is for cpu:{executable.chip}, and this processor lacks {', '.join(missing)}")
         self.executable = executable
-        self.free_arenas: list[Array] = []
-        kernels = [launch.kernel for launch in executable.launches]
-        self.libraries = [load_library(kernel.code) for kernel in kernels]
-        self.scheduler = _Scheduler(self.libraries[0].address("nibble_run") if kernels else 0)
-        self.steps = np.zeros(len(kernels), STEP)
-        self.steps["kernel"] = [x.address(kernel.symbol) for x, kernel in zip(self.libraries, kernels, strict=True)]
-        self.steps["tasks"] = [kernel.grid for kernel in kernels]
-        tables = [
-            [*map(self._locate, x.arguments), *((0, n % (1 << 64)) for n in x.kernel.sizes)]
-            for x in executable.launches
-        ]
-        self.steps["buffers"] = np.cumsum([0, *(8 * len(table) for table in tables)])[:-1]
-        places = [place for table in tables for place in table]
-        self.bases, self.offsets = np.array(places, np.uint64).reshape(-1, 2).T
+        self.free_memories: list[_Memory] = []
+        self.tracer = Tracer(executable, partial(_Table, _Code(executable)))
 
-    def _locate(self, buffer: Buffer) -> tuple[int, int]:
-        """Locates a buffer as a position among a run's base addresses (0, arena, inputs, outputs), and an offset."""
-        match buffer.space:
-            case Space.CONSTANT:
-                return 0, self.executable.constants[buffer.place].ctypes.data
-            case Space.ARENA:
-                return 1, buffer.place
-            case Space.INPUT:
-                return 2 + buffer.place, 0
-            case Space.OUTPUT:
-                return 2 + len(self.executable.inputs) + buffer.place, 0
-
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def run(self, inputs: Sequence[Array], values: Values) -> tuple[list[Array], Values]:
         try:
-            arena = self.free_arenas.pop()
+            memory = self.free_memories.pop()
         except IndexError:
-            arena = buffers.allocate(self.executable.arena)
-        self._launch(self.steps, [arena, *inputs, *outputs])
-        self.free_arenas.append(arena)
+            memory = _Memory(self.executable, self.tracer.storages)
+        try:
+            memory.begin(inputs)
+            values = self.tracer.run(values, memory)
+        finally:
+            outputs = memory.take_outputs()
+            self.free_memories.append(memory)
+        return outputs, values
 
-    def profile(self, inputs: Sequence[Array], outputs: Sequence[Array], iterations: int) -> Profile:
-        arrays = [buffers.allocate(self.executable.arena), *inputs, *outputs]
-        parts = [self.steps, *(self.steps[i : i + 1] for i in range(len(self.steps)))]
-        total, *launches = (median_seconds(partial(self._launch, steps, arrays), iterations) for steps in parts)
-        return Profile(total, tuple(launches))
-
-    def _launch(self, template: Array, arrays: Sequence[Array]) -> None:
-        if not len(template):
-            return
-        addresses = np.array([0, *(array.ctypes.data for array in arrays)], np.uint64)[self.bases] + self.offsets
-        steps = np.zeros(len(template), STEP)
-        steps[:] = template
-        steps["buffers"] += addresses.ctypes.data
-        scheduler = self.scheduler
-
-        def work(kept_loaded: list[Library] = self.libraries) -> None:
-            """Runs tasks. A late thread finds none, but needs `steps` and the code even after the program has died."""
-            scheduler(steps.ctypes.data, steps.ctypes.data + steps.nbytes, _YIELD)
-
-        threads = processor.thread_count()
-        for _ in range(min(threads, int(steps["tasks"].max())) - 1):
-            _helpers(os.getpid(), threads - 1).submit(work)
-        work()
+    def profile(self, inputs: Sequence[Array], values: Values, iterations: int) -> Profile:
+        storages = self.tracer.storages
+        whole, timed = _Memory(self.executable, storages), _TimedMemory(self.executable, storages, iterations)
+        whole.begin(inputs)
+        total = median_seconds(partial(self.tracer.run, values, whole), iterations)
+        del whole
+        timed.begin(inputs)
+        self.tracer.run(values, timed)
+        return Profile(total, tuple(timed.seconds))

@@ -82,6 +82,9 @@ class StreamDriver:
         self._call("MemcpyDtoHAsync", c_void_p(data.ctypes.data), c_void_p(address), c_size_t(data.size), self._stream)
         self.synchronize()
 
+    def copy(self, destination: int, source: int, size: int) -> None:
+        self._call("MemcpyDtoDAsync", c_void_p(destination), c_void_p(source), c_size_t(size), self._stream)
+
     def load(self, kernel: Kernel) -> int:
         module, function = self._create("ModuleLoadData", "ModuleUnload", bytes(kernel.code)), c_void_p()
         self._call("ModuleGetFunction", byref(function), module, kernel.symbol.encode())

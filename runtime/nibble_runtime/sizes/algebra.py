@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from itertools import product
@@ -164,6 +164,11 @@ class Size(_Number):
 
         return sum(k * prod(map(factor, monomial)) for monomial, k in self.terms)
 
+    @cached_property
+    def compiled(self) -> Callable[[Mapping[str, int]], int]:
+        """The expression as a function of its symbols' values, by name. It is far quicker than `mapped`."""
+        return eval(f"lambda v: {_source(self)}", {"quotient": lambda a, b: b and a // b})
+
     def refuse(self, *_: object) -> NoReturn:
         raise NeedsValue(f"needs a fixed length, not {self}")
 
@@ -260,6 +265,17 @@ def common_factor(*lengths: Length) -> Length:
     monomial = _collected([(tuple(shared.elements()), gcd(*(k for k, _, _ in factored)))])
     rests = [rest for _, _, rest in factored]
     return monomial * next((x for x in rests if all(_divided(y, x) is not None for y in rests)), 1)
+
+
+def _source(length: Length) -> str:
+    """Python for a length. It holds nothing but integers, quoted identifiers and three functions."""
+
+    def factor(x: Factor) -> str:
+        if isinstance(x, Symbol):
+            return f"v[{x.name!r}]"
+        return f"{'quotient' if _is_quotient(x) else x.name}({_source(x.a)}, {_source(x.b)})"
+
+    return " + ".join(" * ".join([f"{k:d}", *map(factor, monomial)]) for monomial, k in _terms(length)) or "0"
 
 
 def _terms(length: Length) -> tuple[Term, ...]:

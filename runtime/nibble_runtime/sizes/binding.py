@@ -25,7 +25,7 @@ def is_fixed(*lengths: Length) -> bool:
 
 
 def evaluate(length: Length, values: Values) -> int:
-    return length.mapped(lambda symbol: values[symbol.name]) if isinstance(length, Size) else length
+    return length.compiled(values) if isinstance(length, Size) else length
 
 
 def solve(equations: Iterable[tuple[Length, int]]) -> dict[str, int]:

@@ -9,14 +9,16 @@ import pytest
 
 import nibble
 from nibble.compilation.compiler import compile_module
-from nibble.graph import ops, reference
+from nibble.graph import ElementType, ops, reference
+from nibble.graph.effects import after
 from nibble.programs.sources import Fixed
 from nibble.targets import get_target
 from nibble_runtime.devices import hip
 from nibble_runtime.session import Session
 from support import hip as stand_in
 from support.amd import product
-from support.running import assert_close, module_of, random_inputs
+from support.running import assert_close, module_of, random_inputs, tensor
+from support.symbolic import assert_runs_as_reference, symbol
 
 MODULE = module_of(ops.Softmax(1)(product("float", 5, 40, 32)))
 INPUTS = random_inputs(MODULE)
@@ -61,6 +63,7 @@ def use_every_call(executable):
     driver.is_capturing(driver._stream.value)
     driver.submit_on(driver._stream.value, driver.record(lambda stream: None))
     driver.make_wait()
+    driver.copy(address := driver.allocate(1), address, 0)
     session.profile(INPUTS, 1)
 
 
@@ -173,3 +176,37 @@ def test_a_run_fills_the_buffer_at_a_pointer(gpu):
     pointers = {name: nibble.argument_from_pointer(shapes[name], x.data_ptr()) for name, x in held.items()}
     program.run_async(pointers, 0, "ihipStream_t")
     assert_close(np.asarray(nibble.from_gpu(pointers["main:#output_0"])), wanted)
+
+
+def growing():
+    """A scan stands on either side of a measure, so that a slot grows while it holds a value."""
+    x, extra = tensor("x", "float", n := symbol("n")), symbol("extra", 0, 1000)
+    before = ops.PrefixScanSum(0)(x)
+    count = ops.Measure(extra)(ops.ReduceMax((0,))(before).convert(ElementType.I64))
+    later = ops.PrefixScanSum(0)(ops.PrefixScanSum(0)(before.pad_end(0, extra)))
+    return module_of(*after([count], [later.slice(0, n - 1, n + extra) * 2]))
+
+
+def test_sizes_are_launched_directly_at_first_and_recorded_when_they_come_again(gpu):
+    session = Session(compile_module(module := growing(), get_target("gfx942")))
+    small, large = ({"x": np.full(64, n, np.float32)} for n in (0.125, 2))
+    assert_runs_as_reference(session, module, small)
+    assert "StreamBeginCapture" not in gpu.calls
+    for inputs in (small, small, large, small, large):
+        assert_runs_as_reference(session, module, inputs)
+    assert "GraphLaunch" in gpu.calls and "MemcpyDtoDAsync" in gpu.calls
+    held = [session.run_async({"x": nibble.to_gpu(inputs["x"])}, 0)[0] for inputs in (small, large, small)]
+    for got, inputs in zip(held, (small, large, small), strict=True):
+        assert_close(np.asarray(got), *reference.run(module, [inputs["x"]]))
+    assert session.profile(small, 1).launches == (0.002,) * len(session.executable.launches)
+
+
+def test_graphs_and_memory_do_not_pile_up_with_the_sizes_met(gpu):
+    session = Session(compile_module(module_of(-tensor("x", "float", symbol("n"))), get_target("gfx942")))
+
+    def held_after(sizes):
+        for n in sorted([*sizes, *sizes]):
+            session.run({"x": np.ones(n, np.float32)})
+        return len(gpu.live)
+
+    assert held_after(range(1, 34)) == held_after(range(34, 44))

@@ -11,7 +11,16 @@ from nibble_runtime.sizes import Symbol
 _NOTHING = Shape(ElementType.BOOL, (0,))
 
 
-class Measure(Op, name="measure"):
+class HostOp(Op):
+    """An operator that no kernel holds. Its inputs lie in memory."""
+
+    @property
+    def defined(self) -> tuple[Symbol, ...]:
+        """The symbols to which it gives values."""
+        return ()
+
+
+class Measure(HostOp, name="measure"):
     """Gives the symbol `size` the value of its input, which is one i64. A value out of its bounds is an error. Ours.
 
     Its result is empty. Only `After` uses it.
@@ -25,6 +34,10 @@ class Measure(Op, name="measure"):
             raise ShapeError(f"measures a symbol, not {self.size}")
         return symbol
 
+    @property
+    def defined(self) -> tuple[Symbol, ...]:
+        return (self.symbol,)
+
     def shape(self, count: Shape) -> Shape:
         if count.type is not ElementType.I64 or count.elements != 1:
             raise ShapeError(f"{self.symbol} must be measured from one {ElementType.I64}, not {count}")
@@ -36,7 +49,7 @@ class Measure(Op, name="measure"):
         return np.empty(0, bool)
 
 
-class Require(Op, name="require"):
+class Require(HostOp, name="require"):
     """Fails the run with `message` if `slack` is negative. Its result is empty, and only `After` uses it. Ours."""
 
     slack: int = 0

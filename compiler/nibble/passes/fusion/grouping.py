@@ -57,6 +57,11 @@ class Group:
     def holds(self, *kinds: type[Op]) -> bool:
         return any(isinstance(value.op, kinds) for value in self.members)
 
+    @property
+    def is_on_host(self) -> bool:
+        """Whether it is no kernel, and only stands for a `HostOp` in the order of the groups."""
+        return isinstance(self.results[0].op, ops.HostOp)
+
     def _values(self, roots: Iterable[Value]) -> Iterator[Value]:
         return in_order(roots, stop=lambda value: value not in self.members)
 
@@ -125,12 +130,16 @@ class Grouping:
         self.paired: set[Value] = set()
         for value in module.values:
             self._classify(value, module)
-        outputs = set(module.outputs)
+        on_host = [value for value in module.values if isinstance(value.op, ops.HostOp)]
+        self.stored = {*module.outputs, *(x for value in on_host for x in value.inputs)}
+        """The values that something other than a kernel reads."""
         for value in reversed(module.values):
-            if value in self.twins:
+            if isinstance(value.op, ops.HostOp):
+                self.groups.append(Group([value], {value}))
+            elif value in self.twins:
                 self._place_twins(self.twins[value])
             elif value not in self.paired:
-                self._place(value, value in outputs)
+                self._place(value, value in self.stored)
         self.groups.reverse()
 
     def _classify(self, value: Value, module: Module) -> None:

@@ -13,33 +13,50 @@ from nibble.graph.index import Index, Point, ravel, variables
 from nibble.graph.results import computed, find_rows, mxfp4_half, own_point, route
 from nibble.passes.fusion.grouping import MOST_DEPTH, MOST_OPERATORS, MOST_PLACES, Group, Grouping, is_costly
 from nibble.passes.fusion.obstacles import Obstacle
+from nibble_runtime.sizes import Symbol
 
 MOST_RESULTS = 8
 
 
-def merge(grouping: Grouping, outputs: Collection[Value]) -> dict[Value, Group]:
+def merge(grouping: Grouping) -> dict[Value, Group]:
     """The group that stores each value once all are merged that can be."""
-    merger = _Merger(grouping, outputs)
+    merger = _Merger(grouping)
     for group in grouping.groups:
         merger.absorb_producers(group)
     return merger.owners
 
 
 class _Merger:
-    def __init__(self, grouping: Grouping, outputs: Collection[Value]) -> None:
-        self.outputs, self.obstacles = outputs, grouping.obstacles
+    def __init__(self, grouping: Grouping) -> None:
+        self.outputs, self.obstacles = grouping.stored, grouping.obstacles
         self.owners = {result: group for group in grouping.groups for result in group.results}
         self.readers: defaultdict[Value, set[Group]] = defaultdict(set)
         self.visited: dict[Group, int] = {}
+        self.definers: dict[Symbol, Value] = {}
+        previous: list[Value] = []  # Symbols get their values in order, so each definer waits for the one before.
         for group in grouping.groups:
-            for argument in group.arguments:
-                self.readers[argument].add(group)
+            for needed in self._needs(group):
+                self.readers[needed].add(group)
+            if isinstance(op := group.results[0].op, ops.HostOp) and op.defined:
+                for needed in previous:
+                    self.readers[needed].add(group)
+                previous = group.results
+                self.definers = dict.fromkeys(op.defined, group.results[0]) | self.definers
+
+    def _needs(self, group: Group) -> list[Value]:
+        """The group's arguments, and the values that define the symbols that it uses."""
+        arguments = group.arguments
+        symbols = {s for x in (*group.members, *arguments) for s in x.symbols} if self.definers else ()
+        definers = (self.definers[symbol] for symbol in symbols if symbol in self.definers)
+        return [*arguments, *(x for x in definers if x not in group.members)]
 
     def absorb_producers(self, consumer: Group) -> None:
         """Merges in the groups that `consumer` reads: the latest first, as it may stand in an earlier one's way."""
         self.visited[consumer] = len(self.visited)
         arguments = consumer.arguments
-        producers = {self.owners[x] for x in arguments if x in self.owners}
+        producers = {self.owners[x] for x in arguments if x in self.owners and not self.owners[x].is_on_host}
+        if consumer.is_on_host:
+            return
         for producer in sorted(producers, key=self.visited.__getitem__, reverse=True):
             merged = self._merged(producer, consumer)
             known = (self.obstacles[x] for x in producer.results if x in self.obstacles and x in arguments)
@@ -47,7 +64,7 @@ class _Merger:
             if obstacle := obstacle or (Obstacle.KERNEL_BETWEEN if self._is_between(producer, consumer) else None):
                 consumer.obstacles |= dict.fromkeys(producer.results, obstacle)
                 continue
-            for argument in producer.arguments:
+            for argument in self._needs(producer):
                 self.readers[argument] = self.readers[argument] - {producer} | {consumer}
             for result in producer.results:
                 self.readers[result].discard(consumer)

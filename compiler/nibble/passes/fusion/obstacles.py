@@ -18,7 +18,7 @@ class Obstacle(Enum):
     OTHER_ORDER = "it must be stored too, and this kernel does not read each element once, in order"
     BESIDE_PRODUCT = "it must be stored too, and a product's kernel stores only what follows from its sums"
     QUANTIZED = "MXFP4 is quantised as it is stored, so nothing can follow in the same kernel"
-    KERNEL_BETWEEN = "another kernel must run between the two"
+    KERNEL_BETWEEN = "another kernel must run between the two, or the host must read a length"
     TOO_LARGE = "the kernel would have too many operators or results"
     COSTLY_INDEX = "its index would take too many divisions"
     AS_WRITTEN = "the text of the fused stage has them as two kernels"

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from nibble.graph import Module, Value, ops, originating
-from nibble.graph.module import in_order
+from nibble.graph.effects import after, separate_effects
+from nibble.graph.module import in_order, with_inputs
 from nibble.passes.fusion.grouping import Grouping
 from nibble.passes.fusion.merging import merge
 from nibble.passes.fusion.obstacles import Obstacle
@@ -18,18 +19,37 @@ class _FusedKernel(Module):
 
 
 def fuse(module: Module) -> Module:
-    """Gives a module of nothing but parameters, literals and kernel calls, in which each output has its own buffer."""
+    """Gives a module of parameters, literals, kernel calls and the host's operators. Each output has its own buffer."""
+    effects, results = separate_effects(module)
     outputs: dict[Value, None] = {}
-    for value in module.outputs:
-        outputs[value if value.inputs and value not in outputs else ops.Contiguous()(value)] = None
-    module = module.returning(outputs)
-    owners = merge(Grouping(module), outputs)
+    for value in results:
+        is_own = value.inputs and value not in outputs and not isinstance(value.op, ops.HostOp)
+        outputs[value if is_own else ops.Contiguous()(value)] = None
+    whole = module.returning([*effects, *outputs])
+    if any(isinstance(value.op, ops.HostOp) for value in whole.values):
+        whole = whole.mapped(_with_stored_operands)
+    fused = _outlined(whole)
+    return module.returning(after(fused[: len(effects)], fused[len(effects) :]))
+
+
+def _with_stored_operands(_: Value, value: Value) -> Value:
+    """The host reads inputs, literals and the results of kernels. A count is none of these."""
+    if not isinstance(value.op, ops.HostOp):
+        return value
+    return with_inputs(value, (ops.Contiguous()(x) if isinstance(x.op, ops.Iota) else x for x in value.inputs))
+
+
+def _outlined(module: Module) -> list[Value]:
+    owners = merge(Grouping(module))
     arguments_of = {group: group.arguments for group in set(owners.values())}
     for group, arguments in arguments_of.items():
         group.inputs = [owners[x] for x in arguments if x in owners]
     calls: dict[Value, Value] = {}
     names: Counter[str] = Counter()
     for group in in_order(owners[value] for value in module.outputs):
+        if group.is_on_host:
+            calls |= {value: with_inputs(value, (calls.get(x, x) for x in value.inputs)) for value in group.results}
+            continue
         body, arguments = group.outline()[0], arguments_of[group]
         name = kernel_name(body)
         symbol = f"{name}_{names[name]}" if names[name] else name
@@ -39,7 +59,7 @@ def fuse(module: Module) -> Module:
         for place, value in enumerate(group.results):
             with originating(value.origin):
                 calls[value] = ops.KernelCall(kernel, place)(*(calls.get(x, x) for x in arguments))
-    return module.returning(calls[value] for value in module.outputs)
+    return [calls[value] for value in module.outputs]
 
 
 def kernel_name(module: Module) -> str:
