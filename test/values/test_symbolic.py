@@ -100,3 +100,10 @@ def test_convolution_and_pooling_of_any_image(target, type):
 def test_mxfp4_activations_and_weights_with_symbolic_rows(target):
     y = ops.Dot()(fake_quantize(tensor("x", "float", N, 256), 1), fake_quantize(weights("float", 256, 64), 0))
     assert_matches_at(target, [y], *({"n": n} for n in (140, 1, 0, 17)))
+
+
+@on_every_target
+def test_lengths_and_divisors_that_their_bounds_allow_to_be_negative(target):
+    x = tensor("x", "float", N, P)
+    inner = ops.Contiguous()(x.slice(0, 2, N).slice(1, N, P).swapped)
+    assert_matches_at(target, [inner, x + (P - 9) // (N - 4)], {"n": 5, "p": 40}, {"n": 2, "p": 2}, {"n": 3, "p": 20})

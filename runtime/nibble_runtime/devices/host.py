@@ -84,7 +84,8 @@ class _Memory:
     """The storages of one run. The arena and the slots serve later runs too."""
 
     def __init__(self, executable: Executable, storages: Storages) -> None:
-        self.storages, self.has_begun = storages, False
+        self.storages = storages
+        self.filled: dict[int, int] = {}  # The bytes of each storage that this run has written.
         self.arrays: dict[int, Array] = {}
         self.origins = np.zeros(storages.constants.stop + 1, np.int64)
         self._hold(ARENA, buffers.allocate(max(executable.arena, ALIGNMENT)))
@@ -95,18 +96,18 @@ class _Memory:
         self.arrays[storage], self.origins[storage] = array, array.ctypes.data
 
     def begin(self, inputs: Sequence[Array]) -> None:
-        self.has_begun, first = False, self.storages.inputs.start
+        self.filled, first = {}, self.storages.inputs.start
         self.origins[first : first + len(inputs)] = [x.ctypes.data if x.size else self.origins[ARENA] for x in inputs]
 
     def reserve(self, needs: dict[int, int]) -> None:
         for storage, size in needs.items():
+            filled = self.filled.get(storage, 0)
             if (old := self.arrays.get(storage)) is None:
                 self._hold(storage, buffers.allocate(size))
             elif old.size < size:
                 self._hold(storage, new := buffers.allocate(grown(old.size, size)))
-                if self.has_begun:
-                    new[: old.size] = old
-        self.has_begun = True
+                new[:filled] = old[:filled]
+            self.filled[storage] = max(filled, size)
 
     def submit(self, table: _Table) -> None:
         self.reserve(table.needs)

@@ -141,7 +141,8 @@ class _Run:
     """One run. It finds its outputs in `outputs`, and all else in the device's own allocations."""
 
     def __init__(self, device: TracedGpuDevice, outputs: dict[int, _Allocation], enqueue: Callable[[Work], None]):
-        self.device, self.outputs, self.enqueue, self.has_begun = device, outputs, enqueue, False
+        self.device, self.outputs, self.enqueue = device, outputs, enqueue
+        self.filled: dict[int, int] = {}  # The bytes of each storage that this run has written.
         storages = device.tracer.storages
         self.origins = [device.arena] * storages.constants.start + device.constants
         for storage in range(ARENA + 1, storages.constants.start):
@@ -154,19 +155,20 @@ class _Run:
     def reserve(self, needs: dict[int, int]) -> None:
         driver = self.device.driver
         for storage, size in needs.items():
-            old = (home := self._home(storage)).get(storage)
+            old, filled = (home := self._home(storage)).get(storage), self.filled.get(storage, 0)
+            self.filled[storage] = max(filled, size)
             if old is None or old.size < size:
                 new = _Allocation(driver, grown(old.size if old else 0, size))
                 if old:
                     driver.make_wait()
-                    if self.has_begun:
-                        driver.copy(new.address, old.address, old.size)
+                    if filled:
+                        driver.copy(new.address, old.address, filled)
                     driver.synchronize()  # Before the old one is freed.
                 home[storage], self.origins[storage] = new, new.address
 
     def submit(self, segment: Segment) -> None:
         self.reserve(segment.needs)
-        self.has_begun, device = True, self.device
+        device = self.device
         if not segment.calls:
             return
         key = segment, *self.origins[: device.tracer.storages.constants.start]

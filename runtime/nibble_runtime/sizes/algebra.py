@@ -54,7 +54,7 @@ class Symbol:
 
 @dataclass(frozen=True)
 class Operation:
-    """`a // b`, `min(a, b)` or `max(a, b)`, where no rule removes it. A divisor is never negative, and 0 gives 0."""
+    """`a // b`, `min(a, b)` or `max(a, b)`, where no rule removes it. A divisor of 0 gives 0."""
 
     name: str
     a: Length
@@ -69,11 +69,10 @@ class Operation:
 
     @cached_property
     def _bounds(self) -> tuple[int, int]:
-        ends = [(lower_bound(x), upper_bound(x)) for x in (self.a, self.b)]
+        firsts, seconds = ([lower_bound(x), upper_bound(x)] for x in (self.a, self.b))
         if self.name == "//":
-            ends[1] = max(ends[1][0], 1), max(ends[1][1], 1)
-        corners = [self.applied(a, b) for a, b in product(*ends)]
-        corners += [0] if self.name == "//" and lower_bound(self.b) < 1 else []
+            seconds += [n for n in (-1, 0, 1) if seconds[0] < n < seconds[1]]
+        corners = [self.applied(a, b) for a, b in product(firsts, seconds)]
         return min(corners), max(corners)
 
     min = property(lambda self: self._bounds[0])
@@ -348,8 +347,6 @@ def _quotient(a: Length, b: Length) -> Length:
         return _by_number(a, b) if b > 0 else _by_number(-a, -b)
     if (exact := _divided(a, b)) is not None:
         return exact
-    if not proved(b >= 0):
-        raise NeedsValue(f"needs the divisor {b} not to be negative")
     if proved(a >= 0) and proved(a < b):
         return 0
     if (shared := common_factor(a, b)) != 1 and proved(shared >= 0):

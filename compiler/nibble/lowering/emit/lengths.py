@@ -24,8 +24,10 @@ def _factor(factor: Factor, symbols: Mapping[str, Val]) -> Val:
     a, b = emit_size(factor.a, symbols), emit_size(factor.b, symbols)
     if factor.name != "//":
         return binary(arith.minsi if factor.name == "min" else arith.maxsi, a, b)
-    divisor = emit_size(maximum(factor.b, 1), symbols)
-    if proved(factor.a >= 0):
+    divisor = emit_size(maximum(abs(factor.b), 1), symbols)
+    if not (is_natural := proved(factor.b >= 0)):  # a // b = -a // -b
+        a, b = select(b < 0, a * -1, a), emit_size(abs(factor.b), symbols)
+    if is_natural and proved(factor.a >= 0):
         quotient = binary(arith.divui, a, divisor)
     else:  # For a negative `a`, a // b = ~(~a // b).
         sign = select(a < 0, a.like(-1), 0)
