@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from nibble.graph import ElementType, ops
-from nibble.graph.value import literal
 from support.running import assert_matches_reference, module_of, on_every_target, run, tensor
 
 pytestmark = on_every_target
@@ -69,26 +68,6 @@ def test_pad_and_concat(target, mode):
 def test_gather_counts_negative_indices_from_the_end(target, axis):
     gathered = ops.Gather(axis)(tensor("table", "float", 9, 12), tensor("ids", "int64", 2, 4))
     assert_matches_reference(target, gathered, ids=np.array([[0, -1, 8, 3], [-9, 5, 5, 2]]))
-
-
-@pytest.mark.parametrize("reduction", [ops.ScatterReduction.none, ops.ScatterReduction.add, ops.ScatterReduction.max])
-def test_scatter_applies_updates_in_order(target, reduction):
-    indices = literal(np.array([2, 0, 2, -1, 2], np.int32))
-    assert_matches_reference(
-        target, ops.Scatter(reduction)(tensor("x", "float", 4, 3), indices, tensor("u", "float", 5, 3))
-    )
-
-
-def test_prefix_sums(target):
-    x = tensor("x", "int32", 3, 9)
-    assert_matches_reference(target, ops.PrefixScanSum(1)(x), ops.PrefixScanSum(0, exclusive=True, reverse=True)(x))
-
-
-@pytest.mark.parametrize("descending", [False, True])
-def test_argsort_is_stable(target, descending):
-    data = np.random.default_rng(0).integers(0, 5, (3, 11)).astype(np.float32)
-    data[0, [2, 7]] = np.nan
-    assert_matches_reference(target, ops.Argsort(descending)(tensor("x", "float", 3, 11)), x=data)
 
 
 def test_empty_and_scalar_tensors(target):

@@ -1,43 +1,40 @@
 """Sorting, non-maximum suppression, and other operators whose result is as long as the data makes it.
 
-Such a length is computed on the target while the model is imported, and the program is then built for that length.
+Such a length is a count that kernels compute, and that the folder measures.
 """
 
-from dataclasses import dataclass
-from math import inf
-
 from nibble.builders import basic
-from nibble.builders.arguments import require
-from nibble.builders.basic import both, equal, flattened, full, iota, maximum, move_axis, pick, stack, unsqueeze, where
+from nibble.builders.arguments import require, require_lens
+from nibble.builders.basic import both, equal, flattened, full, iota, less, move_axis, pick, stack, unsqueeze, where
 from nibble.builders.folding import Folder
 from nibble.builders.indexing import gather_elements
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.shape import row_major
+from nibble_runtime.sizes import minimum
 
-ROUNDS_BETWEEN_CHECKS = 16
-"""How many rounds are unrolled before the import asks whether any box remains, so as to stop early."""
+
+def _ones(mask: Value) -> Value:
+    return mask.convert(ElementType.BOOL).convert(ElementType.I32)
 
 
 def nonzero_indices(mask: Value, folder: Folder) -> Value:
     """The indices, in order, at which the vector `mask` is true."""
-    ones = mask.convert(ElementType.BOOL).convert(ElementType.I64)
-    return padded_nonzero_indices(mask, folder.contents(ops.ReduceSum((0,))(ones)).item() if mask.shape.elements else 0)
+    count = folder.contents(ops.ReduceSum((0,))(_ones(mask))).item() if mask.shape.elements else 0
+    return ops.Compact(count)(mask) if count else iota(0)
 
 
-def padded_nonzero_indices(mask: Value, count: int) -> Value:
-    """The indices at which `mask` is true, followed by zeros up to `count`, which is no fewer than there are."""
-    if not count:
-        return iota(0)
-    ones = mask.convert(ElementType.BOOL).convert(ElementType.I64)
-    slots = where(ones, ops.PrefixScanSum(exclusive=True)(ones), count)
-    indices = basic.scatter_rows(full((count + 1, 1), 0, ElementType.I64), slots, unsqueeze(iota(mask.lens[0]), 1))
-    return flattened(indices.slice(0, 0, count))
+def padded_nonzero_indices(mask: Value) -> tuple[Value, Value]:
+    """The indices at which the vector `mask` is true, padded with zeros to its length; and which are not padding."""
+    [length] = mask.lens
+    indices = ops.Compact(length)(mask.convert(ElementType.BOOL).pad_end(0, length, True))
+    return where(is_found := less(indices, length), indices, 0), is_found
 
 
 def top_k(x: Value, k: int, *, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
     length = x.lens[x.shape.axis(axis)]
-    require(0 <= k <= length, f"k is {k}, but axis {axis} has length {length}")
-    indices = move_axis(ops.Argsort(bool(largest))(move_axis(x, axis, -1)).slice(-1, 0, k), -1, axis)
+    for bound in (k >= 0, k <= length):
+        require(bound, f"k is {k}, but axis {axis} has length {length}")
+    indices = move_axis(ops.Argsort(bool(largest), k)(move_axis(x, axis, -1)), -1, axis)
     return gather_elements(x, indices, axis=axis), indices
 
 
@@ -62,86 +59,81 @@ def unique(
     leads = _differs_from_previous(ops.Gather()(rows, order))
     starts = nonzero_indices(leads, folder)
     first = ops.Gather()(order, starts)
-    counts = starts.pad_end(0, 1, length).slice(0, 1, starts.lens[0] + 1) - starts
-    runs = ops.Gather()(ops.PrefixScanSum()(leads.convert(ElementType.I64)) - 1, ops.Argsort()(order))
+    counts = basic.concat([starts, full((1,), length, ElementType.I64)], 0).slice(0, 1, starts.lens[0] + 1) - starts
+    runs = ops.Gather()(ops.PrefixScanSum()(leads.convert(ElementType.I64)) - 1, _inverse(order))
     if not sorted:
         by_occurrence = ops.Argsort()(first)
         first, counts = ops.Gather()(first, by_occurrence), ops.Gather()(counts, by_occurrence)
-        runs = ops.Gather()(ops.Argsort()(by_occurrence), runs)
+        runs = ops.Gather()(_inverse(by_occurrence), runs)
     return ops.Gather(axis)(x, first), first, runs, counts
+
+
+def _inverse(permutation: Value) -> Value:
+    places = unsqueeze(iota(permutation.lens[0]), 1)
+    return flattened(basic.scatter_rows(places, permutation, places))
 
 
 def _lexicographic_order(rows: Value) -> Value:
     """The order that sorts `rows`, by one stable sort for each column, from the last to the first."""
-    order = iota(rows.lens[0])
-    for column in reversed(range(rows.lens[1])):
+    order = ops.Argsort()(pick(rows, 1, rows.lens[1] - 1)) if rows.lens[1] else iota(rows.lens[0])
+    for column in reversed(range(rows.lens[1] - 1)):
         order = ops.Gather()(order, ops.Argsort()(ops.Gather()(pick(rows, 1, column), order)))
     return order
 
 
 def _differs_from_previous(rows: Value) -> Value:
     """Whether each row differs from the one before. The first always does, and NaNs count as equal."""
-    later, earlier = rows.slice(0, 1, rows.lens[0]), rows.slice(0, 0, rows.lens[0] - 1)
-    same = equal(later, earlier)
+    places = iota(rows.lens[0])
+    earlier = ops.Gather()(rows, basic.maximum(places - 1, 0))
+    same = equal(rows, earlier)
     if rows.type.is_float:
-        same = basic.either(same, both(ops.IsNan()(later), ops.IsNan()(earlier)))
-    return ops.Pad(pads=(1, 0), value=True)(flattened(ops.Not()(ops.ReduceAll((1,))(same))))
+        same = basic.either(same, both(ops.IsNan()(rows), ops.IsNan()(earlier)))
+    return basic.either(equal(places, 0), flattened(ops.Not()(ops.ReduceAll((1,))(same))))
 
 
-@dataclass(frozen=True)
-class Boxes:
-    """Boxes as two opposite corners, each `[batch, class, box, 2]`."""
-
-    low: Value
-    high: Value
-
-    @staticmethod
-    def read(boxes: Value, classes: int, centred: bool) -> "Boxes":
-        batch, count, _ = boxes.lens
-        first, second = basic.split(unsqueeze(boxes, 1).broadcast_to((batch, classes, count, 4)), 3, (2, 2))
-        if centred:
-            return Boxes(first - second * 0.5, first + second * 0.5)
-        return Boxes(basic.minimum(first, second), maximum(first, second))
-
-    def at(self, index: Value) -> "Boxes":
-        indices = unsqueeze(index, 3).broadcast_to((*index.lens, 2))
-        return Boxes(gather_elements(self.low, indices, axis=2), gather_elements(self.high, indices, axis=2))
-
-    def area(self) -> Value:
-        sides = maximum(self.high - self.low, 0)
-        return pick(sides, 3, 0) * pick(sides, 3, 1)
-
-    def intersection_over_union(self, other: "Boxes") -> Value:
-        shared = Boxes(maximum(self.low, other.low), basic.minimum(self.high, other.high)).area()
-        return shared / (self.area() + other.area() - shared)
-
-
-def count_rounds(boxes: Value, scores: Value, most: int) -> int:
-    fits = scores.rank == 3 and boxes.lens == (scores.lens[0], scores.lens[2], 4)
-    require(fits, f"boxes {list(boxes.lens)} and scores {list(scores.lens)} must be [B, N, 4] and [B, classes, N]")
-    return min(max(most, 0), scores.lens[2]) if scores.shape.elements else 0
-
-
-def chosen_rows(kept: Value, indices: Value) -> Value:
-    """The batch, the class and the box for each of `indices` in the flattened `kept`."""
-    row, classes = indices / kept.lens[2], kept.lens[1]
-    return stack([row / classes, ops.Mod()(row, row.filled(classes)), ops.Gather()(flattened(kept), indices)], 1)
-
-
-def greedy_nms(
-    boxes: Boxes, scores: Value, remaining: Value, iou_threshold: Value | float, rounds: int, folder: Folder
+def suppress(
+    boxes: Value,
+    scores: Value,
+    eligible: Value,
+    limit: Value | None,
+    iou_threshold: Value | None,
+    *,
+    centred: bool,
+    folder: Folder,
 ) -> Value:
-    """Non-maximum suppression: the box that each round keeps, or -1, as `[batch, class, round]`.
+    """Non-maximum suppression: the boxes that each class keeps, followed by -1s, as `[batch, class, slot]`.
 
-    A round keeps the best remaining box of each class, and drops those that overlap it.
+    The limit and the threshold are 0 if they are missing.
     """
-    scores = maximum(scores, scores.type.limits[0])  # Leaves -inf to mean that a box is gone.
-    kept: list[Value] = []
-    while len(kept) < rounds:
-        best = ops.Argmax(2)(where(remaining, scores, -inf))
-        kept.append(where(ops.ReduceAny((2,))(remaining), best, -1))
-        too_close = basic.less(iou_threshold, boxes.intersection_over_union(boxes.at(best)))
-        remaining = both(remaining, ops.Not()(basic.either(too_close, equal(basic.positions(scores.lens, 2), best))))
-        if len(kept) % ROUNDS_BETWEEN_CHECKS == 0 and not folder.contents(remaining, kept).any():
-            break
-    return basic.concat(kept, 2)
+    require_lens("scores", scores, ("batch", "classes", "boxes"))
+    require_lens("boxes", boxes, (scores.lens[0], scores.lens[2], 4))
+    limit = limit.convert(ElementType.I64).reshape((1,)) if limit else full((1,), 0, ElementType.I64)
+    room = (
+        minimum(max(folder.contents(limit).item(), 0), scores.lens[2]) if folder.is_constant(limit) else scores.lens[2]
+    )
+    first, second = basic.split(basic.as_wide_float(boxes), 2, (2, 2))
+    if centred:
+        corners = basic.concat([first - second * 0.5, first + second * 0.5], 2)
+    else:
+        corners = basic.concat([basic.minimum(first, second), basic.maximum(first, second)], 2)
+    threshold = iou_threshold.convert(corners.type).reshape((1,)) if iou_threshold else full((1,), 0, corners.type)
+    return ops.Suppress(room)(corners, scores, eligible, limit, threshold)
+
+
+def kept_rows(kept: Value, folder: Folder) -> Value:
+    """The batch, the class and the box for each box that `suppress` has kept."""
+    return _rows_at(kept, nonzero_indices(less(-1, flattened(kept)), folder))
+
+
+def padded_kept_rows(kept: Value) -> Value:
+    """As `kept_rows`, followed by zeros up to a row for each slot."""
+    indices, is_found = padded_nonzero_indices(less(-1, flattened(kept)))
+    return where(unsqueeze(is_found, 1), _rows_at(kept, indices), 0)
+
+
+def _rows_at(kept: Value, indices: Value) -> Value:
+    if not indices.shape.elements:
+        return full((0, 3), 0, ElementType.I64)
+    group, classes = indices / kept.lens[2], kept.lens[1]
+    boxes = ops.Gather()(flattened(kept), indices).convert(ElementType.I64)
+    return stack([group / classes, ops.Mod()(group, group.filled(classes)), boxes], 1)

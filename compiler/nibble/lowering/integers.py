@@ -18,3 +18,8 @@ def divisors(n: int) -> list[int]:
 
 def power_of_two_within(n: int) -> int:
     return 1 << max(n.bit_length() - 1, 0)
+
+
+def power_of_two_above(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()

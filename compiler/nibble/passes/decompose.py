@@ -8,7 +8,7 @@ from nibble.builders.basic import iota
 from nibble.graph import ElementType, Module, Value, ops
 from nibble.graph.value import broadcast, literal
 from nibble.passes.rewriting import rewrite
-from nibble.passes.serial import expand_argsort, expand_scan
+from nibble.passes.serial import expand_exclusive_scan
 from nibble.passes.simplify import drop_empty
 from nibble_runtime.sizes import hint, is_fixed, maximum, proved
 
@@ -134,8 +134,7 @@ RULES = (
     expand_pooling,
     expand_movement,
     pad_empty_sum,
-    expand_scan,
-    expand_argsort,
+    expand_exclusive_scan,
 )
 
 

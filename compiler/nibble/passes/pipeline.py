@@ -17,10 +17,11 @@ from nibble.passes.precision import quantize_bf16, quantize_fp16
 from nibble.passes.qdq import simplify_qdq
 from nibble.passes.rewriting import Pass
 from nibble.passes.scores import widen_scores
+from nibble.passes.serial import expand_serial
 from nibble.passes.simplify import simplify_algebra, simplify_reshapes
 from nibble.passes.split_k import split_k
 from nibble.passes.widen_weights import widen_weights
-from nibble.targets import Cpu, Target
+from nibble.targets import Cpu, Gpu, Target
 from nibble.targets.description import AmdGpu
 
 PASSES: dict[str, Callable[..., Module]] = {
@@ -28,6 +29,7 @@ PASSES: dict[str, Callable[..., Module]] = {
     for run in (
         decompose,
         expand_mx_packing,
+        expand_serial,
         fold_batch_norm,
         fuse,
         fuse_attention,
@@ -64,6 +66,11 @@ def passes_before_fusion(target: Target, fast_math: bool, may_add_launches: bool
         simplify,
         partial(fuse_attention, types=target.attention_types if fast_math else ()),
         *([widen_scores] if fast_math else []),
+        partial(
+            expand_serial,
+            compute_units=target.compute_units if isinstance(target, Gpu) else 0,
+            may_add_launches=may_add_launches,
+        ),
         decompose,
         *([fold_batch_norm] if fast_math else []),
         fuse_horizontal,

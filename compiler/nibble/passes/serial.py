@@ -1,53 +1,137 @@
-"""Spells scans and sorts in the operators that kernels are built from."""
+"""Spells scans, sorts and scatters as kernels. On a GPU, a long one is cut into steps that fill the machine."""
 
-import numpy as np
+from functools import partial
+from math import isqrt, prod
 
-from nibble.graph import ElementType, Value, ops
-from nibble.graph.value import broadcast, literal
+from nibble.builders.basic import less, minimum, where
+from nibble.builders.indexing import wrap_negative
+from nibble.builders.sort_keys import entry_positions, sort_entries
+from nibble.graph import ElementType, Module, Value, ops
+from nibble.passes.rewriting import Rule, rewrite
+from nibble_runtime.sizes import hint, is_fixed, proved, upper_bound
+
+LONGEST_RUN = 4096
+"""The most words that a workgroup sorts. Out of a run of any length, it can select half as many."""
+
+SHORTEST_PIECE = 2048
+"""The elements of a row that are worth a workgroup of their own."""
+
+LEAST_COLUMNS = 16
+"""From so many neighbouring sequences on, a scan gives each to one thread."""
+
+FEW_UPDATES = 32
+"""The most updates of a scatter that every thread may look through. More are sorted by their rows first."""
+
+_WORKGROUPS_EACH = 4
+"""The workgroups that keep a compute unit busy, each of 256 threads."""
+
+_MOST_SYMBOLIC_MERGES = 4
+"""Every merge is launched at every length, so a symbolic length gets few and wide ones."""
 
 
-def expand_scan(value: Value) -> Value | None:
-    """Leaves only inclusive forward scans, each in an accumulator's type."""
+def expand_exclusive_scan(value: Value) -> Value | None:
     match value:
-        case Value(ops.PrefixScanSum() as scan, [x]) if x.type is not x.type.accumulator:
-            return scan(x.convert(x.type.accumulator)).convert(x.type)
-        case Value(ops.PrefixScanSum(axis, reverse=True) as scan, [x]):
-            return ops.Reverse((axis,))(scan.replace(reverse=False)(ops.Reverse((axis,))(x)))
-        case Value(ops.PrefixScanSum(axis, exclusive=True), [x]):
-            shifted = ops.Pad(pads=tuple(int(i == axis) for i in range(2 * x.rank)))(x).slice(axis, 0, x.lens[axis])
-            return ops.PrefixScanSum(axis)(shifted)
+        case Value(ops.PrefixScanSum(axis, exclusive=True, reverse=reverse), [x]):
+            padded = ops.Pad(pads=tuple(int(i == axis + reverse * x.rank) for i in range(2 * x.rank)))(x)
+            return ops.PrefixScanSum(axis, reverse=reverse)(padded.slice(axis, int(reverse), x.lens[axis] + reverse))
     return None
 
 
-def expand_argsort(value: Value) -> Value | None:
-    """Sorts by a bitonic network.
+def expand_serial(module: Module, compute_units: int = 0, may_add_launches: bool = True) -> Module:
+    """Makes each `Argsort` sorts of runs. With the `compute_units` of a GPU, it also shares out scans and scatters."""
+    workgroups = compute_units * _WORKGROUPS_EACH
+    sharing: list[Rule] = [partial(_split_scan, workgroups), _sort_updates] if workgroups and may_add_launches else []
+    return rewrite(module, partial(_expand_argsort, workgroups), *sharing)
 
-    Every round is the same kernel, in which an element stays or yields to its partner.
-    """
+
+def _power_of_two_above(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def _split_scan(workgroups: int, value: Value) -> Value | None:
+    """Sums the pieces of a long row first. Each piece can then be scanned alone, from the totals of those before it."""
+    match value:
+        case Value(ops.PrefixScanSum(axis, exclusive=False, reverse=reverse), [x]):
+            if piece := _piece(x, axis, workgroups):
+                addends = (ops.Reverse((axis,))(x) if reverse else x).convert(x.type.accumulator)
+                return ops.ScanPieces(axis, piece, reverse)(x, _totals(addends, axis, piece))
+        case Value(ops.Compact(count, piece=None), [mask]):
+            if piece := _piece(mask, 0, workgroups):
+                ones = mask.convert(ElementType.BOOL).convert(ElementType.I32)
+                return ops.Compact(count, piece)(mask, _totals(ones, 0, piece))
+    return None
+
+
+def _piece(x: Value, axis: int, workgroups: int) -> int | None:
+    """The length of a piece, if the scan is to be cut. A piece adds up no more totals than it has elements."""
+    length, rows = x.lens[axis], hint(prod(x.lens[:axis]) * prod(x.lens[axis + 1 :]))
+    is_across = hint(prod(x.lens[axis + 1 :])) >= LEAST_COLUMNS
+    wanted, shortest = (workgroups * 256 // rows, 16) if is_across else (workgroups // rows, SHORTEST_PIECE)
+    if wanted < 4 or proved(length <= 8 * shortest):
+        return None
+    likely = hint(length)
+    piece = _power_of_two_above(max(shortest, isqrt(likely), likely // (4 * wanted)))
+    return piece if is_fixed(length) else max(piece, 256)
+
+
+def _totals(x: Value, axis: int, piece: int) -> Value:
+    pieces = (x.lens[axis] + piece - 1) // piece
+    before, after = x.lens[:axis], x.lens[axis + 1 :]
+    cut = x.pad_end(axis, pieces * piece - x.lens[axis]).reshape((*before, pieces, piece, *after))
+    return ops.ReduceSum((axis + 1,))(cut).reshape((*before, pieces, *after))
+
+
+def _sort_updates(value: Value) -> Value | None:
+    """Orders the updates by row, so that a thread finds its own by bisection. Those of one row keep their order."""
+    if not isinstance(value.op, ops.Scatter) or isinstance(value.op, ops.SortedScatter):
+        return None
+    data, indices, updates = value.inputs
+    if proved(indices.lens[0] <= FEW_UPDATES):
+        return None
+    rows, last = wrap_negative(indices, data.lens[0]), data.lens[0] - 1
+    rows = where(less(rows, 0), last, minimum(rows, last)).convert(ElementType.I32)  # As a kernel clamps an index.
+    order = ops.Argsort()(rows)
+    return ops.SortedScatter(value.op.reduction)(data, ops.Gather()(rows, order), ops.Gather()(updates, order))
+
+
+def _expand_argsort(workgroups: int, value: Value) -> Value | None:
     if not isinstance(value.op, ops.Argsort):
         return None
-    [x] = value.inputs
-    length, descending = x.lens[-1], value.op.descending
-    keys = x.reshape((-1,))
-    starts = literal(np.arange(0, x.shape.elements, length).reshape(-1, 1))
-    places = np.arange(length)
+    [x], count = value.inputs, value.lens[-1]
+    entries = sort_entries(x.reshape((prod(x.lens[:-1]), x.lens[-1])), value.op.descending)
+    longest = LONGEST_RUN // entries.lens[2]
+    if not workgroups or proved(x.lens[-1] <= longest):
+        least = ops.SortRuns(count)(entries)
+    elif proved(count <= longest // 2):
+        least = _selected(entries, count, workgroups)
+    else:
+        least = _merge_sorted(entries, count, longest)
+    return entry_positions(least).reshape(value.lens)
 
-    def truth(x: Value) -> Value:
-        return x.convert(ElementType.BOOL)
 
-    def comes_first(i: Value, j: Value) -> Value:
-        a, b = (ops.Gather(0)(keys, index + starts) for index in ((j, i) if descending else (i, j)))
-        less, equal = truth(ops.Less()(a, b)), truth(ops.Equal()(a, b))
-        if x.type.is_float:
-            less = ops.LogicalOr()(less, ops.Greater()(ops.IsNan()(b), ops.IsNan()(a)))
-            equal = ops.LogicalOr()(equal, ops.LogicalAnd()(ops.IsNan()(a), ops.IsNan()(b)))
-        return ops.Where()(equal, truth(ops.Less()(i, j)), less)
+def _selected(entries: Value, count: int, workgroups: int) -> Value:
+    """Selects the least of each row. If rows are few, several workgroups each narrow down a part first."""
+    rows, length, _ = entries.lens
+    keep, wanted = upper_bound(count), workgroups // hint(rows)
+    shortest = max(SHORTEST_PIECE, 4 * keep)
+    if wanted >= 4 and not proved(length <= 4 * shortest):
+        balanced = isqrt(hint(length) * keep)  # The second step then reads as much as a workgroup of the first.
+        run = _power_of_two_above(max(shortest, balanced, hint(length) // wanted))
+        entries = ops.SortRuns(keep, run)(entries)
+    return ops.SortRuns(count)(entries)
 
-    order = literal(places).broadcast_to((starts.lens[0], length))
-    for level in range((length - 1).bit_length()):
-        for mask in [(2 << level) - 1, *(1 << step for step in reversed(range(level)))]:
-            partners = np.where(places ^ mask < length, places ^ mask, places)
-            other = ops.Gather(1)(order, literal(partners, ElementType.I32))
-            keeps = ops.Equal()(*broadcast(comes_first(order, other), literal(places < partners)))
-            order = ops.Where()(keeps, order, other)
-    return order.reshape(value.lens)
+
+def _merge_sorted(entries: Value, count: int, longest: int) -> Value:
+    """Sorts runs that fit a workgroup, and then merges them, several at a time."""
+    length = entries.lens[1]
+    if is_fixed(length):
+        run, ways, merges = longest // 2, 4, length
+    else:
+        run, ways, merges = min(max(_power_of_two_above(hint(length)), 256), longest), 16, _MOST_SYMBOLIC_MERGES
+    entries = ops.SortRuns(run, run)(entries)
+    for _ in range(merges - 1):
+        if proved(entries.lens[1] <= (ways + ways // 2) * run):
+            break
+        keep = min(upper_bound(count), ways * run) if is_fixed(length) else ways * run
+        entries, run = ops.SortRuns(keep, ways * run, run)(entries), keep
+    return ops.SortRuns(count, presorted=run)(entries)

@@ -187,6 +187,113 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Scan:
+    """Running sums of `element(outer, inner, column)` along each row; `body(outer, inner, column, sum)` stores one.
+
+    Each `piece` of a row is scanned alone, by `threads`. The `lanes` run along it, or with `across` over rows.
+    """
+
+    schedule: str
+    outer: Length
+    inner: Length
+    length: Length
+    piece: Length
+    threads: int
+    lanes: int
+    across: bool
+    element: SymbolRef
+    body: SymbolRef
+    totals: tuple[SymbolRef, ...] = ()
+    """At most one function `(outer, inner, piece)`. A piece starts from its sum over the earlier pieces."""
+    only: tuple[SymbolRef, ...] = ()
+    """At most one function of the arguments of `body`, which is then called only where this is not zero."""
+
+    def holes(self, type_of: NumberType) -> Iterator[Hole]:
+        summed = (type_of(self.element),)
+        yield from (Hole(function, 3, returns=summed) for function in (self.element, *self.totals))
+        yield from (Hole(function, 3, summed, ("i8",)) for function in self.only)
+        yield Hole(self.body, 3, summed)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """`copy(row, column)` stores every element, and then `update(target(step), column, step)` follows, step by step.
+
+    A work item owns `band` rows by `strip` columns. With `sorted`, the targets never fall.
+    """
+
+    schedule: str
+    rows: Length
+    width: Length
+    updates: Length
+    sorted: bool
+    band: Length
+    strip: Length
+    lanes: int
+    target: SymbolRef
+    copy: SymbolRef
+    update: SymbolRef
+
+    def holes(self, type_of: NumberType) -> Iterator[Hole]:
+        yield from (Hole(self.target, 1, returns=("i64",)), Hole(self.copy, 2), Hole(self.update, 3))
+
+
+@dataclass(frozen=True)
+class Sort:
+    """Finds the least `keep` entries of each `run` of a row; `body(row, run * keep + rank, *words)` stores one.
+
+    The `words(row, column)` of an entry are compared in turn, and `stored(row, slot)` read back what `body` stored.
+    The entries of a row differ, and each `presorted` of them are in order already.
+    """
+
+    schedule: str
+    rows: Length
+    length: Length
+    run: Length
+    keep: Length
+    presorted: int
+    threads: int
+    lanes: int
+    words: tuple[SymbolRef, ...]
+    stored: tuple[SymbolRef, ...]
+    body: SymbolRef
+
+    def holes(self, type_of: NumberType) -> Iterator[Hole]:
+        word = (type_of(self.words[0]),)
+        yield from (Hole(function, 2, returns=word) for function in (*self.words, *self.stored))
+        yield Hole(self.body, 2, word * len(self.words))
+
+
+@dataclass(frozen=True)
+class Suppression:
+    """Greedy selection: in each group, the columns take turns in the order of their `words(group, column)`.
+
+    One is kept unless `suppresses(group, *features of a kept one, *its features)`, or `limit(group)` are kept.
+    `body(group, slot, column)` stores it, or -1 in the rest of the `room`, and `stored(group, slot)` reads it back.
+    The lower half of the last word is the column. One whose words are all the largest integer takes no turn.
+    """
+
+    schedule: str
+    groups: Length
+    length: Length
+    room: Length
+    chunk: int
+    """How many columns are put in order at a time."""
+    words: tuple[SymbolRef, ...]
+    features: tuple[SymbolRef, ...]
+    limit: SymbolRef
+    suppresses: SymbolRef
+    stored: SymbolRef
+    body: SymbolRef
+
+    def holes(self, type_of: NumberType) -> Iterator[Hole]:
+        yield from (Hole(function, 2, returns=(type_of(function),)) for function in (*self.words, *self.features))
+        yield Hole(self.limit, 1, returns=("i64",))
+        yield Hole(self.suppresses, 1, tuple(map(type_of, self.features)) * 2, ("i8",))
+        yield from (Hole(self.stored, 2, returns=("i32",)), Hole(self.body, 2, ("i32",)))
+
+
+@dataclass(frozen=True)
 class Phase:
     steps: Length
     body: SymbolRef
@@ -204,7 +311,7 @@ class Serial:
         return (Hole(phase.body, 2) for phase in self.phases)
 
 
-Form = Map | Row | Contraction | Attention | Serial
+Form = Map | Row | Contraction | Attention | Scan | Scatter | Sort | Suppression | Serial
 
 
 def op_name(form: type) -> str:

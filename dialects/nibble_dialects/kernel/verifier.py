@@ -130,6 +130,18 @@ def _form_errors(form: forms.Form, type_of: forms.NumberType) -> Iterator[str]:
         case forms.Attention():
             yield from _tile_errors(form.tile)
             yield from _operand_errors({"q": form.q, "k": form.k, "v": form.v}, type_of)
+        case forms.Scan():
+            if type_of(form.element) not in ("i32", "i64", "f32", "f64"):
+                yield f"sums numbers of 32 or 64 bits, not the {type_of(form.element)} of @{form.element}"
+            if len(form.totals) > 1 or len(form.only) > 1:
+                yield "takes at most one function in each of totals and only"
+        case forms.Sort() if len(form.stored) != len(form.words):
+            yield f"needs a function in stored for each of its {len(form.words)} words, not {len(form.stored)}"
+        case forms.Sort() if form.run != form.length and form.run % form.presorted:
+            yield f"needs a run of whole sorted parts, and {form.run} is no multiple of {form.presorted}"
+        case forms.Sort() | forms.Suppression():
+            if (words := list(map(type_of, form.words))) not in (["i32"], ["i64"], ["i32"] * 2, ["i64"] * 2):
+                yield f"needs one or two words, of i32 or of i64, not ({', '.join(words)})"
         case forms.Serial(phases=()):
             yield "needs at least one phase"
 

@@ -14,7 +14,20 @@ from nibble_dialects.migraphx.shaped import CARRIER, FP4, FP8, INT4, INT8, Shape
 
 _E8M0 = "f8E8M0FNU"
 
-LENGTHS = ("dims", "out_lens", "starts", "ends", "pads", "padding", "lengths", "start", "length")
+LENGTHS = (
+    "dims",
+    "out_lens",
+    "starts",
+    "ends",
+    "pads",
+    "padding",
+    "lengths",
+    "start",
+    "length",
+    "count",
+    "keep",
+    "room",
+)
 """The attributes in which a string, which holds a symbolic length, may stand for an integer."""
 
 

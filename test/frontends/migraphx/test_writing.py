@@ -20,6 +20,7 @@ from support.samples import dense_model, mx_network
 OURS = {"argsort", "bitwise_or", "bitwise_xor", "kernel", "masked_attention", "mx_scale", "pack_mxfp4", "restride"}
 OURS |= {"attention_lse", "mxfp4_elements", "mxfp4_scales"}
 OURS |= {"scatter_rows", "shift_left", "shift_right", "windows"}
+OURS |= {"compact", "scan_pieces", "scatter_sorted_rows", "sort_runs", "suppress"}
 E8M0 = ElementType.E8M0
 
 
@@ -80,7 +81,8 @@ GRAPHS = {
     "stretching": lambda: [ops.Broadcast(1, (2, 4, 3, 5))(X.slice(1, 0, 1)), ops.Broadcast(0, (3,))(ONE)],
     "no axes": lambda: [ops.ReduceAny(())(X), ops.ReduceSum(())(ONE)],
     "windows": lambda: [ops.Windows((2, 3), (2, 1), (1, 2))(X)],
-    "sorting": lambda: [ops.Argsort(descending)(X) for descending in (False, True)],
+    "sorting": lambda: [ops.Argsort(descending)(X) for descending in (False, True)] + [ops.Argsort(True, 2)(X)],
+    "compaction": lambda: [ops.Compact(3)(ops.Greater()(X, X.filled(0)).reshape((-1,)).pad_end(0, 3, 1))],
     "scatter": lambda: [ops.Scatter(mode)(X, literal([3, -1, 0, 1]), -X) for mode in ops.ScatterReduction],
     "padding": lambda: [
         X.pad_end(1, 2, -np.inf),

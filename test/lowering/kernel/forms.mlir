@@ -60,9 +60,9 @@ func.func @packed(%a: !migraphx.shaped<4x6xf16, 6x1>, %b: !migraphx.shaped<6x5xf
 
 // -----
 
-// CHECK-LABEL: func.func @serial(
-// CHECK:         "kernel.serial"({{.*}}) {items = 3 : i64, phases = [{body = @serial.first, steps = 1 : i64}, {body = @serial.accumulate, steps = 6 : i64}], schedule = "serial"}
-func.func @serial(%x: !migraphx.shaped<3x7xf32, 7x1>) -> !migraphx.shaped<3x7xf32, 7x1> {
+// CHECK-LABEL: func.func @scan(
+// CHECK:         "kernel.scan"({{.*}}) {across = false, body = @scan.body, element = @scan.element, inner = 1 : i64, {{.*}}length = 7 : i64, {{.*}}outer = 3 : i64, piece = 7 : i64
+func.func @scan(%x: !migraphx.shaped<3x7xf32, 7x1>) -> !migraphx.shaped<3x7xf32, 7x1> {
   %0 = migraphx.prefix_scan_sum %x {axis = 1 : i64} : <3x7xf32, 7x1> -> <3x7xf32, 7x1>
   return %0 : !migraphx.shaped<3x7xf32, 7x1>
 }

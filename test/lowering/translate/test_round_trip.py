@@ -114,7 +114,7 @@ class RandomGraph:
             "mode": rng.randrange(3),
             "alpha": 0.3,
             "start": -2,
-            "length": 3,
+            **dict.fromkeys(("length", "count", "keep", "room"), 3),
             "value": 1,
         }
 
@@ -132,8 +132,17 @@ class RandomGraph:
                 return []
             case "gather":
                 return [x, literal([[0, -1]])]
-            case "scatter_rows" if x.rank == 2:
-                return [x, literal([-1]), self.source(x.type, (1, x.lens[1]))]
+            case "scatter_rows" | "scatter_sorted_rows" if x.rank == 2:
+                return [x, literal([x.lens[0] - 1]), self.source(x.type, (1, x.lens[1]))]
+            case "scan_pieces":
+                return [x, self.source(x.type.accumulator, x.lens)]
+            case "compact":
+                return [self.source(lens=(4,)).pad_end(0, 3, 1)]
+            case "sort_runs":
+                return [self.source(ElementType.I64, (2, 7, 2))]
+            case "suppress":
+                scores = [self.source(type, (1, 2, 5)) for type in (F32, ElementType.BOOL)]
+                return [self.source(F32, (1, 5, 4)), *scores, literal([3]), self.source(F32, (1,))]
             case "masked_attention" | "attention_lse" if x.rank >= 2:
                 keys, scores = x.transpose((*range(x.rank - 2), x.rank - 1, x.rank - 2)), (*x.lens[:-1], x.lens[-2])
                 return [x, keys, rng.choice(kin), self.source(F32, scores), self.source(ElementType.BOOL, scores)]

@@ -64,6 +64,22 @@ def _plan(form: forms.Form) -> dict[str, str]:
                 "tile, queries × keys": _times(tile.m, tile.k),
                 "queries a wave": str(tile.part_m),
             }
+        case forms.Scan(_, outer, inner, length, piece, threads, lanes, across):
+            return {
+                "rows × columns": _times(outer * inner, length),
+                "columns, threads a piece": f"{piece}, {threads}",
+                "lanes": f"{lanes}, {'across rows' if across else 'along a row'}",
+            }
+        case forms.Scatter(_, rows, width, updates, is_sorted, band, strip):
+            return {
+                "rows × columns": _times(rows, width),
+                "updates": f"{updates}{', sorted' if is_sorted else ''}",
+                "block of a work item": _times(band, strip),
+            }
+        case forms.Sort(_, rows, length, run, keep, _, threads):
+            return {"rows × columns": _times(rows, length), "kept": f"{keep} of each {run}", "threads": str(threads)}
+        case forms.Suppression(_, groups, length, room, chunk):
+            return {"groups × boxes": _times(groups, length), "kept at most": str(room), "chunk": str(chunk)}
         case forms.Serial(_, items, phases):
             return {"independent items": str(items), "steps of each": " + ".join(str(x.steps) for x in phases)}
 

@@ -279,7 +279,7 @@ class _ZeroFolder(Folder):
 def _outline(instruction: MigraphxInstruction, context: BuildContext) -> Result:
     """Stand-ins with the shapes of the result, if those are known. They depend on what the instruction waits for."""
     op = instruction.op
-    if isinstance(op, Op) or not op.has_fixed_shape or op.given.get("use_dyn_output"):
+    if isinstance(op, Op) or not op.has_fixed_shape:
         return None
     try:
         guess = _build(instruction, {}, context, _ZeroFolder({}))

@@ -108,6 +108,9 @@ class _ValueExporter:
             case ops.Scatter(reduction), [data, rows, updates]:
                 column = self.emit(ops.Reshape((*value.inputs[1].lens, 1)), rows)
                 return self.emit(create_operator(f"scatternd_{reduction.name}", {}), data, column, updates)
+            case ops.Compact(count), [mask]:
+                found = self.emit(ops.Slice((1,), (0,), (count,)), self.emit(create_operator("nonzero", {}), mask))
+                return self.emit(ops.Reshape((count,)), found)
             case ops.Argsort(descending), [x]:
                 attributes = {"k": value.lens[-1], "axis": value.rank - 1, "largest": descending}
                 both = self.emit(create_operator("topk", attributes), x)

@@ -7,5 +7,6 @@ from nibble.graph.ops.quantization import *  # noqa: F403
 from nibble.graph.ops.reductions import *  # noqa: F403
 from nibble.graph.ops.serial import *  # noqa: F403
 from nibble.graph.ops.sizing import *  # noqa: F403
+from nibble.graph.ops.sorting import *  # noqa: F403
 from nibble.graph.ops.sources import *  # noqa: F403
 from nibble.graph.ops.views import *  # noqa: F403

@@ -9,15 +9,23 @@ from nibble.lowering.backends.amd.staged import AmdStaged
 from nibble.lowering.backends.cpu.fp4 import Fp4Weights
 from nibble.lowering.backends.cpu.frame import CpuFrame, CpuMapping
 from nibble.lowering.backends.cpu.panels import Panels
+from nibble.lowering.backends.cpu.suppression import CpuSuppression
 from nibble.lowering.backends.gpu.attention import FlashAttention
+from nibble.lowering.backends.gpu.bitonic import Bitonic
 from nibble.lowering.backends.gpu.frame import GpuMapping
+from nibble.lowering.backends.gpu.merge import Merge
+from nibble.lowering.backends.gpu.scan import GpuScan
+from nibble.lowering.backends.gpu.suppression import GpuSuppression
 from nibble.lowering.backends.nvidia.frame import NvidiaFrame
 from nibble.lowering.backends.nvidia.matrix_unit import MmaUnit
 from nibble.lowering.backends.nvidia.pipelined import Pipelined
 from nibble.lowering.backends.nvidia.skinny import Skinny
 from nibble.lowering.backends.nvidia.staged import NvidiaStaged
+from nibble.lowering.schedules.heap import HeapSchedule
 from nibble.lowering.schedules.map import MapSchedule
 from nibble.lowering.schedules.row import RowSchedule
+from nibble.lowering.schedules.scan import ScanSchedule
+from nibble.lowering.schedules.scatter import ScatterSchedule
 from nibble.lowering.schedules.schedule import Backend, Schedule
 from nibble.lowering.schedules.serial import SerialSchedule
 from nibble.lowering.schedules.threads import ThreadMapping
@@ -34,9 +42,10 @@ def backend_for(target: Machine) -> Backend:
     """Lists the target's schedules. Of candidates that cost the same, that of the earlier schedule wins."""
     if isinstance(target, Cpu):
         fp4 = [Fp4Weights(target)] if target.shuffles_bytes else []
-        return Backend(CpuFrame, [*_common(CpuMapping(target)), *fp4, Panels(target)], _CPU_ROWS)
+        return Backend(CpuFrame, [*_common(CpuMapping(target)), CpuSuppression(), *fp4, Panels(target)], _CPU_ROWS)
     assert isinstance(target, Gpu)
-    schedules = _common(GpuMapping(target))
+    mapping = GpuMapping(target)
+    schedules = [*_common(mapping), GpuScan(mapping), Bitonic(mapping), Merge(mapping), GpuSuppression()]
     if isinstance(target, AmdGpu):
         direct = [Direct(target)] if target.loads_to_shared else []
         return Backend(
@@ -47,7 +56,14 @@ def backend_for(target: Machine) -> Backend:
 
 
 def _common(mapping: ThreadMapping) -> list[Schedule]:
-    return [MapSchedule(mapping), RowSchedule(mapping), SerialSchedule(mapping)]
+    return [
+        MapSchedule(mapping),
+        RowSchedule(mapping),
+        SerialSchedule(mapping),
+        ScanSchedule(mapping),
+        ScatterSchedule(mapping),
+        HeapSchedule(mapping),
+    ]
 
 
 def schedule_forms() -> dict[str, type]:

@@ -207,6 +207,31 @@ class Frame(ABC):
             scf.yield_([x.ir for x in results])
         return list(map(Val, op.results))
 
+    def stepping(self, start: Val, stop: Val, step: int = 1) -> Iterator[Val]:
+        """Emits a loop whose bounds come from data. Use it in a `for` statement, as `loop`."""
+        op = scf.ForOp(start.ir, stop.ir, start.like(step).ir)
+        with self._inside(op.body):
+            yield Val(op.induction_variable)
+            scf.yield_([])
+
+    def repeat(
+        self, carried: list[Val], goes_on: Callable[[list[Val]], Val], step: Callable[[list[Val]], list[Val]]
+    ) -> list[Val]:
+        """Emits a loop that hands values on from each step to the next, for as long as `goes_on` holds for them."""
+        types = [x.ir.type for x in carried]
+        op = scf.WhileOp(types, [x.ir for x in carried])
+        with self._inside(test := op.before.blocks.append(*types)):
+            scf.ConditionOp(goes_on(list(map(Val, test.arguments))).ir, list(test.arguments))
+        with self._inside(body := op.after.blocks.append(*types)):
+            scf.yield_([x.ir for x in step(list(map(Val, body.arguments)))])
+        return list(map(Val, op.results))
+
+    def when(self, condition: Val) -> Iterator[None]:
+        """Guards the body of a `for` statement."""
+        with self._inside(scf.IfOp(condition.ir).then_block):
+            yield
+            scf.yield_([])
+
     def when_below(self, *limits: tuple[Index, int]) -> Iterator[None]:
         """Guards the body of a `for` statement: it runs where every index is below its limit, if that can be."""
         if any(proved(index.low >= limit) for index, limit in limits):
@@ -214,9 +239,7 @@ class Frame(ABC):
         if not (tests := [self.is_below(index, limit) for index, limit in limits if not index.is_below(limit)]):
             yield
             return
-        with self._inside(scf.IfOp(reduce(Val.__and__, tests).ir).then_block):
-            yield
-            scf.yield_([])
+        yield from self.when(reduce(Val.__and__, tests))
 
     def either(self, condition: Val) -> Iterator[bool]:
         """Emits a branch. Use it in a `for` statement, whose body writes the side for true and then that for false."""

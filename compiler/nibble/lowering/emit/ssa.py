@@ -249,6 +249,11 @@ def from_lanes(lanes: Sequence[Val]) -> Val:
     return Val(vector.from_elements(type_of(lanes[0].element, len(lanes)), [lane.ir for lane in lanes]))
 
 
+def lane_bits(mask: Val) -> Val:
+    """Packs up to 32 conditions into an i32, the first into its lowest bit."""
+    return mask.bitcast(f"i{mask.lanes or 1}")[0].cast("i32")
+
+
 def concatenate(vectors: Sequence[Val]) -> Val:
     def join(a: Val, b: Val) -> Val:
         return Val(vector.shuffle(a.ir, b.ir, list(range((a.lanes or 1) + (b.lanes or 1)))))

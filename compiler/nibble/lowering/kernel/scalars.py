@@ -101,7 +101,11 @@ class Scalars:
         """Loads the index that `indices` holds at `point`, and keeps it below `length`, whatever the data."""
         number = arithmetic.convert(self.element(indices, point), indices.type, ElementType.I64)
         number = select(number < 0, number + self._length(length, "i64"), number)
-        cast = binary(arith.minui, number, self._length(maximum(length - 1, 0), "i64")).cast("index")
+        return self.below(binary(arith.minui, number, self._length(maximum(length - 1, 0), "i64")), length)
+
+    def below(self, number: Val, length: int) -> Index:
+        """Makes an index of an integer that is known to be below `length`."""
+        cast = number.cast("index")
         cast.ir.owner.attributes[BELOW] = to_attribute(length)
         index = Index.below(f"chosen{len(self.indices)}", length)
         self.indices.setdefault(index, cast)

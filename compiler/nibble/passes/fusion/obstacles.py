@@ -14,7 +14,7 @@ class Obstacle(Enum):
     PRODUCT_AND_BLOCKS = "a product's sums do not lie in the registers as whole MX blocks"
     NOT_ONE_TO_ONE = "the product's elements do not map one to one to the result"
     OTHER_ROWS = "the reduction's rows are not the rows of this kernel"
-    SERIAL = "a scatter or a scan is always the last operator of its kernel, and its only result"
+    SERIAL = "a scatter, a scan or a sort is always the last operator of its kernel, and its only result"
     OTHER_ORDER = "it must be stored too, and this kernel does not read each element once, in order"
     BESIDE_PRODUCT = "it must be stored too, and a product's kernel stores only what follows from its sums"
     QUANTIZED = "MXFP4 is quantised as it is stored, so nothing can follow in the same kernel"

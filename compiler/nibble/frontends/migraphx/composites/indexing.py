@@ -2,7 +2,7 @@
 
 from nibble.builders import indexing, selection
 from nibble.builders.arguments import require, require_lens
-from nibble.builders.basic import both, flattened, full, iota, less, minimum, squeeze, take, unsqueeze, where
+from nibble.builders.basic import both, flattened, full, less, minimum, squeeze, take, unsqueeze, where
 from nibble.frontends.migraphx.operators import BuildContext, composite
 from nibble.graph import ElementType, Value, ops
 from nibble.text.parser import Result
@@ -71,7 +71,7 @@ def top_k(x: Value, labels: Value | None = None, *, k: int = 1, axis: int = 0, l
 @composite("nonzero")
 def non_zero(x: Value) -> Value:
     """The coordinates of the nonzero elements, with room for every element, and zeros after those found."""
-    return selection.unravel_indices(x, selection.padded_nonzero_indices(flattened(x), x.shape.elements))
+    return selection.unravel_indices(x, selection.padded_nonzero_indices(flattened(x))[0])
 
 
 @composite("unique")
@@ -90,27 +90,7 @@ def multinomial(cumulative: Value, draws: Value, *, dtype: ElementType = Element
     return minimum(squeeze(passed, 2), classes - 1).convert(dtype)
 
 
-def _suppressed(
-    boxes: Value,
-    scores: Value,
-    most: Value | None,
-    overlap: Value | None,
-    floor: Value | None,
-    centred: bool,
-    context: BuildContext,
-) -> Value | None:
-    """The box that each round keeps. A score equal to the threshold passes, and a threshold of 0 or less passes all."""
-    rounds = selection.count_rounds(boxes, scores, int(context.folder.contents(most).item()) if most else 0)
-    if not rounds:
-        return None
-    threshold = floor.reshape(()).convert(scores.type) if floor else full((), 0, scores.type)
-    remaining = ops.Not()(both(less(0, threshold), less(scores, threshold)))
-    corners = selection.Boxes.read(boxes, scores.lens[1], centred)
-    iou_threshold = overlap.reshape(()) if overlap else 0
-    return selection.greedy_nms(corners, scores, remaining, iou_threshold, rounds, context.folder)
-
-
-@composite("nonmaxsuppression", has_fixed_shape=True)
+@composite("nonmaxsuppression")
 def non_max_suppression(
     boxes: Value,
     scores: Value,
@@ -122,13 +102,13 @@ def non_max_suppression(
     center_point_box: bool = False,
     use_dyn_output: bool = False,
 ) -> Value:
-    """The selected boxes. Without `use_dyn_output` there is a row for every score, with zeros after those selected."""
-    kept = _suppressed(boxes, scores, most, overlap, floor, center_point_box, context)
-    if kept is None:
-        return full((0 if use_dyn_output else scores.shape.elements, 3), 0, ElementType.I64)
-    is_kept, room = less(-1, flattened(kept)), kept.shape.elements
+    """The selected boxes. Without `use_dyn_output` there is a row for every score, with zeros after those selected.
+
+    A score equal to the threshold passes, and a threshold of 0 or less passes all.
+    """
+    threshold = floor.reshape(()).convert(scores.type) if floor else full((), 0, scores.type)
+    eligible = ops.Not()(both(less(0, threshold), less(scores, threshold)))
+    kept = selection.suppress(boxes, scores, eligible, most, overlap, centred=center_point_box, folder=context.folder)
     if use_dyn_output:
-        return selection.chosen_rows(kept, selection.nonzero_indices(is_kept, context.folder))
-    is_used = less(iota(room), ops.ReduceSum((0,))(is_kept.convert(ElementType.I64)))
-    rows = selection.chosen_rows(kept, selection.padded_nonzero_indices(is_kept, room))
-    return where(unsqueeze(is_used, 1), rows, 0).pad_end(0, scores.shape.elements - room)
+        return selection.kept_rows(kept, context.folder)
+    return selection.padded_kept_rows(kept).pad_end(0, scores.shape.elements - kept.shape.elements)

@@ -45,7 +45,7 @@ parses("ReduceLogSumExp")(partial(reduce_axes, reductions.log_sum_exp))
 
 @parses("CumSum")
 def cumulative_sum(x: Value, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Value:
-    return ops.PrefixScanSum(axis, bool(exclusive), bool(reverse))(at_least_f32(x)).convert(x.type)
+    return ops.PrefixScanSum(axis, bool(exclusive), bool(reverse))(x)
 
 
 @parses("CumProd")

@@ -50,7 +50,9 @@ class AmdFrame(GpuFrame):
             part = offset.substitute(dict.fromkeys(lane(lanes).variables, lane(count) + first))
             super().store(value.shuffle(range(first, first + count)), buffer, part)
 
-    def rolled(self, extent: int, carried: list[Val], step: Callable[[Index, list[Val]], list[Val]]) -> list[Val]:
+    def rolled(
+        self, extent: int | Index, carried: list[Val], step: Callable[[Index, list[Val]], list[Val]]
+    ) -> list[Val]:
         """Forbids LLVM to unroll the loop, as it would then load for many steps at once, and spill."""
         results = self.fold(extent, carried, step)
         if extent not in (0, 1):

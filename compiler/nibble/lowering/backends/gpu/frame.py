@@ -11,7 +11,7 @@ from mlir.dialects import gpu, memref
 from nibble.graph import ElementType
 from nibble.graph.index import Index, numeric_factor
 from nibble.lowering.emit.frame import Frame, LaunchConfig, distinct
-from nibble.lowering.emit.ssa import Val, constant, from_lanes, intrinsic, type_of
+from nibble.lowering.emit.ssa import Val, constant, from_lanes, intrinsic, type_of, unify
 from nibble.lowering.integers import ceil_div, power_of_two_within, round_up
 from nibble.lowering.schedules.schedule import require
 from nibble.lowering.schedules.threads import RowProblem, ThreadMapping
@@ -90,7 +90,9 @@ class GpuFrame(Frame):
         for _ in self.when_below((item, extent)):
             yield item if item.is_below(extent) else self.variable(self.emit(item), extent)
 
-    def rolled(self, extent: int, carried: list[Val], step: Callable[[Index, list[Val]], list[Val]]) -> list[Val]:
+    def rolled(
+        self, extent: int | Index, carried: list[Val], step: Callable[[Index, list[Val]], list[Val]]
+    ) -> list[Val]:
         """Emits a loop as `fold` does, for a body that is too large to gain from unrolling."""
         return self.fold(extent, carried, step)
 
@@ -100,9 +102,9 @@ class GpuFrame(Frame):
             value = combine(value, self.exchange(value, spacing << bit))
         return value
 
-    def exchange(self, value: Val, mask: int) -> Val:
+    def exchange(self, value: Val, mask: int | Val) -> Val:
         """Fetches the scalar `value` of the lane whose number differs from this one's in the bits of `mask`."""
-        words, options = value.bitcast("i32"), [constant(number, "i32").ir for number in (mask, self.target.wave)]
+        words, options = value.bitcast("i32"), [x.ir for x in unify(mask, constant(self.target.wave, "i32"))]
         moved = [Val(gpu.shuffle(words[i].ir, *options, gpu.ShuffleMode.XOR)[0]) for i in range(words.lanes or 1)]
         return from_lanes(moved).bitcast(value.element)[0]
 

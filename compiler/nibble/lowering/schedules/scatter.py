@@ -1,0 +1,142 @@
+"""The schedule `scatter`: a work item owns a block of the result, copies it, and applies the updates that fall in it.
+
+No two items touch the same element, so the updates of each keep their order without any atomics.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nibble.graph import ElementType
+from nibble.graph.index import Index
+from nibble.lowering.emit.entries import bisect
+from nibble.lowering.emit.frame import Frame
+from nibble.lowering.emit.ssa import Val
+from nibble.lowering.integers import ceil_div, round_up
+from nibble.lowering.schedules.schedule import Candidate, Functions, Inliners, Schedule, require
+from nibble.lowering.schedules.threads import MOST_LANES, ThreadMapping
+from nibble.passes.serial import FEW_UPDATES
+from nibble_dialects.kernel import forms
+from nibble_runtime.sizes import hint, proved
+
+_MOST_TASKS = 64
+
+_VECTORS_PER_CHECK = 16
+"""On the CPU, the least that a task moves for each index that it looks at."""
+
+
+@dataclass(frozen=True)
+class ScatterProblem:
+    """The problem of a scatter form."""
+
+    rows: int
+    width: int
+    updates: int
+    sorted: bool
+    type: ElementType
+
+
+@dataclass(frozen=True)
+class ScatterCandidate(Candidate):
+    band: int
+    strip: int
+    lanes: int
+
+
+@dataclass
+class ScatterSchedule(Schedule):
+    mapping: ThreadMapping
+
+    name = "scatter"
+    form = forms.Scatter
+
+    def candidates(self, problem: ScatterProblem) -> list[ScatterCandidate]:
+        rows, width, updates = problem.rows, problem.width, problem.updates
+        lanes = self.mapping.lanes(rows if width == 1 else width, problem.type)
+        least = lanes if width == 1 else 1
+        strip = width if width == 1 or self.mapping.resident_threads == 1 else lanes
+        bands = self._bands(problem, lanes, strip)
+        band = least if bands is None else round_up(ceil_div(rows, max(bands, 1)), least)
+        items = ceil_div(hint(rows), hint(band)) * ceil_div(hint(width), hint(strip))
+        cycles = self.mapping.cycles(items, ceil_div(band * strip, lanes) + (1 if problem.sorted else updates))
+        return [ScatterCandidate(self.name, cycles, band, strip, lanes)]
+
+    def _bands(self, problem: ScatterProblem, lanes: int, strip: int) -> int | None:
+        """Limits the bands, if each has to look at many indices."""
+        if self.mapping.resident_threads == 1:
+            moved = hint((problem.rows + problem.updates) * problem.width) // lanes
+            return min(moved // (_VECTORS_PER_CHECK * hint(problem.updates) + 1024), _MOST_TASKS)
+        if problem.sorted or proved(problem.updates <= FEW_UPDATES):
+            return None
+        return self.mapping.resident_threads // hint(ceil_div(problem.width, strip))
+
+    def verify(self, form: forms.Scatter, functions: Functions) -> None:
+        require(form.lanes <= MOST_LANES, f"at most {MOST_LANES} lanes", form.lanes)
+        if form.width == 1:
+            require(form.band % form.lanes == 0, f"a band that is a multiple of {form.lanes}", form.band)
+        elif form.strip != form.width:
+            require(form.strip % form.lanes == 0, f"a strip that is a multiple of {form.lanes}", form.strip)
+
+    def write(self, frame: Frame, form: forms.Scatter, functions: Inliners) -> None:
+        strips = 1 if form.strip == form.width else ceil_div(form.width, form.strip)
+        for item in frame.items(ceil_div(form.rows, form.band) * strips, form.band * form.strip + form.updates):
+            _Block(frame, form, functions, item // strips, item % strips).write()
+
+
+@dataclass
+class _Block:
+    """The part of the result that lies in one band of rows and one strip of columns."""
+
+    frame: Frame
+    form: forms.Scatter
+    functions: Inliners
+    band: Index
+    strip: Index
+
+    def write(self) -> None:
+        frame, form = self.frame, self.form
+        self._copy()
+        low, high = frame.emit(self.band * form.band), frame.emit((self.band + 1) * form.band)
+        count = frame.emit(Index.of(form.updates))
+        if not form.sorted:
+            for step in frame.loop(form.updates):
+                row = self._target(frame.emit(step))
+                for _ in frame.when((row >= low) & (row < high)):
+                    self._update(row, step)
+            return
+
+        def before(row: Val) -> Val:
+            return bisect(frame, count, count, lambda step: self._target(step) < row)
+
+        def is_own(state: list[Val]) -> Val:
+            exists = state[0] < count
+            return frame.choose(exists, [exists], lambda yes: [self._target(state[0]) < high if yes else exists])[0]
+
+        def apply(state: list[Val]) -> list[Val]:
+            [step] = state
+            self._update(self._target(step), frame.variable(step, form.updates))
+            return [step + 1]
+
+        frame.repeat([before(low)], is_own, apply)
+
+    def _target(self, step: Val) -> Val:
+        return self.functions(self.form.target)(self.frame.variable(step, self.form.updates)).cast("index")
+
+    def _columns(self) -> Iterator[Index]:
+        frame, form = self.frame, self.form
+        lanes = 1 if form.width == 1 else form.lanes
+        vectors = ceil_div(form.strip, lanes)
+        for step in frame.loop(vectors):
+            yield from frame.vectors(self.strip * vectors + step, lanes, form.width)
+
+    def _copy(self) -> None:
+        """Copies the data. If a row is a single element, a vector holds neighbouring rows."""
+        frame, form = self.frame, self.form
+        together = form.lanes if form.width == 1 else 1
+        for step in frame.loop(form.band // together):
+            for rows in frame.vectors(self.band * (form.band // together) + step, together, form.rows):
+                for columns in self._columns():
+                    self.functions(form.copy).store(rows, columns)
+
+    def _update(self, row: Val, step: Index) -> None:
+        for columns in self._columns():
+            self.functions(self.form.update).store(self.frame.variable(row, self.form.rows), columns, step)

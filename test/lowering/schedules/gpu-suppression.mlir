@@ -1,0 +1,46 @@
+// RUN: nibble-opt %s --target gfx950 --kernel-to-tiled | FileCheck %s
+
+// A chunk is sorted by exchanges. In the sweep, only a column that is kept costs a barrier.
+// CHECK:      known_block_size = array<i32: 256, 1, 1>
+// CHECK:      gpu.shuffle xor
+// CHECK:      arith.trunci {{.*}} : i64 to i8
+// CHECK:      scf.while
+// CHECK:        scf.if
+// CHECK:          arith.trunci {{.*}} : i64 to i8
+// CHECK:          amdgpu.lds_barrier
+// CHECK-NEXT:   }
+
+func.func @word(%x: memref<900xi64>, %out: memref<10xi32>, %group: index, %column: index) -> i64 {
+  %word = memref.load %x[%column] : memref<900xi64>
+  return %word : i64
+}
+
+func.func @limit(%x: memref<900xi64>, %out: memref<10xi32>, %group: index) -> i64 {
+  %limit = arith.constant 10 : i64
+  return %limit : i64
+}
+
+func.func @suppresses(%x: memref<900xi64>, %out: memref<10xi32>, %group: index, %kept: i64, %other: i64) -> i8 {
+  %difference = arith.subi %kept, %other : i64
+  %low = arith.trunci %difference : i64 to i8
+  return %low : i8
+}
+
+func.func @stored(%x: memref<900xi64>, %out: memref<10xi32>, %group: index, %slot: index) -> i32 {
+  %column = memref.load %out[%slot] : memref<10xi32>
+  return %column : i32
+}
+
+func.func @body(%x: memref<900xi64>, %out: memref<10xi32>, %group: index, %slot: index, %column: i32) {
+  memref.store %column, %out[%slot] : memref<10xi32>
+  return
+}
+
+func.func @suppression(%x: memref<900xi64>, %out: memref<10xi32>) {
+  %0 = "kernel.read"(%x) : (memref<900xi64>) -> !kernel.buffer
+  %1 = "kernel.write"(%out) : (memref<10xi32>) -> !kernel.buffer
+  "kernel.suppression"(%0, %1) {schedule = "gpu.suppression", groups = 1, length = 900, room = 10, chunk = 64,
+    words = [@word], features = [@word], limit = @limit, suppresses = @suppresses, stored = @stored, body = @body}
+    : (!kernel.buffer, !kernel.buffer) -> ()
+  return
+}
