@@ -111,18 +111,29 @@ def suppress(
     room = (
         minimum(max(folder.contents(limit).item(), 0), scores.lens[2]) if folder.is_constant(limit) else scores.lens[2]
     )
-    first, second = basic.split(basic.as_wide_float(boxes), 2, (2, 2))
-    if centred:
-        corners = basic.concat([first - second * 0.5, first + second * 0.5], 2)
-    else:
-        corners = basic.concat([basic.minimum(first, second), basic.maximum(first, second)], 2)
+    corners = _corners(basic.as_wide_float(boxes), centred)
     threshold = iou_threshold.convert(corners.type).reshape((1,)) if iou_threshold else full((1,), 0, corners.type)
     return ops.Suppress(room)(corners, scores, eligible, limit, threshold)
 
 
+def _corners(boxes: Value, centred: bool) -> Value:
+    """Each box as its lower and then its upper corner, from any two opposite corners or from its centre and sides."""
+    pairs = boxes.reshape((*boxes.lens[:2], 2, 2))
+    if centred:
+        centre, sides = basic.split(pairs, 2, (1, 1))
+        lower, upper = (centre.broadcast_to(pairs.lens) + sides * half for half in (-0.5, 0.5))
+    else:
+        lower, upper = (extreme(pairs, ops.Reverse((2,))(pairs)) for extreme in (basic.minimum, basic.maximum))
+    return where(less(basic.positions(pairs.lens, 2), 1), lower, upper).reshape(boxes.lens)
+
+
 def kept_rows(kept: Value, folder: Folder) -> Value:
     """The batch, the class and the box for each box that `suppress` has kept."""
-    return _rows_at(kept, nonzero_indices(less(-1, flattened(kept)), folder))
+    if not kept.shape.elements:
+        return _rows_at(kept, iota(0))
+    counts = ops.ReduceSum((2,))(_ones(less(-1, kept)))
+    count = folder.measured(ops.ReduceSum((0, 1))(counts), most=kept.shape.elements)
+    return _rows_at(kept, ops.Compact(count)(flattened(kept) + 1))
 
 
 def padded_kept_rows(kept: Value) -> Value:

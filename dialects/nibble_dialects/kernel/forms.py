@@ -266,11 +266,11 @@ class Sort:
 
 @dataclass(frozen=True)
 class Suppression:
-    """Greedy selection: in each group, the columns take turns in the order of their `words(group, column)`.
+    """Greedy selection: in each group, the `eligible(group, column)` take turns in the order of their `words`.
 
     One is kept unless `suppresses(group, *features of a kept one, *its features)`, or `limit(group)` are kept.
     `body(group, slot, column)` stores it, or -1 in the rest of the `room`, and `stored(group, slot)` reads it back.
-    The lower half of the last word is the column. One whose words are all the largest integer takes no turn.
+    The lower half of the last word is the column.
     """
 
     schedule: str
@@ -279,6 +279,7 @@ class Suppression:
     room: Length
     chunk: int
     """How many columns are put in order at a time."""
+    eligible: SymbolRef
     words: tuple[SymbolRef, ...]
     features: tuple[SymbolRef, ...]
     limit: SymbolRef
@@ -288,7 +289,7 @@ class Suppression:
 
     def holes(self, type_of: NumberType) -> Iterator[Hole]:
         yield from (Hole(function, 2, returns=(type_of(function),)) for function in (*self.words, *self.features))
-        yield Hole(self.limit, 1, returns=("i64",))
+        yield from (Hole(self.eligible, 2, returns=("i8",)), Hole(self.limit, 1, returns=("i64",)))
         yield Hole(self.suppresses, 1, tuple(map(type_of, self.features)) * 2, ("i8",))
         yield from (Hole(self.stored, 2, returns=("i32",)), Hole(self.body, 2, ("i32",)))
 

@@ -11,6 +11,11 @@ func.func @word(%x: memref<900xi64>, %out: memref<10xi32>, %group: index, %colum
   return %word : i64
 }
 
+func.func @eligible(%x: memref<900xi64>, %out: memref<10xi32>, %group: index, %column: index) -> i8 {
+  %all = arith.constant 1 : i8
+  return %all : i8
+}
+
 func.func @limit(%x: memref<900xi64>, %out: memref<10xi32>, %group: index) -> i64 {
   %limit = arith.constant 10 : i64
   return %limit : i64
@@ -36,7 +41,8 @@ func.func @suppression(%x: memref<900xi64>, %out: memref<10xi32>) {
   %0 = "kernel.read"(%x) : (memref<900xi64>) -> !kernel.buffer
   %1 = "kernel.write"(%out) : (memref<10xi32>) -> !kernel.buffer
   "kernel.suppression"(%0, %1) {schedule = "cpu.suppression", groups = 1, length = 900, room = 10, chunk = 64,
-    words = [@word], features = [@word], limit = @limit, suppresses = @suppresses, stored = @stored, body = @body}
+    eligible = @eligible, words = [@word], features = [@word], limit = @limit,
+    suppresses = @suppresses, stored = @stored, body = @body}
     : (!kernel.buffer, !kernel.buffer) -> ()
   return
 }

@@ -6,7 +6,7 @@ from math import prod
 
 from mlir.dialects import arith
 
-from nibble.builders.basic import unsqueeze, where
+from nibble.builders.basic import unsqueeze
 from nibble.builders.sort_keys import sort_entries
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.index import Index, Point, unravel
@@ -163,10 +163,13 @@ def _suppression(
     writer: KernelWriter, room: int, corners: Value, scores: Value, eligible: Value, limit: Value, threshold: Value
 ) -> forms.Suppression:
     batch, classes, length = scores.lens
-    groups, entries = batch * classes, sort_entries(scores, descending=True)
+    groups = batch * classes
 
     def point(group: Index, slot: Index) -> Point:
         return *unravel(group, (batch, classes)), slot
+
+    def is_eligible(scalars: Scalars, group: Index, box: Index) -> Val:
+        return arithmetic.is_nonzero(scalars.element(eligible, point(group, box))).cast("i8")
 
     def most(scalars: Scalars, group: Index) -> Val:
         return scalars.element(limit, _FIRST)
@@ -184,7 +187,8 @@ def _suppression(
     chosen: SuppressionCandidate = writer.backend.candidates(forms.Suppression, problem)[0]
     return forms.Suppression(
         *(chosen.schedule, groups, length, room, chosen.chunk),
-        words=_parts(writer, "word", where(unsqueeze(eligible, 3), entries, entries.type.limits[1])),
+        eligible=writer.function("eligible", (groups, length), is_eligible),
+        words=_parts(writer, "word", sort_entries(scores, descending=True)),
         features=_parts(writer, "corner", unsqueeze(corners, 1).broadcast_to((*scores.lens, 4))),
         limit=writer.function("limit", (groups,), most),
         suppresses=writer.function("suppresses", (groups,), suppresses, [element_name(corners.type)] * 8),

@@ -7,13 +7,14 @@ through the rest in order. It selects the next ones only if it has not kept enou
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from mlir import ir
 
 from nibble.graph.index import Index
 from nibble.lowering.emit.entries import Entry, Slots, Source, pick, position, precedes, sentinel
-from nibble.lowering.emit.frame import Frame, lane
-from nibble.lowering.emit.ssa import Val, constant, maximum, minimum, select
+from nibble.lowering.emit.frame import Frame, lane, lanes_of
+from nibble.lowering.emit.ssa import Val, constant, lane_bits, maximum, minimum, select
 from nibble.lowering.schedules.schedule import Candidate, Functions, Inliners, Schedule, require
 from nibble_dialects.kernel import forms
 from nibble_runtime.sizes import hint, is_fixed
@@ -90,8 +91,10 @@ class _Group:
         first, zero = [~word for word in sentinel(self.team.slots.words)], constant(0, "index")
         has_work = (self.limit > 0) & (self.frame.emit(Index.of(self.form.length)) > 0)
         _, kept, *_ = self.frame.repeat([has_work, zero, *first], lambda state: state[0], self._take_chunk)
-        for slot in self._share(kept, self.room, self.form.room):
-            self.functions(self.form.body).store(self.group, slot, constant(-1, "i32"))
+        tail = kept + (self.room - kept & -self.team.lanes)
+        for start, stop, lanes in ((kept, tail, self.team.lanes), (tail, self.room, 1)):
+            for slots in self._share(start, stop, self.form.room, lanes):
+                self.functions(self.form.body).store(self.group, slots, constant(-1, "i32"))
 
     def _share(self, start: Val, stop: Val, extent: int, lanes: int = 1) -> Iterator[Index]:
         """Deals out the numbers from `start` up to `stop` to the team. The last vector may reach past `stop`."""
@@ -103,15 +106,25 @@ class _Group:
         column = self.frame.variable(box, self.form.length)
         return [self.functions(name)(self.group, column) for name in self.form.features]
 
+    def _candidates(self, floor: Entry, columns: Index) -> Entry:
+        """Gives the entries of eligible columns from `floor` on, and sentinels. Most vectors have none eligible."""
+        lanes = lanes_of(columns) if lanes_of(columns) > 1 else None
+        is_eligible = self.functions(self.form.eligible)(self.group, columns).compare("ne", 0)
+        none = [word.splat(lanes) for word in sentinel(self.team.slots.words)]
+
+        def entries(has_any: bool) -> Entry:
+            if not has_any:
+                return none
+            entry = [self.functions(name)(self.group, columns) for name in self.form.words]
+            return pick(is_eligible & ~precedes(entry, floor), entry, none)
+
+        return self.frame.choose(lane_bits(is_eligible).compare("ne", 0), none, entries) if lanes else entries(True)
+
     def _take_chunk(self, state: list[Val]) -> list[Val]:
         """Works through the best candidates from the entry `floor` on."""
         frame, form, team, (_, kept, *floor) = self.frame, self.form, self.team, state
 
-        def remaining(column: Index) -> Entry:
-            entry = [self.functions(name)(self.group, column) for name in form.words]
-            return pick(precedes(entry, floor), sentinel(team.slots.words), entry)
-
-        count, zero = team.select(remaining, form.length), kept.like(0)
+        count, zero = team.select(partial(self._candidates, floor), form.length), kept.like(0)
         for slot in self._share(zero, count, form.chunk):
             features = self._features_of(position(team.slots.load(frame.emit(slot))))
             for value, array in zip([constant(1, "i32"), *features], team.arrays, strict=True):
