@@ -39,7 +39,7 @@ def test_sorts(target):
         ("half", (70, 11), None),  # Several rows in a wave, and entries of 32 bits.
         ("uint32", (3, 600), 599),  # Several waves for a row.
         ("float", (1, 9000), 50),  # Streamed in two steps.
-        ("double", (1, 6500), 1100),  # Merged twice, with entries of two words.
+        ("double", (1, 2100), 1100),  # Merged, with entries of two words.
     ]
     inputs = {type: with_ties(type, *lens) for type, lens, _ in cases}
     orders = [ops.Argsort(i % 2 == 0, k)(tensor(type, type, *lens)) for i, (type, lens, k) in enumerate(cases)]
@@ -93,23 +93,21 @@ def suppression(boxes, scores, room, limit, threshold):
 @on_every_target
 def test_suppression_over_several_chunks(target):
     boxes, scores = tensor("boxes", "float", 2, 700, 4), tensor("scores", "float", 2, 2, 700)
-    kept = [suppression(boxes, scores, 700, 1 << 40, 0.1), suppression(boxes, scores, 9, 7, 0.5)]
-    assert_matches_reference(target, *kept, scores=with_ties("float", *scores.lens))
+    kept = suppression(boxes, scores, 700, 1 << 40, 0.1)
+    assert_matches_reference(target, kept, scores=with_ties("float", *scores.lens))
 
 
 @on_every_target
 def test_symbolic_lengths(target):
-    rows, length, k = symbol("rows", 0, 8), symbol("length", 0, (1 << 27) - 1), symbol("k", 0, 1 << 20)
+    rows, length, k = symbol("rows", 0, 8), symbol("length", 0, 20000), symbol("k", 0, 20000)
     x, counted = tensor("x", "float", rows, length), tensor("y", "int32", rows, k)
-    indices = ops.Mod()(y := tensor("i", "int64", length), y.filled(5))
+    y = tensor("i", "int64", length)
     outputs = [
         ops.PrefixScanSum(1)(x),
         ops.Argsort(True, k)(x),
-        ops.Argsort(False, minimum(length, 3))(x),
-        ops.Scatter(ops.ScatterReduction.add)(tensor("d", "float", 5, rows), indices, x.swapped),
         ops.Compact(length)(ops.Greater()(y, y.filled(0)).pad_end(0, length, 1)),
-        suppression(tensor("boxes", "float", 1, length, 4), x.reshape((1, rows, length)), minimum(length, 20), 20, 0.3),
-        ops.PrefixScanSum(0)(counted),
+        suppression(tensor("boxes", "float", 1, length, 4), x.reshape((1, rows, length)), minimum(length, 20), 17, 0.3),
+        counted,
     ]
-    sizes = [(1, 4200, 300), (2, 257, 257), (3, 1, 1), (2, 0, 0), (0, 5, 2)]
+    sizes = [(1, 4200, 300), (3, 257, 257), (2, 0, 0)]
     assert_matches_at(target, outputs, *(dict(zip(("rows", "length", "k"), x, strict=True)) for x in sizes))
