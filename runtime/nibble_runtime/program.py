@@ -15,6 +15,9 @@ from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Executable, Tensor
 from nibble_runtime.session import Session
+from nibble_runtime.sizes import symbols_in
+
+_MOST_LISTED = 1 << 16
 
 
 def load(filename: str | PathLike[str], target: str | None = None, *, device: int | None = None) -> "Program":
@@ -49,7 +52,10 @@ class Program:
 
     @property
     def batch_sizes(self) -> list[int]:
-        """Every batch size that can be run, padded or not. Empty if the inputs have just one shape."""
+        """Every batch size that can be run. Empty unless the inputs have one open length, of a short range."""
+        match list(symbols_in([x.lens for x in self.inputs])):
+            case [batch] if batch.max <= _MOST_LISTED:
+                return list(range(batch.min, batch.max + 1))
         batches = [executable.batch for executable in self._executables if executable.batch]
         return sorted({size for batch in batches for size in (batch.size, *batch.pads)})
 

@@ -9,7 +9,7 @@ import pytest
 import nibble
 from nibble import op
 from nibble.programs import runners
-from support.samples import dense, dense_model, onnx_model, reshaping_model
+from support.samples import dense, dense_model, onnx_model, reducing_model
 
 REF = nibble.get_target("ref")
 TARGETS = ["ref", "cpu"]
@@ -122,14 +122,14 @@ def test_a_buffer_finds_its_external_data(tmp_path):
 def test_deciding_inputs_specialize_once_for_each_value(target, monkeypatch):
     compiled, compile_graph = [], runners.compile_graph
     monkeypatch.setattr(runners, "compile_graph", lambda *given: compiled.append(given) or compile_graph(*given))
-    program = nibble.parse_onnx_buffer(reshaping_model().SerializeToString())
+    program = nibble.parse_onnx_buffer(reducing_model().SerializeToString())
     program.compile(nibble.get_target(target))
-    lens = np.int64([0, 0])
-    for step, lens[:] in enumerate([(2, 3), (3, 2), (2, 3)]):
-        x = np.arange(6, dtype=np.float32) + step
-        np.testing.assert_array_equal(program.run({"x": x, "lens": lens})[0], -x.reshape(lens), strict=True)
+    axes = np.int64([0])
+    for step, axes[0] in enumerate([0, 1, 0]):
+        x = np.arange(6, dtype=np.float32).reshape(2, 3) + step
+        np.testing.assert_array_equal(program.run({"x": x, "axes": axes})[0], x.sum(*axes, keepdims=True), strict=True)
     assert len(compiled) == 2
-    with pytest.raises(nibble.Error, match="depend on the values of input 'lens'"):
+    with pytest.raises(nibble.Error, match="depend on the values of input 'axes'"):
         program.get_output_shapes()
 
 

@@ -12,7 +12,7 @@ import pytest
 import nibble
 from support.command_line import attempt, refusal, succeed
 from support.onnx_graphs import gaussian
-from support.samples import dense, onnx_model, reshaping_model
+from support.samples import dense, onnx_model, reducing_model
 
 X = gaussian(1, 8)
 
@@ -120,8 +120,8 @@ def test_dynamic_shapes_fail_before_anything_is_compiled_or_written(empty_cache,
 
 
 def test_shapes_that_depend_on_values_cannot_go_in_a_context():
-    onnx.save(reshaping_model(), "m.onnx")
-    assert "values of input 'lens'" in refusal("compile", "m.onnx", "--cpu", "--ep-context", "ctx.onnx")
+    onnx.save(reducing_model(), "m.onnx")
+    assert "values of input 'axes'" in refusal("compile", "m.onnx", "--cpu", "--ep-context", "ctx.onnx")
     assert list(Path().iterdir()) == [Path("m.onnx")]
 
 

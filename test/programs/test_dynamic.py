@@ -9,15 +9,10 @@ import nibble
 import nibble_runtime
 from nibble_runtime import saved
 from support.command_line import refusal, succeed
-from support.onnx_graphs import compiled, gaussian
+from support.onnx_graphs import compiled, gaussian, ints
 from support.samples import dense, dense_model, onnx_model
 
 between = nibble.shape.dynamic_dimension
-
-
-def centring_model():
-    """Each row depends on all the others."""
-    return onnx_model("g (float[batch, 8] x) => (float[batch, 8] y) { m = ReduceMean<axes=[0]>(x)  y = Sub(x, m) }")
 
 
 def assert_runs(program, sizes, function=dense):
@@ -30,8 +25,13 @@ def centred(x):
     return x - x.mean(0)
 
 
+def stubborn_model():
+    """Which axes it drops depends on the batch, so it cannot be symbolic."""
+    return onnx_model("g (float[batch, 8] x) => (float y) { s = Squeeze(x)  y = Reshape(s, to) }", to=ints(-1, 8))
+
+
 def sizes_held(path):
-    return [executable.batch.size for executable in saved.load(Path(path)).executables]
+    return [x.batch and x.batch.size for x in saved.load(Path(path)).executables]
 
 
 @pytest.mark.parametrize(
@@ -49,31 +49,50 @@ def test_a_dynamic_program_takes_any_length_in_its_range(model, options):
     assert y == nibble.shape(dyn_dims=[between(1, 5), between(16, 16)])
     program.compile(nibble.get_target("ref"))
     assert_runs(program, [1, 5, 3])
-    with pytest.raises(nibble.Error, match=r"input 'x' must have shape \[1 to 5, 8\], not \[6, 8\]"):
+    with pytest.raises(nibble.Error, match=r"input 'x' has length 6 on axis 0, which is outside .*, 1 to 5"):
         program.run({"x": gaussian(6, 8)})
     with pytest.raises(nibble.Error, match="input 'x' is missing"):
         program.run({})
 
 
-def test_independent_rows_are_padded_to_an_optimal_size(empty_cache, compilations):
-    program = compiled(dense_model(), "cpu", default_dyn_dim_value=between(1, 8, {4}))
-    assert len(compilations) == 1
-    assert_runs(program, [1, 2, 3, 4])
-    assert len(compilations) == 1
-    assert_runs(program, [5, 5])
-    assert len(compilations) == 2
+def test_any_number_of_ranges_give_one_program_that_can_be_saved(empty_cache, compilations, capfd):
+    model = onnx_model("g (float[a, b] x) => (float[a, b] y) { m = ReduceMean<axes=[0]>(x)  y = Sub(x, m) }")
+    program = compiled(model, "cpu", default_dyn_dim_value=between(1, 9, {4}))
+    count = len(compilations)
+    nibble.save(program, "p.nib")
+    for runnable in (program, nibble_runtime.load("p.nib")):
+        assert_runs(runnable, [9, 2, 7], centred)
+    assert (len(compilations), sizes_held("p.nib"), capfd.readouterr().err) == (count, [None], "")
 
 
-def test_rows_that_mix_are_compiled_at_their_own_size():
-    assert_runs(compiled(centring_model(), "cpu", default_dyn_dim_value=between(1, 4, {4})), [3, 4], centred)
+def test_a_model_that_cannot_be_symbolic_is_compiled_for_each_shape_and_says_so_once(capfd):
+    onnx.save(stubborn_model(), "m.onnx")
+    report = succeed("check", "m.onnx", "--default-dyn-dim", "{min:1,max:3}").text
+    assert 'compiled when it is run, because of node "/Squeeze" (Squeeze' in report and "whether batch is 1" in report
+    assert_runs(compiled(stubborn_model(), "cpu", default_dyn_dim_value=between(1, 3)), [2, 3, 1], lambda x: x)
+    assert capfd.readouterr().err.count("this run has to compile") == 1
 
 
-def test_two_open_axes_run_but_are_not_saved():
-    model = onnx_model("g (float[a, b] x) => (float[a, b] y) { y = Neg(x) }")
-    program = compiled(model, default_dyn_dim_value=between(1, 8, {4}))
-    assert_runs(program, [2, 7], np.negative)
-    with pytest.raises(nibble.Error, match="only one axis of each input open"):
-        nibble.save_buffer(program)
+def test_such_a_model_is_saved_with_a_program_for_each_batch_size():
+    onnx.save(stubborn_model(), "m.onnx")
+    assert "only batch sizes 1, 2, 4" in succeed("compile", "m.onnx", "--cpu", "--max-dynamic-batch", 4).errors
+    assert_runs(nibble.load("m.nib"), sizes_held("m.nib"), lambda x: x)
+    np.save("x.npy", gaussian(3, 8))
+    assert "holds batch sizes 1, 2, 4, not 3" in refusal("run", "m.nib", "--input", "x=x.npy")
+    assert "of up to 64 lengths" in refusal("compile", "m.onnx", "--cpu", "--default-dyn-dim", "{min:1,max:99}")
+
+
+@pytest.mark.parametrize("other", ["m", "3"])
+def test_an_axis_that_turns_out_to_broadcast_is_compiled_for_if_the_compiler_is_there(other):
+    model = onnx_model(f"g (float[{other}] x, float[n] y) => (float z) {{ z = Add(x, y) }}")
+    program = compiled(model, "cpu", default_dyn_dim_value=between(1, 4))
+    inputs = {"x": gaussian(3), "y": gaussian(1)}
+    np.testing.assert_array_equal(program.run(inputs)[0], inputs["x"] + inputs["y"])
+    with pytest.raises(nibble.Error, match="do not broadcast"):
+        program.run(inputs | {"y": gaussian(2)})
+    nibble.save(program, "p.nib")
+    with pytest.raises(nibble.Error, match=r"input 'y' (has length 1 on axis 0, not m|must have shape \[3\])"):
+        nibble_runtime.load("p.nib").run(inputs)
 
 
 def test_a_dynamic_program_can_be_narrowed(model):
@@ -84,36 +103,16 @@ def test_a_dynamic_program_can_be_narrowed(model):
     assert 1e-5 < error < 1e-2
 
 
-@pytest.mark.parametrize(
-    ("model", "function", "held"), [(dense_model(), dense, [1, 2, 4]), (centring_model(), centred, [1, 2, 3, 4])]
-)
-def test_a_saved_range_serves_every_length_in_it(model, function, held):
-    nibble.save(compiled(model, "cpu", default_dyn_dim_value=between(1, 4)), "p.nib")
-    assert sizes_held("p.nib") == held
-    assert_runs(nibble.load("p.nib"), [1, 2, 3, 4], function)
-
-
-@pytest.mark.parametrize(
-    ("options", "held"), [(["--max-dynamic-batch", 5], [1, 2, 4, 5]), (["--batch-sizes", "4,1,12"], [1, 4, 12])]
-)
-def test_batch_options(model, options, held):
+@pytest.mark.parametrize(("options", "most"), [(["--max-dynamic-batch", 5], 5), (["--batch-sizes", "4,1,12"], 12)])
+def test_batch_options(model, options, most):
     succeed("compile", model, "--cpu", *options)
-    assert sizes_held("m.nib") == held
     program = nibble_runtime.load("m.nib")
-    assert program.batch_sizes == list(range(1, held[-1] + 1))
+    assert program.batch_sizes == list(range(1, most + 1))
     assert_runs(program, program.batch_sizes)
-    with pytest.raises(nibble.Error, match=f"holds batch sizes {', '.join(map(str, held))}, not 13$"):
+    with pytest.raises(nibble.Error, match=f"input 'x' has length 13 on axis 0, .* batch, 1 to {most}$"):
         program.run({"x": gaussian(13, 8)})
-    with pytest.raises(nibble.Error, match=r"must have shape \[3, 8\], not \[3, 9\]"):
+    with pytest.raises(nibble.Error, match=r"must have shape \[batch, 8\], not \[3, 9\]"):
         program.run({"x": gaussian(3, 9)})
-
-
-def test_a_saved_program_whose_rows_mix_names_its_sizes():
-    onnx.save(centring_model(), "m.onnx")
-    assert "only batch sizes 1, 2, 4" in succeed("compile", "m.onnx", "--cpu", "--max-dynamic-batch", 4).errors
-    assert_runs(nibble.load("m.nib"), [1, 2, 4], centred)
-    np.save("x.npy", gaussian(3, 8))
-    assert "holds batch sizes 1, 2, 4, not 3, and padding" in refusal("run", "m.nib", "--input", "x=x.npy")
 
 
 @pytest.mark.parametrize("target", ["cpu", "gfx950", "sm_90"])
@@ -134,7 +133,7 @@ def test_inputs_and_outputs_with_the_batch_elsewhere_or_nowhere():
     y, z = (program := nibble_runtime.load("m.nib")).run(inputs)
     np.testing.assert_array_equal(y, inputs["state"] + inputs["table"][inputs["ids"]])
     np.testing.assert_array_equal(z, -inputs["table"])
-    with pytest.raises(nibble.Error, match=r"'state' must have shape \[2, 3\], not \[2, 4\]"):
+    with pytest.raises(nibble.Error, match=r"'state' has length 4 on axis 1, not batch: .* makes batch 3"):
         program.run(inputs | {"state": gaussian(2, 4)})
 
 
@@ -160,7 +159,7 @@ def test_the_driver_takes_ranges(model, options):
     for words in ([model, *options, "--ref"], ["m.nib"]):
         succeed("run", *words, "--input", "x=x.npy", "--output", "y=y.npy")
         np.testing.assert_allclose(np.load("y.npy"), dense(x), atol=1e-5)
-    assert "batch 4, and padded to it: 3" in succeed("read", "m.nib").text
+    assert "input x: float_type, {batch, 8}" in succeed("read", "m.nib").text
     assert "Total time" in succeed("perf", "m.nib", "--input", "x=x.npy", "-n", 1).text
     succeed("verify", model, *options, "--compiled-model", "m.nib")
     succeed("check", model, *options)
@@ -174,12 +173,9 @@ def test_the_driver_takes_ranges(model, options):
         (["--batch-sizes", "1,,2"], "not ''"),
         (["--batch-sizes", ",".join(map(str, range(1, 99)))], "at most 64 batch sizes"),
         (["--batch-sizes", "2", "--dim-param", "@batch", 3], "an input whose first axis is open"),
-        (["--batch-sizes", "2", "--ref"], "target ref does not have"),
-        (["--batch-sizes", "2", "--emit", "asm"], "--emit prints one batch size"),
         (["--dim-param", "@batch", "{min:1,most:4}"], "a range such as"),
         (["--dim-param", "@batch", "{min:4,max:1}"], "not from 4 to 1"),
         (["--dim-param", "@batch", "{min:1,max:4,optimals:[5]}"], "optimal length 5 is outside"),
-        (["--dim-param", "@batch", "{min:1,max:5000}"], "lengths of up to 1024"),
         (["--dyn-input-dim", "@z", "[1]"], "there is no input 'z'"),
     ],
 )

@@ -49,7 +49,7 @@ def test_it_runs_wholly_on_the_provider(optimized):
 
 
 @pytest.mark.parametrize("form", ["optimized", "published"])
-def test_batches_are_padded_and_share_their_weights(request, form):
+def test_batches_share_their_weights(request, form):
     model = request.getfixturevalue(form)
     onnx.save(model := model if form == "optimized" else onnx.load(model), "m.onnx")
     succeed("compile", "m.onnx", "--cpu", "--dim-param", "@sequence_length", TOKENS, "--batch-sizes", "1,4")

@@ -142,18 +142,13 @@ def test_the_target_option(model):
         session("m_ctx.onnx", {"target": "cpu"})
 
 
-@pytest.mark.parametrize(
-    ("variable", "value", "programs"), [("MAX_DYNAMIC_BATCH", "4", 3), ("USE_SPECIFIC_BATCH", "1, 4", 2)]
-)
-def test_batch_variables(model, monkeypatch, empty_cache, compilations, variable, value, programs):
+@pytest.mark.parametrize(("variable", "value"), [("MAX_DYNAMIC_BATCH", "4"), ("USE_SPECIFIC_BATCH", "1, 4")])
+def test_batch_variables(model, monkeypatch, empty_cache, compilations, variable, value):
     monkeypatch.setenv(f"ORT_MIGRAPHX_{variable}", value)
     first = session(model, configuration=CONTEXT)
-    for opened, size in product([first, loaded := session("m_ctx.onnx")], [1, 2, 3, 4]):
+    for opened, size in product([first, session("m_ctx.onnx")], [1, 2, 3, 4, 5]):
         assert_matches(opened, dense_model(), {"x": gaussian(size, 8)})
-    assert len(compilations) == programs
-    assert_matches(first, dense_model(), {"x": gaussian(5, 8)})
-    with pytest.raises(Fail, match=r"holds batch sizes 1, .*4, not 5"):
-        loaded.run(None, {"x": gaussian(5, 8)})
+    assert len(compilations) == 1
 
 
 def test_every_kind_of_context_can_be_moved_and_run_without_compiling(model, empty_cache):

@@ -12,6 +12,7 @@ import pytest
 
 import nibble_runtime
 from nibble_runtime import saved
+from nibble_runtime.executable import Batch
 from support.command_line import refusal, succeed
 from support.onnx_graphs import gaussian
 from support.samples import dense
@@ -79,9 +80,9 @@ def test_equal_input_gives_equal_bytes_in_another_process_and_folder(model, empt
     ],
 )
 def test_a_batch_that_cannot_be_right_is_refused(model, change, message):
-    succeed("compile", model, "--cpu", "--batch-sizes", 2)
+    succeed("compile", model, "--cpu", "--batch", 2)
     [executable] = saved.load(Path("m.nib")).executables
-    data = saved.dumps(saved.SavedProgram((replace(executable, batch=replace(executable.batch, **change)),)))
+    data = saved.dumps(saved.SavedProgram((replace(executable, batch=replace(Batch(2, (0,), (0,)), **change)),)))
     with pytest.raises(nibble_runtime.Error, match=message):
         saved.loads(data)
 

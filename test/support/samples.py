@@ -44,3 +44,8 @@ def mx_network(depth=2, rows=16, width=128):
         with originating(f"layer{place}"):
             y = ops.Dot()(a, b)
     return Module((x,), (y,), output_names=("y",))
+
+
+def reducing_model():
+    """An input says which axis is summed, which no one program can follow."""
+    return onnx_model("g (float[2, 3] x, int64[1] axes) => (float y) { y = ReduceSum(x, axes) }")

@@ -94,7 +94,8 @@ def test_an_input_may_decide_a_shape():
     for command in ("run", "verify", "perf"):
         succeed(command, "m.onnx", "--cpu", "--input", "lens=lens.npy", "--fill1", "x")
         assert "input 'lens' decides a shape" in refusal(command, "m.onnx", "--cpu")
-    assert "depend on the values of input 'lens'" in refusal("compile", "m.onnx", "--cpu")
+    succeed("compile", "m.onnx", "--cpu")
+    assert "float32[3, 2]" in succeed("run", "m.nib", "--input", "lens=lens.npy", "--fill1", "x").text
 
 
 @pytest.mark.parametrize(

@@ -26,10 +26,12 @@ def parse_onnx(
     max_loop_iterations: int = 10,
     limit_max_iterations: int = 65535,
     use_debug_symbols: bool = False,
+    use_symbolic_shapes: bool = False,
 ) -> program:
-    """Reads an ONNX model. A length that neither the model nor these arguments fix is 1."""
+    """Reads an ONNX model. An axis that nothing fixes has length 1, or with `use_symbolic_shapes` any length."""
+    default = default_dim_value or default_dyn_dim_value
     options = replace(
-        length_options(default_dim_value or default_dyn_dim_value, dim_params, map_input_dims, map_dyn_input_dims),
+        length_options(default, dim_params, map_input_dims, map_dyn_input_dims, use_symbolic_shapes),
         skip_unknown_operators=skip_unknown_operators,
         print_program_on_error=print_program_on_error,
         max_loop_iterations=max_loop_iterations,
@@ -52,10 +54,12 @@ def parse_onnx_buffer(
     dim_params: Mapping[str, dynamic_dimension | int] = {},
     max_loop_iterations: int = 10,
     limit_max_iterations: int = 65535,
+    use_symbolic_shapes: bool = False,
 ) -> program:
     """Reads an ONNX model from the bytes in `filename`. The options are those of `parse_onnx`."""
+    default = default_dim_value or default_dyn_dim_value
     options = replace(
-        length_options(default_dim_value or default_dyn_dim_value, dim_params, map_input_dims, map_dyn_input_dims),
+        length_options(default, dim_params, map_input_dims, map_dyn_input_dims, use_symbolic_shapes),
         skip_unknown_operators=skip_unknown_operators,
         print_program_on_error=print_program_on_error,
         max_loop_iterations=max_loop_iterations,
@@ -87,9 +91,12 @@ def length_options(
     named: Mapping[str, dynamic_dimension | int],
     fixed_inputs: Mapping[str, Sequence[int]],
     dynamic_inputs: Mapping[str, Sequence[dynamic_dimension | int]],
+    symbolic: bool = False,
 ) -> ImportOptions:
     """Builds the import options that fix or open dimensions, sorting the user's values into lengths and ranges."""
     fallback = length_or_range("default_dyn_dim_value", default)
+    if symbolic and (default is _ONE or default == 0):
+        fallback = Range()
     lengths = {name: length_or_range(f"dim_params[{name!r}]", length) for name, length in named.items()}
     return ImportOptions(
         default_dim_value=0 if isinstance(fallback, Range) else fallback,

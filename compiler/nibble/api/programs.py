@@ -18,8 +18,8 @@ from nibble.frontends.migraphx.export import portable
 from nibble.graph import Module, Op, ops
 from nibble.programs.dispatch import compile_source
 from nibble.programs.dynamic import Dynamic
-from nibble.programs.runners import Native, Runner, load_executables
-from nibble.programs.sources import Dependent, Precompiled, Source, shape_of, source_of
+from nibble.programs.runners import Native, Runner, load_executables, unguarded
+from nibble.programs.sources import Precompiled, Source, Varying, shape_of, source_of
 from nibble_runtime import selection
 from nibble_runtime.devices import installed_gpu
 from nibble_runtime.dlpack import is_on_gpu
@@ -47,7 +47,7 @@ class program:
     @classmethod
     def _of(cls, source: Source | InstructionBlock) -> Self:
         made = cls()
-        if isinstance(source, Dependent | Dynamic | Precompiled):
+        if isinstance(source, Varying | Precompiled):
             made._content = source
         else:
             block = source if isinstance(source, InstructionBlock) else InstructionBlock.of(source.graph())
@@ -60,6 +60,12 @@ class program:
 
     def _source(self) -> Source:
         return source_of(self._content._block) if isinstance(self._content, module) else self._content
+
+    @property
+    def _native(self) -> Native | None:
+        """The one executable that the program is compiled to, if it is."""
+        runner = self._runner and unguarded(self._runner)
+        return runner if isinstance(runner, Native) else None
 
     def get_main_module(self) -> module:
         if isinstance(self._content, module):
@@ -78,9 +84,9 @@ class program:
 
     def _output_buffers(self) -> dict[str, shape]:
         """The shapes of the optional parameters that receive the outputs, which exist only without `offload_copy`."""
-        if self._offloads or not isinstance(self._runner, Native):
+        if self._offloads or not self._native:
             return {}
-        outputs = self._runner.executable.outputs
+        outputs = self._native.executable.outputs
         return {f"main:#output_{position}": shape._of(shape_of(tensor)) for position, tensor in enumerate(outputs)}
 
     def get_output_shapes(self) -> list[shape]:
@@ -88,7 +94,7 @@ class program:
             return [shape._of(value.shape) for value in self._content._block.outputs()]
         if isinstance(source := self._source(), Precompiled):
             return [shape._of(shape_of(tensor)) for tensor in source.preferred[-1].outputs]
-        if isinstance(source, Dynamic):
+        if isinstance(source, Dynamic) and source.obstacle:
             return [shape._spanning(*output) for output in source.output_dims()]
         return [shape._of(value.shape) for value in source.graph().outputs]
 
@@ -133,20 +139,20 @@ class program:
         inputs = {name: x for name, x in params.items() if name not in buffers}
         if not self._is_for_gpu(params):
             outputs: list[Any] = _run_on_host(runner, inputs)
-        elif isinstance(runner, Native):
-            outputs = gpu.start(runner.session, inputs, stream)
+        elif self._native:
+            outputs = gpu.start(self._native.session, inputs, stream)
         else:
-            raise Error("tensors on a GPU need a program that is compiled for it, with fixed shapes")
+            raise Error("tensors on a GPU need a program that is compiled for it, once for all its shapes")
         for name, output in zip(buffers, outputs, strict=False):
             if name in params:
                 gpu.fill(name, params[name], output)
         return outputs
 
     def _is_for_gpu(self, params: Mapping[str, object]) -> bool:
-        if not params and isinstance(self._runner, Native):
-            return gpu.holds(self._runner.session)
+        if not params and self._native:
+            return gpu.holds(self._native.session)
         has_pointers = not self._offloads and any(isinstance(x, argument) and x._is_pointer for x in params.values())
-        if has_pointers and isinstance(self._runner, Native) and gpu.holds(self._runner.session):
+        if has_pointers and self._native and gpu.holds(self._native.session):
             return True
         return any(map(is_on_gpu, params.values())) or (has_pointers and installed_gpu() is not None)
 
@@ -173,7 +179,7 @@ class program:
         source = self._source()
         if isinstance(source, Precompiled):
             return "\n".join(map(text.show_executable, source.executables))
-        if isinstance(source, Dependent | Dynamic):
+        if isinstance(source, Varying) and source.obstacle:
             return f"<program: {source}>\n"
         return text.show(text.Listing(source.graph()))
 
@@ -199,7 +205,7 @@ def _tune(source: Source, target: targets.Target, fast_math: bool, executor: Exe
 
 
 def parameter_shapes(source: Source) -> dict[str, shape]:
-    if isinstance(source, Dynamic):
+    if isinstance(source, Dynamic) and source.obstacle:
         return {name: shape._spanning(x.type, source.dims.get(name) or x.lens) for name, x in source.inputs.items()}
     return {name: shape._of(inner) for name, inner in source.inputs.items()}
 

@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
+import builtins
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
+from itertools import islice, product, starmap
+from math import prod
 from typing import Self
 
 from nibble.frontends.onnx.options import Range
 from nibble.graph import ElementType, Shape, ops
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import (
+    Length,
+    Symbol,
+    evaluate,
+    identifier_for,
+    lower_bound,
+    parse_length,
+    symbols_in,
+    upper_bound,
+)
+
+_MOST_OPTIMALS = 64
 
 type_t = IntEnum("type_t", {type.spelling: type.value for type in ElementType})  # type: ignore[misc]
 type_t.__str__ = Enum.__str__  # type: ignore[method-assign]
@@ -23,16 +38,67 @@ def whole_numbers(name: str, items: Iterable[int]) -> tuple[int, ...]:
         raise Error(f"{name} must be a list of whole numbers, not {items!r}") from None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, init=False)
 class dynamic_dimension:
-    """A length that lies between `min` and `max`."""
+    """A length between `min` and `max`, or an expression of such: `dynamic_dimension("n * 3", {"n": ...})`."""
 
-    min: int = 0
-    max: int = 0
-    optimals: Iterable[int] = frozenset()
+    min: int
+    max: int
+    optimals: Iterable[int]
+
+    def __init__(
+        self,
+        min: int | str = 0,
+        max: int | Mapping[str, dynamic_dimension] = 0,
+        optimals: Iterable[int] = frozenset(),
+    ) -> None:
+        self._length: Length | None
+        self.__dict__.update(min=min, max=max, optimals=optimals, _length=None)
+        if isinstance(min, str):
+            if not isinstance(max, Mapping):
+                raise Error(f"the dimension {min[:200]!r} needs a dict from its symbols to their ranges, not {max!r}")
+            self.__dict__.update(vars(self._of(parse_length(min, starmap(_symbol, max.items())))))
+
+    @classmethod
+    def _of(cls, length: Length | Range) -> Self:
+        if isinstance(length, Range):
+            made = cls(length.min, length.max, frozenset(length.optimals))
+            return made if length.length is None else cls._of(length.length)
+        least, most = builtins.max(lower_bound(length), 0), upper_bound(length)
+        symbols = sorted(symbols_in(length), key=str)
+        choices = islice(product(*(x.optimals for x in symbols)), _MOST_OPTIMALS if symbols else 0)
+        optimals = (evaluate(length, {x.name: n for x, n in zip(symbols, each, strict=True)}) for each in choices)
+        made = cls(least, most, frozenset(n for n in optimals if n >= 0))
+        made.__dict__["_length"] = length if symbols else None
+        return made
 
     def is_fixed(self) -> bool:
         return self.min == self.max
+
+    def is_symbolic(self) -> bool:
+        return self._length is not None
+
+    def __eq__(self, other: object) -> bool:
+        """Whether the ranges are the same, and the expressions too if both have one."""
+        if not isinstance(other, dynamic_dimension):
+            return NotImplemented
+        same_range = (self.min, self.max, set(self.optimals)) == (other.min, other.max, set(other.optimals))
+        return same_range and (self._length is None or other._length is None or self._length == other._length)
+
+    def __hash__(self) -> int:
+        return hash((self.min, self.max))
+
+    def __str__(self) -> str:
+        return str(self._length) if self.is_symbolic() else repr(self)
+
+
+def _symbol(name: str, dimension: dynamic_dimension) -> Symbol:
+    span = length_or_range(f"symbol {name!r}", dimension)
+    if not isinstance(name, str) or (isinstance(span, Range) and span.length is not None):
+        raise Error(f"a symbol is a name with a plain range, not {name!r} with {dimension}")
+    if not isinstance(span, Range):
+        return Symbol(name, span, span)
+    return span.symbol(name)
 
 
 def length_or_range(option: str, dimension: dynamic_dimension | int) -> int | Range:
@@ -44,7 +110,14 @@ def length_or_range(option: str, dimension: dynamic_dimension | int) -> int | Ra
         raise Error(f"{option}: a range must rise from 0 or more, not from {least} to {most}")
     if outside := [n for n in optimals if not least <= n <= most]:
         raise Error(f"{option}: optimal length {outside[0]} is outside the range {least} to {most}")
-    return least if least == most else Range(least, most, optimals)
+    return least if least == most else Range(least, most, optimals, length=dimension._length)
+
+
+def _stand_in(dimension: int | Range, name: str) -> Length:
+    """The dimension as a length. A plain range becomes a symbol called `name`."""
+    if not isinstance(dimension, Range):
+        return dimension
+    return dimension.symbol(name).size if dimension.length is None else dimension.length
 
 
 class shape:
@@ -60,23 +133,26 @@ class shape:
         dyn_dims: Sequence[dynamic_dimension] | None = None,
     ) -> None:
         self._dims = tuple(length_or_range("dyn_dims", dimension) for dimension in dyn_dims or ())
-        if dyn_dims is not None:
-            lens = [n.max if isinstance(n, Range) else n for n in self._dims]
+        if dyn_dims is None:
+            lens = whole_numbers("lens", lens)
+        else:
+            lens = [_stand_in(n, f"d{axis}") for axis, n in enumerate(self._dims)]
         if strides is not None and permutation is not None:
             raise Error("a shape takes strides or a permutation, not both")
         strides = None if strides is None else whole_numbers("strides", strides)
-        self._shape = Shape(ElementType.parse(type), whole_numbers("lens", lens), strides)
+        self._shape = Shape(ElementType.parse(type), lens, strides)
         if permutation is not None:
             self._shape = ops.Layout(whole_numbers("permutation", permutation)).shape(self._shape)
 
     @classmethod
     def _of(cls, inner: Shape) -> Self:
+        if not inner.is_fixed:
+            return cls._spanning(inner.type, inner.lens)
         return cls(type=inner.type.value, lens=inner.lens, strides=inner.strides)
 
     @classmethod
-    def _spanning(cls, type: ElementType, dims: Iterable[int | Range]) -> Self:
-        ranges = [n if isinstance(n, Range) else Range(n, n) for n in dims]
-        return cls(type=type.value, dyn_dims=[dynamic_dimension(n.min, n.max, n.optimals) for n in ranges])
+    def _spanning(cls, type: ElementType, dims: Iterable[Length | Range]) -> Self:
+        return cls(type=type.value, dyn_dims=list(map(dynamic_dimension._of, dims)))
 
     def type(self) -> IntEnum:
         return type_t(self._shape.type.value)
@@ -88,19 +164,19 @@ class shape:
         return self._shape.type.size
 
     def lens(self) -> list[int]:
-        return list(self._shape.lens)
+        return [n.max if isinstance(n, Range) else n for n in self._dims] or list(self._shape.lens)
 
     def strides(self) -> list[int]:
-        return list(self._shape.strides)
+        return list(map(upper_bound, self._shape.strides))
 
     def ndim(self) -> int:
         return self._shape.rank
 
     def elements(self) -> int:
-        return self._shape.elements
+        return prod(self.lens())
 
     def bytes(self) -> int:
-        return self._shape.span * self._shape.type.size
+        return upper_bound(self._shape.span) * self._shape.type.size
 
     def standard(self) -> bool:
         return self._shape.is_standard
@@ -124,11 +200,10 @@ class shape:
 
     def dyn_dims(self) -> list[dynamic_dimension]:
         """The range of each axis, or an empty list if the shape is not dynamic."""
-        ranges = [n if isinstance(n, Range) else Range(n, n) for n in self._dims] if self.dynamic() else []
-        return [dynamic_dimension(n.min, n.max, frozenset(n.optimals)) for n in ranges]
+        return list(map(dynamic_dimension._of, self._dims)) if self.dynamic() else []
 
     def _moving_strides(self) -> list[int]:
-        return [stride for length, stride in zip(self._shape.lens, self._shape.strides, strict=True) if length > 1]
+        return [stride for length, stride in zip(self.lens(), self.strides(), strict=True) if length > 1]
 
     def sub_shapes(self) -> list[shape]:
         """The shapes of a tuple's members, or an empty list for a tensor's shape."""
@@ -138,10 +213,10 @@ class shape:
         return isinstance(other, shape) and self._key() == other._key()
 
     def _key(self) -> object:
-        return self._shape, self.dyn_dims(), self.sub_shapes()
+        return self._shape.type, self.dyn_dims() or self._shape, self.sub_shapes()
 
     def __hash__(self) -> int:
-        return hash(self._shape)
+        return hash((self._shape.type, *self.lens()))
 
     def __repr__(self) -> str:
         if self.dynamic():
@@ -175,9 +250,13 @@ class TupleShape(shape):
         return str(self._parts)
 
 
-def unwrap_shape(given: shape) -> Shape:
+def unwrap_shape(given: shape, parameter: str | None = None) -> Shape:
+    """Only a `parameter` may be dynamic. Each of its plain ranges becomes a symbol that is named after it."""
     if not isinstance(given, shape) or isinstance(given, TupleShape):
         raise Error(f"expected a nibble.shape, not {given!r}")
-    if given.dynamic():
-        raise Error(f"expected fixed lengths, not {given}; only a model read from ONNX can be dynamic")
-    return given._shape
+    if not given.dynamic():
+        return given._shape
+    if parameter is None:
+        raise Error(f"expected fixed lengths, not {given}; only a parameter can be dynamic")
+    lens = [_stand_in(n, identifier_for(f"{parameter}_d{axis}")) for axis, n in enumerate(given._dims)]
+    return Shape(given._shape.type, lens)

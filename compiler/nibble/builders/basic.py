@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from math import prod
 
 import numpy as np
@@ -36,6 +36,15 @@ def iota(length: int, type: ElementType = ElementType.I64) -> Value:
         return ops.Iota(0, length)().convert(type)
     check_computed(length, "a table of positions")
     return literal(np.arange(length), type)
+
+
+def holding(lengths: Sequence[int]) -> Value:
+    """The vector of these lengths, in i64."""
+    parts: list[Value] = []
+    for fixed, run in groupby(lengths, is_fixed):
+        alike = list(run)
+        parts += [literal(alike, ElementType.I64)] if fixed else [ops.Iota(length, 1)() for length in alike]
+    return concat(parts, 0) if parts else literal((), ElementType.I64)
 
 
 def along(x: Value, axis: int, rank: int) -> Value:

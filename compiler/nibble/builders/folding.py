@@ -1,12 +1,15 @@
 """Constant folding for the values that decide shapes, on demand and each only once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from nibble.builders.limits import check_computed
 from nibble.graph import Array, Module, Value, ops, reference
 from nibble.graph.module import in_order, with_inputs
 from nibble.graph.value import literal, parameter
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import LONGEST, Length
 
 Evaluate = Callable[[Module, Mapping[str, Array]], Sequence[Array]]
 """Runs a module on the named inputs, on the target that the model is being compiled for."""
@@ -24,9 +27,16 @@ class Undecided(Error):
 
 
 class Folder:
+    """Gives builders the numbers that decide shapes, from constants and from the inputs' values that it is given."""
+
+    is_symbolic = False
+    """Whether the lengths that it gives may be symbolic."""
+
     def __init__(self, inputs: Mapping[str, Array], evaluate: Evaluate | None = None) -> None:
         self.consulted: set[str] = set()
         """The inputs whose values were needed."""
+        self.guards: list[Value] = []
+        """The `Measure`s and `Require`s that the graph needs, in order. Only a symbolic folder makes any."""
         self._inputs = inputs
         self._evaluate = evaluate
         self._contents: dict[Value, Array] = {}
@@ -49,15 +59,40 @@ class Folder:
             self._fold(steps)
         return self._contents[x]
 
+    def followed(self, x: Value) -> tuple[Length | None, ...]:
+        """The whole numbers that `x` holds. A symbolic folder gives None for one that only a kernel can compute."""
+        return tuple(map(int, self.contents(x).flat))
+
+    def lengths(self, x: Value, least: Length = 0, most: Length = LONGEST) -> tuple[Length, ...]:
+        """The whole numbers that `x` holds. One that must be measured fails the run if it is outside the bounds."""
+        return tuple(map(int, self.contents(x).flat))
+
+    def measured(self, count: Value, least: Length = 0, most: Length = LONGEST) -> Length:
+        """The one whole number that `count` holds, as `lengths` gives it."""
+        [length] = self.lengths(count, least, most)
+        return length
+
+    def built(self, build: Callable[[list[Any]], list[Any]], inputs: list[Any], place: str) -> list[Any]:
+        """The outputs of a node, `build(inputs)`. A symbolic folder unifies its lengths, and keeps its assumptions."""
+        return build(inputs)
+
+    @contextmanager
+    def scope(self) -> Iterator[list[Value]]:
+        """Gives the guards of a loop's body or of a branch. What holds inside the block is not known outside."""
+        yield []
+
     def _steps(self, wanted: Sequence[Value]) -> list[Value]:
         return [step for step in in_order(wanted, stop=self._contents.__contains__) if step not in self._contents]
 
     def _inputs_of(self, x: Value) -> frozenset[str]:
         for value in in_order([x], stop=self._sources.__contains__):
             if value not in self._sources:
-                own = [value.op.parameter] if isinstance(value.op, ops.Parameter) else []
+                own = self._own_inputs(value)
                 self._sources[value] = frozenset(own).union(*(self._sources[operand] for operand in value.inputs))
         return self._sources[x]
+
+    def _own_inputs(self, x: Value) -> list[str]:
+        return [x.op.parameter] if isinstance(x.op, ops.Parameter) else []
 
     def _fold(self, steps: list[Value]) -> None:
         for step in steps:

@@ -12,6 +12,7 @@ from nibble.builders.basic import as_matrix, at_least_f32, flattened, full, iota
 from nibble.builders.folding import Folder
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.shape import row_major
+from nibble_runtime.sizes import is_fixed, maximum
 
 ScatterMode = Literal["none", "add", "mul", "min", "max", "mean"]
 
@@ -69,14 +70,27 @@ def one_hot(indices: Value, depth: float, values: Value, *, axis: int = -1) -> V
 def arange(start: Value, limit: Value, delta: Value, folder: Folder, wide: ElementType = ElementType.F32) -> Value:
     """The numbers from `start` up to `limit`, in steps of `delta`. Floats narrower than f32 are computed in `wide`."""
     require(start.type is limit.type is delta.type, "start, limit and delta must have one type")
-    first, last, step = (folder.contents(x).item() for x in (start, limit, delta))
-    require(step, "delta must not be 0")
-    start, delta = start.reshape(()), delta.reshape(())
+    start, limit, delta = (x.reshape(()) for x in (start, limit, delta))
+    count = _range_length(start, limit, delta, folder)
     if not start.type.is_float:
-        return start + iota(len(range(first, last, step)), start.type) * delta
+        return start + iota(count, start.type) * delta
     wide = start.type if start.type.size >= 4 else wide
-    count = max(ceil((last - first) / step), 0)
     return (start.convert(wide) + iota(count, wide) * delta.convert(wide)).convert(start.type)
+
+
+def _range_length(start: Value, limit: Value, delta: Value, folder: Folder) -> int:
+    if not folder.is_symbolic or all(map(folder.is_constant, (start, limit, delta))):
+        first, last, step = (folder.contents(x).item() for x in (start, limit, delta))
+        require(step, "delta must not be 0")
+        return max(ceil((last - first) / step), 0) if start.type.is_float else len(range(first, last, step))
+    first, last, step = (folder.followed(x)[0] for x in (start, limit, delta))
+    if first is not None and last is not None and step and is_fixed(step):
+        return maximum(-((first - last) // step), 0)
+    span, step = limit.convert(ElementType.F64) - start.convert(ElementType.F64), delta.convert(ElementType.F64)
+    if not start.type.is_float:  # The difference of two large integers is exact only as an integer.
+        span = (limit.convert(ElementType.I64) - start.convert(ElementType.I64)).convert(ElementType.F64)
+    count = where(basic.equal(step, 0), -1, basic.maximum(ops.Ceil()(span / step), 0))
+    return folder.measured(count.convert(ElementType.I64))
 
 
 def scatter_reduce(data: Value, rows: Value, updates: Value, reduction: ScatterMode) -> Value:

@@ -60,5 +60,5 @@ def check_size(shape: Shape) -> None:
 
 
 def check_computed(elements: int, what: str) -> None:
-    if elements > MAX_COMPUTED_ELEMENTS:
+    if lower_bound(elements) > MAX_COMPUTED_ELEMENTS:
         raise Error(f"{what} of {elements} elements is past the limit of {MAX_COMPUTED_ELEMENTS}")

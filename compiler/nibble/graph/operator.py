@@ -67,7 +67,8 @@ class Op:
             op = self.normalized(*shapes)
             return Value(op, inputs, op.shape(*shapes))
         except ShapeError as error:
-            raise ShapeError(f"{self.name}: {error}") from None
+            error.args = (f"{self.name}: {error}",)
+            raise
 
     def normalized(self, *inputs: Shape) -> Self:
         """The same operator with `axis` or `axes` counted from the front, as the shape rule and passes see it."""

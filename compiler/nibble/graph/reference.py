@@ -9,7 +9,7 @@ from nibble.graph import ops
 from nibble.graph.module import Module, in_order
 from nibble.graph.value import Value
 from nibble_runtime.element_type import Array, ElementType
-from nibble_runtime.errors import Error
+from nibble_runtime.errors import AssumptionFailed, Error
 from nibble_runtime.sizes import NeedsValue, Values, recording_assumptions, solve, substituted
 
 
@@ -34,7 +34,8 @@ def apply(value: Value, inputs: Sequence[Array], sizes: Mapping[str, int] = {}) 
         with np.errstate(all="ignore"):
             result = _rounded(np.asarray(_exact(value, inputs, sizes)), value.type)
     except Error as error:
-        raise Error(f'node "{value.origin}": {error}' if value.origin else str(error)) from None
+        kind = AssumptionFailed if isinstance(error, AssumptionFailed) else Error
+        raise kind(f'node "{value.origin}": {error}' if value.origin else str(error)) from None
     assert result.shape == substituted(value.lens, sizes), f"{value} evaluated to lengths {result.shape}"
     return result
 
@@ -45,7 +46,7 @@ def _exact(value: Value, inputs: Sequence[Array], sizes: Values) -> Array:
     with recording_assumptions() as assumed:
         value.op.shape(*(x.shape for x in value.inputs))
     if broken := [condition for condition in assumed if substituted(condition.slack, sizes) < 0]:
-        raise Error(f"{value.op.name} needs {broken[0]}")
+        raise AssumptionFailed(f"{value.op.name} needs {broken[0]}")
     if isinstance(value.op, ops.Reshaping):  # To some of these, a length of 0 or 1 means more than itself.
         return inputs[0].reshape(substituted(value.lens, sizes))
     return value.op.at(sizes).evaluate(*inputs)

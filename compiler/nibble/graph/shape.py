@@ -19,6 +19,21 @@ class ShapeError(Error):
     """An operator's inputs or attributes break its rule."""
 
 
+class LengthsDiffer(ShapeError):
+    """Lengths that must be equal are not. If they are symbolic, an importer can unify them and try again."""
+
+    def __init__(self, message: str, pairs: Iterable[tuple[int, int]] = (), broadcasts: bool = False) -> None:
+        super().__init__(message)
+        self.pairs = tuple(pairs)
+        self.broadcasts = broadcasts
+        """Whether it would do as well for one of a pair to be 1."""
+
+
+def paired(first: Sequence[int], *others: Sequence[int]) -> list[tuple[int, int]]:
+    """Each of `first` with the length on the same axis of each of the `others` that has as many axes."""
+    return [pair for other in others if len(other) == len(first) for pair in zip(first, other, strict=True)]
+
+
 def row_major(lens: Sequence[int]) -> tuple[int, ...]:
     return tuple(prod(length or 1 for length in lens[axis + 1 :]) for axis in range(len(lens)))
 

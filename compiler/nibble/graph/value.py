@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 import numpy as np
 
 from nibble.graph import ops
 from nibble.graph.operator import Op
-from nibble.graph.shape import Shape, ShapeError, braces
+from nibble.graph.shape import LengthsDiffer, Shape, braces
 from nibble_runtime.element_type import ElementType
 from nibble_runtime.sizes import Size, Symbol, as_length, is_fixed, symbols_in
 
@@ -171,7 +171,8 @@ def common_lens(*lens: Sequence[int]) -> tuple[int, ...]:
     """The lengths that all of `lens` broadcast to, by NumPy's rule. A symbolic length is taken not to be 1."""
     axes = [set(axis) - {1} for axis in zip_longest(*map(reversed, lens), fillvalue=1)]
     if any(len(axis) > 1 or any(is_fixed(n) and n < 0 for n in axis) for axis in axes):
-        raise ShapeError(f"lengths {' and '.join(map(braces, lens))} do not broadcast together")
+        pairs = [pair for axis in axes for pair in pairwise(sorted(axis, key=str))]
+        raise LengthsDiffer(f"lengths {' and '.join(map(braces, lens))} do not broadcast together", pairs, True)
     return tuple(as_length(axis.pop()) if axis else 1 for axis in reversed(axes))
 
 

@@ -14,6 +14,7 @@ from nibble_runtime import __version__, saved
 from nibble_runtime.atomic import write_atomically
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Executable, Tensor
+from nibble_runtime.sizes import is_fixed
 
 PROVIDER = "NibbleExecutionProvider"
 DOMAIN = "com.microsoft"
@@ -71,7 +72,7 @@ def _declaration(versions: Sequence[Tensor]) -> ValueInfoProto:
     """Declares a tensor, given its shape in each executable. An axis on which they differ is open."""
     first = versions[0]
     axes = zip(*(tensor.lens for tensor in versions), strict=False)
-    lens = [lengths[0] if len(set(lengths)) == 1 else None for lengths in axes]
+    lens = [None if len(set(each)) > 1 else each[0] if is_fixed(each[0]) else str(each[0]) for each in axes]
     one_rank = all(len(tensor.lens) == len(first.lens) for tensor in versions)
     type = helper.np_dtype_to_tensor_dtype(first.type.dtype)
     return helper.make_tensor_value_info(first.name, type, lens if one_rank else None)

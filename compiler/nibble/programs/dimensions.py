@@ -1,20 +1,19 @@
 """Which axes of a model's inputs stay open, and which of those is the batch."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from nibble.frontends.onnx.options import ImportOptions, Range
+from nibble.frontends.onnx.options import Dims, ImportOptions, Range
 from nibble_runtime.errors import Error
 
 Declared = Mapping[str, tuple[int | str, ...] | None]
 """Input shapes as a model declares them: a name, possibly empty, for each open axis, and None for an open rank."""
 
-Dims = Mapping[str, tuple[int | Range, ...] | None]
-
 MAX_BATCH = 1024
-"""The largest batch size. There is a limit because padding is proved for one size at a time."""
 
 MAX_PROGRAMS = 64
+"""The most executables in the saved program of a model that cannot be symbolic."""
 
 NO_BATCH = "batch sizes need an ONNX model with an input whose first axis is open; --dyn-input-dim opens one"
 
@@ -45,7 +44,7 @@ def open_dims(declared: Declared, options: ImportOptions) -> Dims:
     dims = {name: _input_dims(name, lens, options) for name, lens in declared.items()}
     if not options.batch_sizes:
         return dims
-    batch = Range(optimals=options.batch_sizes, name="batch")
+    batch = _batch(options)
     axes = _batch_axes(declared, options)
     return {
         name: lens and tuple(batch if axis in axes[name] else n for axis, n in enumerate(lens))
@@ -53,11 +52,19 @@ def open_dims(declared: Declared, options: ImportOptions) -> Dims:
     }
 
 
+def _batch(options: ImportOptions) -> Range:
+    """The batch runs up to its largest size, or without end if every open axis does."""
+    span = Range() if options.default_range == Range() else Range(1, max(options.batch_sizes))
+    return replace(span, optimals=options.batch_sizes, name="batch")
+
+
 def _input_dims(
     name: str, declared: tuple[int | str, ...] | None, options: ImportOptions
 ) -> tuple[int | Range, ...] | None:
     if name in options.input_ranges:
-        return tuple(options.input_ranges[name])
+        given = options.input_ranges[name]
+        names = declared if declared and len(declared) == len(given) else ("",) * len(given)
+        return tuple(map(_named, given, names))
     if name in options.map_input_dims:
         return tuple(options.map_input_dims[name])
     if declared is None:
@@ -65,11 +72,19 @@ def _input_dims(
     return tuple(_open_axis(n, options) if isinstance(n, str) else n for n in declared)
 
 
+def _named(length: int | Range, declared: int | str) -> int | Range:
+    takes_name = isinstance(length, Range) and isinstance(declared, str) and not length.name
+    return replace(length, name=declared) if takes_name else length  # type: ignore[type-var]
+
+
 def _open_axis(name: str, options: ImportOptions) -> int | Range:
     if name in options.dim_params:
         return options.dim_params[name]
     if lengths := options.named_ranges.get(name, options.default_range):
-        return replace(lengths, name=name)
+        return _named(lengths, name)
+    if not options.named_ranges.keys().isdisjoint(re.findall(r"\w+", name)):
+        # Exporters write "past + 1" where they mean `past + new`, so it is the graph that says what the length is.
+        return Range(name=name)
     return options.default_dim_value or 1
 
 
@@ -98,4 +113,4 @@ def unfixed_inputs(declared: Declared, options: ImportOptions) -> list[str]:
 
 
 def _is_batch(lengths: Range, options: ImportOptions) -> bool:
-    return bool(options.batch_sizes) and lengths == Range(optimals=options.batch_sizes, name="batch")
+    return bool(options.batch_sizes) and (lengths.name, lengths.optimals) == ("batch", options.batch_sizes)

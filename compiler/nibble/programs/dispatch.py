@@ -5,10 +5,11 @@ from concurrent.futures import Executor
 from nibble.plan.fusing import is_named
 from nibble.programs.dynamic import Dynamic
 from nibble.programs.resizing import Resizing
-from nibble.programs.runners import Native, Runner, Specializing, compile_graph, load_executables
-from nibble.programs.sources import Dependent, Mlir, Precompiled, Source
+from nibble.programs.runners import Guarded, Native, Notice, Runner, Specializing, compile_graph, load_executables
+from nibble.programs.sources import Dependent, Mlir, Precompiled, Source, Varying
 from nibble.targets import REFERENCE, Machine, Target
 from nibble_runtime import selection
+from nibble_runtime.errors import Error, InternalError
 
 
 def compile_source(
@@ -17,16 +18,34 @@ def compile_source(
     """Compiles any source. Compiling that waits for a run does without `executor`, which may be shut down."""
     if isinstance(source, Precompiled):
         return load_executables(selection.for_target(source.executables, str(target)), target.device)
-    if isinstance(source, Dynamic):
-        return Resizing(source, lambda fixed: compile_source(fixed, target, fast_math, debug))
-    if isinstance(source, Dependent):
-        return Specializing(source, target, fast_math)
+    if isinstance(source, Varying):
+        return _compile_varying(source, target, fast_math, debug, executor)
     if isinstance(source, Mlir) and runs_as_written(source, target):
         from nibble.compilation.compiler import Options
 
         assert isinstance(target, Machine)
         return Native(source.text.compile(target, Options(fast_math, debug, executor)), target.device)
     return compile_graph(source.graph(), target, fast_math, debug, executor)
+
+
+def _compile_varying(
+    source: Varying, target: Target, fast_math: bool, debug: bool, executor: Executor | None
+) -> Runner:
+    """Compiles one program for all shapes, if it can. Behind that, or in its place, is a compilation for each shape."""
+    notice, symbolic = Notice(source.obstacle, is_due=target is not REFERENCE), None
+    if not source.obstacle:
+        try:
+            symbolic = compile_graph(source.graph(), target, fast_math, debug, executor)
+        except (Error, InternalError) as error:
+            notice.reason = f"the compiler needs fixed lengths: {error}"
+    if isinstance(source, Dependent):
+        fallback: Runner = Specializing(source, target, fast_math, notice)
+    else:
+        assert isinstance(source, Dynamic)
+        fallback = resizing = Resizing(source, lambda fixed: compile_source(fixed, target, fast_math, debug), notice)
+        if not symbolic:
+            resizing.compile_optimals()
+    return Guarded(source, symbolic, fallback, notice) if symbolic else fallback
 
 
 def runs_as_written(source: Mlir, target: Target) -> bool:

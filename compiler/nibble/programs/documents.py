@@ -4,7 +4,7 @@ import codecs
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,15 +16,16 @@ from nibble.frontends.migraphx.blocks import InstructionBlock
 from nibble.frontends.migraphx.operators import text_composites
 from nibble.frontends.migraphx.trees import read_program
 from nibble.frontends.onnx.options import ImportOptions
-from nibble.graph import Module
+from nibble.graph import Module, Shape
 from nibble.plan.fusing import graph_of_listing
 from nibble.programs.dynamic import Dynamic
 from nibble.programs.resizing import Resizing
-from nibble.programs.runners import Batched, Native, Reference, Runner, Specializing
+from nibble.programs.runners import Batched, Native, Reference, Runner, Specializing, unguarded
 from nibble.programs.sources import Fixed, Imported, Mlir, Precompiled, Source, from_model, source_of
 from nibble.targets import REFERENCE
 from nibble_runtime import saved
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import Values, identifier_for, symbols_in
 
 if TYPE_CHECKING:
     from nibble.frontends.onnx.model import Model
@@ -43,11 +44,17 @@ class Document:
     source: Source
     stage: str = "program"
     named_target: str | None = None
+    values: Values = field(default_factory=dict)
+    """What the user's options say of the symbols, for inputs that have to be made up."""
 
     @property
     def target(self) -> str | None:
         """The target that the file names."""
         return self.source.text.contents.target if isinstance(self.source, Mlir) else self.named_target
+
+    def shapes(self, lens: Mapping[str, tuple[int, ...]] | None = None) -> Mapping[str, Shape]:
+        """Fixed shapes for the inputs, to go with those of these lengths."""
+        return self.source.inputs_at(lens or {}, self.values)
 
     def fitted(self, lens: Mapping[str, tuple[int, ...]]) -> "Document":
         """The document for inputs of these lengths, as far as it leaves its own open."""
@@ -57,7 +64,7 @@ class Document:
         """The document with the target that suits the GPU of that number, if it holds machine code for several."""
         if device is None or not isinstance(self.source, Precompiled):
             return self
-        return _precompiled(replace(self.source, device=device))
+        return replace(_precompiled(replace(self.source, device=device)), values=self.values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +99,10 @@ class DynamicDocument(Document):
     options: ImportOptions
 
     def fitted(self, lens: Mapping[str, tuple[int, ...]]) -> Document:
+        """A model that is not symbolic, or not for such lengths, is read again at them."""
         assert isinstance(self.source, Dynamic)
+        if not self.source.obstacle and not self.source.admits_lens(lens):
+            return self
         model = self.source.model(self.source.completed(lens))
         return OnnxDocument(from_model(model), content=self.content, file=self.file, model=model, options=self.options)
 
@@ -136,8 +146,27 @@ def read(
     format = found if found == "saved" or format is None else format
     if format == "onnx":
         return _read_onnx(content, options)
-    if options != ImportOptions():
+    document = _read_other(content, name, format, run_script)
+    return document if options == ImportOptions() else _bound(document, name, options)
+
+
+def _bound(document: Document, name: str, options: ImportOptions) -> Document:
+    """The document with the lengths that `options` give its symbols."""
+    symbols = {symbol.name: symbol for symbol in symbols_in(list(document.source.inputs.values()))}
+    if not symbols or replace(options, dim_params={}, default_dim_value=0) != ImportOptions():
         raise Error(f"{name}: lengths and other import options apply to ONNX models only, and this is not one")
+    values = dict.fromkeys(symbols if options.default_dim_value else (), options.default_dim_value)
+    for given, length in (values := values | {identifier_for(x): n for x, n in options.dim_params.items()}).items():
+        if not (symbol := symbols.get(given)):
+            raise Error(f"{name}: there is no symbol {given!r}; the symbols are {', '.join(sorted(symbols))}")
+        if not symbol.min <= length <= symbol.max:
+            raise Error(f"{name}: {symbol} takes lengths from {symbol.min} to {symbol.max}, not {length}")
+    return replace(document, values=values)
+
+
+def _read_other(
+    content: Path | bytes, name: str, format: str, run_script: Callable[[bytes, str], Source] | None
+) -> Document:
     if format == "saved":
         return read_saved(content, name)
     if format == "py":
@@ -230,7 +259,7 @@ def _precompiled(source: Precompiled) -> Document:
 
 
 def to_saved(runner: Runner) -> saved.SavedProgram:
-    match runner:
+    match runner := unguarded(runner):
         case Native():
             return saved.SavedProgram((runner.executable,))
         case Batched():
@@ -238,7 +267,7 @@ def to_saved(runner: Runner) -> saved.SavedProgram:
         case Resizing():
             return saved.SavedProgram(runner.executables())
         case Specializing():
-            return saved_graph(runner.source.graph(), REFERENCE.name)
+            raise runner.refusal_to_save()
     assert isinstance(runner, Reference)
     return saved_graph(runner.module, REFERENCE.name)
 

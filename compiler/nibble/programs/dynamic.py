@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nibble.frontends.onnx.options import ImportOptions, Range
+from nibble.frontends.onnx.options import Dims, ImportOptions, Range
 from nibble.graph import Array, ElementType, Module, Shape
-from nibble.programs.dimensions import Dims
-from nibble.programs.sources import Source, from_model
+from nibble.programs.sources import Fixed, Source, Varying, from_model
 from nibble_runtime.errors import Error
 
 if TYPE_CHECKING:
@@ -24,21 +23,27 @@ Lengths = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, eq=False)
-class Dynamic(Source):
+class Dynamic(Varying):
     file: ModelFile
     options: ImportOptions
     dims: Dims
     changes: tuple[Callable[[Module], Module], ...] = ()
     """Transformations that are applied to the graph at each shape."""
 
-    def graph(self) -> Module:
-        raise Error(f"the model has no one graph, as {self}; give fixed lengths, or compile it first")
+    def symbolic(self) -> Module:
+        from nibble.frontends.onnx.symbolic import symbolic_graph
+
+        graph = symbolic_graph(self.file, self.options, self.dims)
+        for change in self.changes:
+            graph = change(graph)
+        return graph
 
     def transformed(self, change: Callable[[Module], Module]) -> Dynamic:
         return replace(self, changes=(*self.changes, change))
 
     def check(self) -> None:
-        _ = self.example
+        if self.obstacle:
+            _ = self.example
 
     def __str__(self) -> str:
         names = [name for name, dims in self.dims.items() if dims is None or any(isinstance(n, Range) for n in dims)]
@@ -53,11 +58,26 @@ class Dynamic(Source):
 
     @property
     def inputs(self) -> Mapping[str, Shape]:
-        return self.example.inputs
+        return self.example.inputs if self.obstacle else Fixed(self.graph()).inputs
 
     @property
     def output_names(self) -> tuple[str, ...]:
-        return self.example.output_names
+        return self.example.output_names if self.obstacle else self.graph().output_labels
+
+    def admits(self, inputs: Mapping[str, object]) -> bool:
+        return self.admits_lens({name: np.asarray(x).shape for name, x in inputs.items()})
+
+    def admits_lens(self, lens: Lengths) -> bool:
+        """Whether the options allow these lengths although the graph does not, as unifying has narrowed it."""
+        fitted = self.inputs_at(lens)
+        if not lens.keys() <= self.dims.keys() or all(fitted[name].lens == each for name, each in lens.items()):
+            return False
+        try:
+            for name, each in lens.items():
+                _check_fit(name, each, self.dims[name] or ())
+        except Error:
+            return False
+        return True
 
     def output_dims(self) -> list[tuple[ElementType, list[int | Range]]]:
         """Each output's type, and the lengths that it has between the least inputs and the largest."""
@@ -104,31 +124,11 @@ class Dynamic(Source):
 
     def _following(self, name: str, chosen: Mapping[int | Range, int]) -> tuple[int, ...]:
         dims = self.dims[name]
-        return tuple(map(chosen.get, dims, self.inputs[name].lens)) if dims else ()
+        return tuple(map(chosen.get, dims, self.example.inputs[name].lens)) if dims else ()
 
     @cached_property
     def ranges(self) -> list[Range]:
-        """The distinct ranges, the batch first: the one with optimal lengths, or else the one on a first axis."""
-        placed = [(axis, n) for dims in self.dims.values() for axis, n in enumerate(dims or ()) if isinstance(n, Range)]
-        return list(dict.fromkeys(n for _, n in sorted(placed, key=lambda item: (not item[1].optimals, item[0]))))
-
-    @cached_property
-    def batch_axes(self) -> dict[str, int | None]:
-        return {
-            name: dims.index(self.ranges[0]) if dims and self.ranges and self.ranges[0] in dims else None
-            for name, dims in self.dims.items()
-        }
-
-    def batch_size(self, lens: Lengths) -> int | None:
-        """The batch size of inputs with these lengths, or None unless they agree on one."""
-        sizes = {lens[name][axis] for name, axis in self.batch_axes.items() if axis is not None}
-        return sizes.pop() if len(sizes) == 1 else None
-
-    def with_batch(self, lens: Lengths, size: int) -> Lengths:
-        return {
-            name: tuple(size if axis == self.batch_axes[name] else n for axis, n in enumerate(lens[name]))
-            for name in self.dims
-        }
+        return list(dict.fromkeys(n for dims in self.dims.values() for n in dims or () if isinstance(n, Range)))
 
 
 def _between(least: tuple[int, ...], most: tuple[int, ...]) -> list[int | Range]:
@@ -138,6 +138,8 @@ def _between(least: tuple[int, ...], most: tuple[int, ...]) -> list[int | Range]
 
 
 def _check_fit(name: str, lens: tuple[int, ...], dims: tuple[int | Range, ...]) -> None:
-    ranges = [n if isinstance(n, Range) else Range(n, n) for n in dims]
-    if len(lens) != len(dims) or not all(r.min <= n <= r.max for n, r in zip(lens, ranges, strict=True)):
+    if len(lens) != len(dims) or any(n != wanted for n, wanted in zip(lens, dims, strict=True) if type(wanted) is int):
         raise Error(f"input {name!r} must have shape [{', '.join(map(str, dims))}], not {list(lens)}")
+    for axis, (n, span) in enumerate(zip(lens, dims, strict=True)):
+        if isinstance(span, Range) and not span.min <= n <= span.max:
+            raise Error(f"input {name!r} has length {n} on axis {axis}, which is outside its range, {span}")

@@ -13,7 +13,7 @@ from nibble.frontends.onnx.source import ModelFile, Origin, declared_lens, read
 from nibble.programs import context
 from nibble.programs.dimensions import Declared, open_dims, unfixed_inputs
 from nibble.programs.dynamic import Dynamic
-from nibble.programs.sources import Imported, Precompiled, Source, from_model
+from nibble.programs.sources import Dependent, Precompiled, Source, Varying, from_model
 from nibble_runtime.errors import Error
 
 
@@ -53,5 +53,7 @@ def survey(origin: Origin, options: ImportOptions) -> ImportReport:
         source.check()
     except Refusal as refusal:
         return refusal.report
-    model = source.example if isinstance(source, Dynamic) else source.model if isinstance(source, Imported) else None
-    return ImportReport(file.name, deciding=tuple(sorted(model.deciding if model else ())))
+    if not isinstance(source, Varying) or not source.obstacle:
+        return ImportReport(file.name)
+    model = source.example if isinstance(source, Dynamic) else cast(Dependent, source).model
+    return ImportReport(file.name, deciding=tuple(sorted(model.deciding)), obstacle=source.obstacle)

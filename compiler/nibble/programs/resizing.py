@@ -1,89 +1,79 @@
-"""Runs a dynamic model, compiling it for each new shape unless a batch can be padded to a size that was asked for."""
-
-from __future__ import annotations
+"""Runs a dynamic model whose lengths cannot be symbolic, by compiling it for each new shape."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from hashlib import sha256
 from threading import RLock
 from weakref import WeakValueDictionary
 
+from nibble.frontends.onnx.options import Range
 from nibble.graph import Array
-from nibble.programs.batches import plan_batches, prove_padding
+from nibble.programs.dimensions import MAX_PROGRAMS
 from nibble.programs.dynamic import Dynamic, Lengths
-from nibble.programs.runners import MAX_SPECIALIZATIONS, Native, Output, Runner, Specializing
+from nibble.programs.runners import MAX_SPECIALIZATIONS, Native, Notice, Output, Runner, Specializing, unguarded
 from nibble.programs.sources import Source
-from nibble_runtime import batching
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Batch, Executable
 
 
-@dataclass(frozen=True)
-class Padded:
-    """A runner that pads a batch of `size` to run it on the program for a larger one."""
-
-    source: Source
-    size: int
-    batch: Batch
-    larger: Runner
-
-    def run(self, inputs: Mapping[str, object]) -> list[Output]:
-        arrays = self.source.checked(inputs)
-        outputs = self.larger.run(dict(zip(arrays, batching.padded(self.batch, arrays.values()), strict=True)))
-        trimmed = batching.trimmed(self.batch, [output.array for output in outputs], self.size)
-        return [output._replace(array=array) for output, array in zip(outputs, trimmed, strict=True)]
-
-
 class Resizing:
-    """A runner with a program for each recent shape. If only the batch is open, optimal sizes are compiled at once."""
+    """A runner with a program for each recent shape."""
 
-    def __init__(self, source: Dynamic, compile: Callable[[Source], Runner]) -> None:
-        self.source, self.compile = source, compile
+    def __init__(self, source: Dynamic, compile: Callable[[Source], Runner], notice: Notice) -> None:
+        self.source, self.compile, self.notice = source, compile, notice
         self._runners: dict[tuple[tuple[int, ...], ...], Runner] = {}
         self._constants: WeakValueDictionary[bytes, Array] = WeakValueDictionary()
         self._lock = RLock()
-        if len(source.ranges) == 1 and None not in source.dims.values():
-            for size in source.ranges[0].optimals:
-                self._runner(source.with_batch(source.lens(lambda _: 1), size))
+
+    def compile_optimals(self) -> None:
+        """Compiles for the optimal lengths ahead of any run, if there is just one range."""
+        if len(self.source.ranges) == 1 and None not in self.source.dims.values():
+            for size in self.source.ranges[0].optimals:
+                self._runner(self._lens(size))
 
     def run(self, inputs: Mapping[str, object]) -> list[Output]:
-        return self._runner(self.source.lens_of(inputs)).run(inputs)
+        return self._runner(self.source.lens_of(inputs), inputs).run(inputs)
 
-    def _runner(self, lens: Lengths) -> Runner:
+    def _lens(self, size: int) -> Lengths:
+        return self.source.lens(lambda _: size)
+
+    def _runner(self, lens: Lengths, inputs: Mapping[str, object] | None = None) -> Runner:
         key = tuple(lens.values())
         with self._lock:
-            self._runners[key] = runner = self._runners.pop(key, None) or self._padded(lens) or self._exact(lens)
+            if (runner := self._runners.pop(key, None)) is None:
+                fixed = self.source.at(lens)
+                if inputs is not None:
+                    fixed.checked(inputs)
+                    self.notice.give()
+                runner = self._sharing_constants(self.compile(fixed))
+            self._runners[key] = runner
             if len(self._runners) > MAX_SPECIALIZATIONS:
                 del self._runners[next(iter(self._runners))]
             return runner
 
-    def _padded(self, lens: Lengths) -> Padded | None:
-        if not (size := self.source.batch_size(lens)):
-            return None
-        larger = min((n for n in self.source.ranges[0].optimals if n >= size), default=size)
-        if larger == size or not (batch := prove_padding(self.source, lens, larger, [size])).pads:
-            return None
-        return Padded(self.source.at(lens), size, batch, self._runner(self.source.with_batch(lens, larger)))
-
-    def _exact(self, lens: Lengths) -> Runner:
-        """Compiles for exactly these lengths. Programs for different lengths share their equal constants."""
-        if not isinstance(runner := self.compile(self.source.at(lens)), Native):
+    def _sharing_constants(self, runner: Runner) -> Runner:
+        if not isinstance(runner, Native):
             return runner
         constants = (self._constants.setdefault(sha256(x.data).digest(), x) for x in runner.executable.constants)
         return replace(runner, executable=replace(runner.executable, constants=tuple(constants)))
 
     def executables(self) -> tuple[Executable, ...]:
-        """Compiles the executables that a saved program needs to serve the range without the compiler."""
-        return tuple(map(self._executable, plan_batches(self.source)))
+        """Compiles what a saved program needs: an executable for each batch size, or for each length of one range."""
+        source, span = self.source, self.source.ranges[0] if self.source.ranges else Range()
+        counts = [sum(isinstance(n, Range) for n in dims) if dims is not None else 2 for dims in source.dims.values()]
+        sizes = source.options.batch_sizes or range(max(span.min, 1), min(span.max, span.min + MAX_PROGRAMS + 1) + 1)
+        if len(source.ranges) != 1 or max(counts) > 1 or len(sizes) > MAX_PROGRAMS:
+            limit = f"so saving takes one range, of up to {MAX_PROGRAMS} lengths, on one axis of each input"
+            raise Error(f"the model is compiled for each shape, {limit}; it is not symbolic: {self.notice.reason}")
+        return tuple(map(self._executable, sizes))
 
-    def _executable(self, batch: Batch) -> Executable:
-        lens = self.source.lens(lambda _: batch.size)
-        with self._lock:
-            held = self._runners.get(tuple(lens.values()))
-            runner = held if isinstance(held, Native) else self._exact(lens)
+    def _executable(self, size: int) -> Executable:
+        runner = unguarded(self._runner(self._lens(size)))
         if isinstance(runner, Specializing):
-            raise Error(f"the model cannot be saved: {runner.source}")
+            raise runner.refusal_to_save()
         if not isinstance(runner, Native):
             raise Error("several shapes can be saved only as machine code, which target ref does not have")
-        added = len(runner.executable.inputs) - len(batch.input_axes)  # The outputs of skipped operators.
-        return replace(runner.executable, batch=replace(batch, input_axes=batch.input_axes + (None,) * added))
+        executable, span = runner.executable, self.source.ranges[0]
+        dims = [self.source.dims.get(x.name) or () for x in executable.inputs]
+        axes = tuple(each.index(span) if span in each else None for each in dims)
+        return replace(executable, batch=Batch(size, axes, (None,) * len(executable.outputs)))

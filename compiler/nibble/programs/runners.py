@@ -8,9 +8,11 @@ from threading import Lock
 from typing import NamedTuple, Protocol
 
 from nibble.graph import Array, ElementType, Module, reference
-from nibble.programs.sources import Dependent, Fixed
+from nibble.programs.sources import Dependent, Fixed, Varying
 from nibble.targets import REFERENCE, Target
 from nibble_runtime import Program
+from nibble_runtime.devices.choice import announce_fallback
+from nibble_runtime.errors import AssumptionFailed, Error
 from nibble_runtime.executable import Executable
 from nibble_runtime.session import Session
 
@@ -63,11 +65,24 @@ class Batched:
         return [Output(tensor.name, tensor.type, array) for tensor, array in results]
 
 
+@dataclass
+class Notice:
+    """Tells the user, once for a program, that a run has to compile."""
+
+    reason: str = ""
+    is_due: bool = True
+
+    def give(self) -> None:
+        if self.is_due:
+            self.is_due = False
+            announce_fallback("this run has to compile, as will any other with new shapes", self.reason)
+
+
 class Specializing:
     """Compiles when the deciding inputs are known, and keeps the programs that were used last."""
 
-    def __init__(self, source: Dependent, target: Target, fast_math: bool) -> None:
-        self.source, self.target, self.fast_math = source, target, fast_math
+    def __init__(self, source: Dependent, target: Target, fast_math: bool, notice: Notice) -> None:
+        self.source, self.target, self.fast_math, self.notice = source, target, fast_math, notice
         self._compiled: dict[frozenset[tuple[str, bytes]], Reference | Native] = {}
         self._lock = Lock()
 
@@ -83,7 +98,7 @@ class Specializing:
         if not (halves := self.source.model.halves()):
             return None
         head, tail = halves
-        rest = Specializing(Dependent(tail), self.target, self.fast_math)
+        rest = Specializing(Dependent(tail), self.target, self.fast_math, self.notice)
         return compile_graph(head, self.target, self.fast_math), rest
 
     def specialization(self, inputs: Mapping[str, object]) -> Reference | Native:
@@ -91,11 +106,16 @@ class Specializing:
         with self._lock:
             if (runner := self._compiled.pop(self._key(arrays), None)) is None:
                 copies = {name: array.copy() for name, array in arrays.items()}  # Some become the graph's literals.
-                runner = compile_graph(self.source.model.module(copies, self._evaluate), self.target, self.fast_math)
+                module = self.source.model.module(copies, self._evaluate)
+                self.notice.give()
+                runner = compile_graph(module, self.target, self.fast_math)
             self._compiled[self._key(arrays)] = runner  # Making the graph may have shown that more inputs decide.
             if len(self._compiled) > MAX_SPECIALIZATIONS:
                 del self._compiled[next(iter(self._compiled))]
             return runner
+
+    def refusal_to_save(self) -> Error:
+        return Error(f"the model cannot be saved: {self.source}, and it is not symbolic: {self.notice.reason}")
 
     def _key(self, inputs: Mapping[str, Array]) -> frozenset[tuple[str, bytes]]:
         return frozenset((name, inputs[name].tobytes()) for name in self.source.model.deciding)
@@ -106,6 +126,29 @@ class Specializing:
 
 class Runner(Protocol):
     def run(self, inputs: Mapping[str, object]) -> list[Output]: ...
+
+
+@dataclass(frozen=True)
+class Guarded:
+    """Runs a symbolic program. Inputs that break what it assumes go to `fallback`, which refuses them or compiles."""
+
+    source: Varying
+    symbolic: Native | Reference
+    fallback: Runner
+    notice: Notice
+
+    def run(self, inputs: Mapping[str, object]) -> list[Output]:
+        try:
+            return self.symbolic.run(inputs)
+        except Error as error:
+            if not (isinstance(error, AssumptionFailed) or self.source.admits(inputs)):
+                raise
+            self.notice.reason = str(error)
+        return self.fallback.run(inputs)
+
+
+def unguarded(runner: Runner) -> Runner:
+    return runner.symbolic if isinstance(runner, Guarded) else runner
 
 
 def load_executables(executables: tuple[Executable, ...], device: int | None = None) -> Native | Batched:

@@ -1,18 +1,24 @@
 """What a program is compiled from: a graph, an ONNX model, MIGraphX's instructions, MLIR text, or machine code."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
+
 from nibble.builders.folding import Evaluate, Folder
+from nibble.builders.symbolic_folding import SymbolicFolder
 from nibble.frontends.migraphx.blocks import InstructionBlock
 from nibble.graph import Array, Module, Shape
+from nibble.graph.effects import after
 from nibble.graph.module import numbered_outputs
 from nibble_runtime import batching, selection
-from nibble_runtime.arguments import check_arguments
+from nibble_runtime.arguments import check_arguments, check_names
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Executable, Tensor
+from nibble_runtime.shapes import InputShapes
+from nibble_runtime.sizes import Values, hint, solve, substituted, symbols_in
 
 if TYPE_CHECKING:
     from nibble.compilation.stage_text import StageText
@@ -29,6 +35,8 @@ class Replayable(Protocol):
 
     @property
     def output_names(self) -> tuple[str, ...]: ...
+
+    def symbolic(self) -> Module: ...
 
     def halves(self) -> "tuple[Module, Replayable] | None": ...
 
@@ -61,9 +69,22 @@ class Source:
     def output_names(self) -> tuple[str, ...]:
         return self.graph().output_labels
 
+    def inputs_at(self, lens: Mapping[str, Sequence[int]], values: Values | None = None) -> Mapping[str, Shape]:
+        """The inputs with fixed lengths: those that `lens` and `values` imply, within bounds, or else likely ones."""
+        inputs = self.inputs
+        if not (symbols := symbols_in(list(inputs.values()))):
+            return inputs
+        pairs = (pair for name, x in inputs.items() for pair in zip(x.lens, lens.get(name, ()), strict=False))
+        found = {**(values or {}), **solve(pairs)}
+        chosen = {x.name: min(max(found.get(x.name, hint(x.size)), x.min), x.max) for x in symbols}
+        return {name: substituted(shape, chosen) for name, shape in inputs.items()}
+
     def checked(self, given: Mapping[str, object]) -> dict[str, Array]:
         """One array of the right type and lengths for each input, in the order of `inputs`."""
-        tensors = [Tensor(name, shape.type, shape.lens, shape.strides) for name, shape in self.inputs.items()]
+        tensors: Sequence[Tensor] = [Tensor(name, x.type, x.lens, x.strides) for name, x in self.inputs.items()]
+        if not (shapes := InputShapes(tensors)).are_fixed:
+            check_names(tensors, given)
+            _, tensors = shapes.solve([np.asarray(given[x.name]).shape for x in tensors])
         return dict(zip(self.inputs, check_arguments(tensors, given), strict=True))
 
 
@@ -100,11 +121,40 @@ class Imported(Source):
         return self.model.output_names
 
 
-class Dependent(Imported):
-    """A program in which the values of some inputs decide a shape."""
+class Varying(Source):
+    """A program whose shapes each run decides. Its graph has symbolic lengths, unless there is an `obstacle`."""
+
+    def symbolic(self) -> Module:
+        """Builds that graph, or raises `Error`."""
+        raise NotImplementedError
+
+    @cached_property
+    def _outcome(self) -> Module | str:
+        try:
+            return self.symbolic()
+        except Error as error:
+            return str(error)
+
+    @property
+    def obstacle(self) -> str:
+        """Why each shape needs a graph of its own, or nothing."""
+        return self._outcome if isinstance(self._outcome, str) else ""
 
     def graph(self) -> Module:
-        raise Error(f"the model has no graph until it is run: {self}")
+        if isinstance(self._outcome, str):
+            raise Error(f"the model has no graph until it is run: {self}, and it is not symbolic: {self._outcome}")
+        return self._outcome
+
+    def admits(self, inputs: Mapping[str, object]) -> bool:
+        """Whether inputs that the graph refuses have shapes that the user's options allow."""
+        return False
+
+
+class Dependent(Varying, Imported):
+    """A program in which the values of some inputs decide a shape."""
+
+    def symbolic(self) -> Module:
+        return self.model.symbolic()
 
     def __str__(self) -> str:
         return f"its shapes depend on the values of input {', '.join(map(repr, sorted(self.model.deciding)))}"
@@ -184,6 +234,11 @@ class _Replayed:
         self._main, self.deciding = main, main.waits_for
         self.inputs = {name: value.shape for name, value in main.inputs.items()}
         self.output_names = main.output_names or numbered_outputs(main.output_count)
+
+    def symbolic(self) -> Module:
+        with (folder := SymbolicFolder()).requiring("the program"):
+            graph = self._main.graph(folder)
+        return graph.returning(after(folder.guards, graph.outputs))
 
     def halves(self) -> None:
         return None

@@ -8,7 +8,7 @@ import pytest
 
 import nibble
 from support.command_line import refusal, succeed
-from support.samples import onnx_model, reshaping_model
+from support.samples import onnx_model, reducing_model
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
@@ -63,9 +63,9 @@ def test_a_program_without_kernels_has_a_page():
 
 def test_what_has_no_graph_or_no_kernels_is_refused(model):
     succeed("compile", model, "--target", "cpu", "-o", "compiled.nib")
-    onnx.save(reshaping_model(), "reshaping.onnx")
+    onnx.save(reducing_model(), "reducing.onnx")
     assert "holds no graph" in refusal("explain", "compiled.nib")
-    assert "no graph until it is run" in refusal("explain", "reshaping.onnx")
+    assert "no graph until it is run" in refusal("explain", "reducing.onnx")
     assert "target ref has no kernels" in refusal("explain", model, "--ref")
     assert not list(Path().glob("*.html"))
 

@@ -9,7 +9,7 @@ import nibble
 from nibble_runtime import saved
 from support.command_line import succeed
 from support.running import require_device
-from support.samples import dense, dense_model, reshaping_model
+from support.samples import dense, dense_model, reducing_model
 
 X = np.random.default_rng(0).standard_normal((1, 8), np.float32)
 
@@ -80,8 +80,8 @@ def test_code_for_another_processor_is_refused():
 
 
 def test_what_cannot_be_saved_or_loaded_is_refused(tmp_path):
-    with pytest.raises(nibble.Error, match="depend on the values of input 'lens'"):
-        nibble.save(nibble.parse_onnx_buffer(reshaping_model().SerializeToString()), tmp_path / "p.nib")
+    with pytest.raises(nibble.Error, match="depend on the values of input 'axes'"):
+        nibble.save(nibble.parse_onnx_buffer(reducing_model().SerializeToString()), tmp_path / "p.nib")
     with pytest.raises(nibble.Error, match="format 'json' is not supported"):
         nibble.save(parsed(), tmp_path / "p.nib", format="json")
     with pytest.raises(nibble.Error, match=r"p\.nib: cannot read: No such file"):

@@ -100,8 +100,6 @@ def _print(document: Document, arguments: Namespace) -> None:
 
 
 def _dump(document: Document, arguments: Namespace) -> None:
-    if deploy.batch_sizes(arguments):
-        raise Error("--dump-stages shows one batch size; choose it with --batch")
     targets = choose_targets(arguments, document)
     for target in targets:
         folder = arguments.dump_stages / str(target) if len(targets) > 1 else arguments.dump_stages

@@ -10,7 +10,7 @@ import numpy as np
 from nibble import Error
 from nibble.graph import Array
 from nibble.programs.dispatch import compile_source
-from nibble.programs.runners import Batched, Native, Runner, Specializing
+from nibble.programs.runners import Batched, Native, Runner, Specializing, unguarded
 from nibble.targets import Target
 from nibble.targets.description import AmdGpu
 from nibble.text import quote
@@ -53,7 +53,7 @@ def _subject(arguments: Namespace) -> tuple[Target, Runner, dict[str, Array]]:
     document, inputs = load_with_inputs(arguments)
     target = choose_target(arguments, document)
     formats.write_copy(document, arguments)
-    runner = compile_source(document.source, target, arguments.fast_math)
+    runner = unguarded(compile_source(document.source, target, arguments.fast_math))
     if isinstance(runner, Specializing):
         runner = runner.specialization(inputs)
     if isinstance(runner, Batched):  # A batch that is padded takes the time of the one it is padded to.

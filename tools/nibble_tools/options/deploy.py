@@ -11,7 +11,6 @@ from nibble.programs.documents import Document, DynamicDocument, OnnxDocument, t
 from nibble.programs.dynamic import Dynamic
 from nibble.programs.sources import Precompiled, Source
 from nibble.targets import REFERENCE, Target
-from nibble_runtime.executable import Batch
 from nibble_runtime.saved import SavedProgram
 from nibble_tools import output
 from nibble_tools.options.program import choose_targets
@@ -24,8 +23,8 @@ _WAYS_FORWARD = (
 def add_deploying_options(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("saved programs", "--target may list several, as in cpu,gfx950")
     sizes = group.add_mutually_exclusive_group()
-    sizes.add_argument("--max-dynamic-batch", metavar="N", help="save the batches that are powers of two, up to N")
-    sizes.add_argument("--batch-sizes", metavar="N,N...", help="save these batches")
+    sizes.add_argument("--max-dynamic-batch", metavar="N", help="take any batch up to N")
+    sizes.add_argument("--batch-sizes", metavar="N,N...", help="take any batch up to the largest, and suit these")
     group.add_argument("--ep-context", metavar="OUT.onnx", help="write an EPContext model, and the program beside it")
     group.add_argument("--embed", action="store_true", help="put the program inside the EPContext model")
 
@@ -42,8 +41,6 @@ def check_deploying_options(arguments: Namespace) -> None:
         raise Error("the context would overwrite the model; name another file")
     if arguments.format and (arguments.emit or context):
         raise Error(f"--{arguments.format} chooses what is written, so it takes neither --emit nor --ep-context")
-    if arguments.emit and batch_sizes(arguments):
-        raise Error("--emit prints one batch size; choose it with --batch")
 
 
 def batch_sizes(arguments: Namespace) -> tuple[int, ...]:
@@ -53,23 +50,16 @@ def batch_sizes(arguments: Namespace) -> tuple[int, ...]:
 
 
 def saved_program(source: Source, targets: list[Target], arguments: Namespace) -> SavedProgram:
-    if batch_sizes(arguments) and not isinstance(source, Dynamic):
+    if batch_sizes(arguments) and not (isinstance(source, Dynamic) and any(x.name == "batch" for x in source.ranges)):
         raise Error(dimensions.NO_BATCH)
     programs = [to_saved(compile_source(source, target, arguments.fast_math, arguments.debug)) for target in targets]
-    if isinstance(source, Dynamic):
-        _note_gaps([executable.batch for executable in programs[0].executables if executable.batch], arguments)
+    if sizes := [str(x.batch.size) for x in programs[0].executables if x.batch and isinstance(source, Dynamic)]:
+        output.note(f"the model will run only batch sizes {', '.join(sizes)}; `nibble check` says why")
     if len(names := [x.executables[0].target for x in programs if x.executables]) != len(set(names)):
         raise Error(f"a saved program holds each chip once, not {', '.join(names)}")
     executables = tuple(x for program in programs for x in program.executables)
     offload_copy = source.offload_copy if isinstance(source, Precompiled) else True
     return replace(programs[0], executables=executables, offload_copy=offload_copy)
-
-
-def _note_gaps(batches: list[Batch], arguments: Namespace) -> None:
-    served = {size for batch in batches for size in (batch.size, *batch.pads)}
-    if batch_sizes(arguments) and len(served) < max(served):
-        sizes = ", ".join(map(str, sorted(served)))
-        output.note(f"padding a batch might change this model's results, so it will run only batch sizes {sizes}")
 
 
 def write_context(document: Document, arguments: Namespace) -> None:

@@ -26,10 +26,10 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
 def load_with_inputs(arguments: argparse.Namespace, make_up: bool = True) -> tuple[Document, dict[str, Array]]:
     """Loads the program, with its open lengths taken from the files given, and one array for each of its inputs."""
     document, given = load_as_written(arguments), GivenInputs(arguments)
-    lens = {name: array.shape for name, array in given.read_files_for(document.source.inputs).items()}
+    lens = {name: array.shape for name, array in given.read_files_for(document.shapes()).items()}
     document = edited(arguments, document.fitted(lens))
-    source, arrays = document.source, given.read_all(document.source.inputs)
-    inputs = complete_inputs(source, arrays, arguments.seed) if make_up else source.checked(arrays)
+    source, arrays = document.source, given.read_all(document.shapes(lens))
+    inputs = complete_inputs(source, arrays, arguments.seed, document.values) if make_up else source.checked(arrays)
     for name in inputs:
         output.detail(f"input {name!r} is {'given' if name in arrays else 'made up'}")
     return prepared(arguments, document, arrays), inputs

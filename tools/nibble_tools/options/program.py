@@ -71,6 +71,7 @@ def add_reading_options(parser: argparse.ArgumentParser, optional: bool = False,
         ("--dyn-input-dim", named_dimensions, "@NAME [RANGE,N...]", "the lengths and ranges of an input"),
     ]:
         group.add_argument(option, type=read, action="append", default=[], metavar=metavar, help=summary)
+    group.add_argument("--enable-symbolic", action="store_true", help="let any axis that is still open have any length")
     group.add_argument("--skip-unknown-operators", action="store_true", help="make their outputs into inputs")
     group.add_argument("--debug-symbols", action="store_true", help="keep the names of nodes, as is always done")
 
@@ -104,7 +105,8 @@ def import_options(arguments: argparse.Namespace) -> ImportOptions:
         if len(lens) != 1:
             raise Error(f"--dim-param @{name} takes one whole number, not {len(lens)}")
     default, named = arguments.batch or arguments.default_dyn_dim, {name: lens[0] for name, lens in arguments.dim_param}
-    options = length_options(default, named, dict(arguments.input_dim), dict(arguments.dyn_input_dim))
+    inputs = dict(arguments.input_dim), dict(arguments.dyn_input_dim)
+    options = length_options(default, named, *inputs, arguments.enable_symbolic)
     return replace(options, skip_unknown_operators=arguments.skip_unknown_operators)
 
 
@@ -114,7 +116,7 @@ def file_name(arguments: argparse.Namespace) -> str:
 
 def load(arguments: argparse.Namespace, batch_sizes: tuple[int, ...] = ()) -> Document:
     document = edited(arguments, load_as_written(arguments, batch_sizes))
-    given = GivenInputs(arguments).read_all(document.source.inputs) if arguments.quantized_type else {}
+    given = GivenInputs(arguments).read_all(document.shapes()) if arguments.quantized_type else {}
     return prepared(arguments, document, given)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from nibble import Error
 from nibble.api.shapes import dynamic_dimension
 
 _NUMBER = re.compile(r"[-+]?[0-9]{1,20}")
@@ -100,7 +101,7 @@ def named_dimensions(item: str) -> tuple[str, list[Dimension]]:
 
 def _decoded(word: str) -> Any:
     try:
-        return json.loads(re.sub(r"""["']?\b([a-z]+)\b["']?""", r'"\1"', word))
+        return json.loads(re.sub(r"""["']?\b([A-Za-z_]\w*)\b["']?""", r'"\1"', word))
     except (ValueError, RecursionError):
         raise _malformed(word) from None
 
@@ -113,6 +114,11 @@ def _dimension(value: object, word: str) -> Dimension:
             return dynamic_dimension(least, most)
         case {"min": int(least), "max": int(most), "optimals": list(optimals), **rest} if not rest:
             return dynamic_dimension(least, most, optimals)
+        case {"name": str(name), **rest} if isinstance(span := _dimension(rest, word), dynamic_dimension):
+            try:
+                return dynamic_dimension(name, {name: span})
+            except Error as error:
+                raise ArgumentTypeError(str(error)) from None
     raise _malformed(word)
 
 

@@ -9,12 +9,14 @@ import numpy as np
 
 from nibble.devtools.verification.ranges import Ranges
 from nibble.graph import Array, ElementType, Module, Shape, Value, ops
+from nibble.graph.effects import separate_effects
 from nibble.graph.module import in_order
 from nibble.graph.shape import laid_out
 from nibble.passes.decompose import inline_kernel
 from nibble.passes.rewriting import rewrite
-from nibble.programs.sources import Dependent, Mlir, Precompiled, Source
+from nibble.programs.sources import Dependent, Mlir, Precompiled, Source, Varying
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import Values, evaluate, hint, solve
 
 
 @dataclass(frozen=True)
@@ -27,28 +29,47 @@ class _Uses:
     packed: Collection[str] = ()
 
 
-def complete_inputs(source: Source, given: Mapping[str, Array], seed: int = 0) -> dict[str, Array]:
+def complete_inputs(
+    source: Source, given: Mapping[str, Array], seed: int = 0, values: Values | None = None
+) -> dict[str, Array]:
     """`given`, and made-up contents for every other input. Those depend only on the input's name and on `seed`."""
-    wanted = {name: shape for name, shape in source.inputs.items() if name not in given}
-    uses = _uses(source, given) if wanted else _Uses()
+    shapes = source.inputs_at({name: x.shape for name, x in given.items()}, values)
+    wanted = {name: shape for name, shape in shapes.items() if name not in given}
+    sizes = solve(pair for name, x in source.inputs.items() for pair in zip(x.lens, shapes[name].lens, strict=True))
+    uses = _uses(source, given, sizes) if wanted else _Uses()
     made = {name: _generate(name, shape, uses, seed) for name, shape in wanted.items()}
     return source.checked({**made, **given})
 
 
-def _uses(source: Source, given: Mapping[str, Array]) -> _Uses:
+def _uses(source: Source, given: Mapping[str, Array], sizes: Values) -> _Uses:
     if isinstance(source, Precompiled):
-        return _Uses({x.name: x.index_limit for x in source.executables[0].inputs if x.index_limit})
+        return _Uses({x.name: evaluate(x.index_limit, sizes) for x in source.executables[0].inputs if x.index_limit})
     stated: dict[str, int] = {}
     if isinstance(source, Mlir) and (plan := source.text.plan):
-        stated = {x.label: x.index_limit for x in plan.inputs if x.index_limit}
+        stated = {x.label: evaluate(x.index_limit, sizes) for x in plan.inputs if x.index_limit}
         if source.text.reference is None:
             return _Uses(stated)
-    if isinstance(source, Dependent) and (missing := sorted(source.model.deciding - given.keys())):
-        raise Error(f"input {missing[0]!r} decides a shape, so it cannot be made up; give it with --input")
-    module = rewrite(source.reference_for(given), inline_kernel)
+    if isinstance(source, Dependent):
+        for name in sorted(source.model.deciding - given.keys()):
+            if source.obstacle or not source.inputs[name].type.is_float:
+                raise Error(f"input {name!r} decides a shape, so it cannot be made up; give it with --input")
+    module = source.graph() if isinstance(source, Varying) and not source.obstacle else source.reference_for(given)
+    module = rewrite(module, inline_kernel)
+    if module.symbols:
+        module = _at_likely_sizes(module, sizes)
     ranges = Ranges.of(module)
     limits = {name: min(limit, ranges.indices.get(name, limit)) for name, limit in stated.items()}
     return _Uses({**ranges.indices, **limits}, ranges.lengths, _scales(module), _packed(module))
+
+
+def _at_likely_sizes(module: Module, sizes: Values) -> Module:
+    """What the outputs and the measures compute, with a likely value for each symbol that data decides."""
+    effects, outputs = separate_effects(module)
+    bare = module.returning([*outputs, *(x for effect in effects for x in effect.inputs)])
+    try:
+        return bare.at({x.name: sizes.get(x.name, hint(x.size)) for x in bare.symbols})
+    except Error:  # The likely values need not fit together.
+        return bare.returning(bare.parameters).at(sizes)
 
 
 def _generate(name: str, shape: Shape, uses: _Uses, seed: int) -> Array:

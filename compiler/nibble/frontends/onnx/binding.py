@@ -8,19 +8,25 @@ from typing import Any, Literal, Union, get_args, get_origin
 import numpy as np
 from onnx import AttributeProto, NodeProto, helper
 
-from nibble.builders.arguments import Floats, Ints, Strings
+from nibble.builders.arguments import Computed, Count, Floats, Ints, Lens, Offsets, Strings
+from nibble.builders.layout import offsets_in
 from nibble.builders.limits import check_computed
 from nibble.frontends.onnx.parser import Graph, Node, Parser
 from nibble.frontends.onnx.types import Item, TensorSequence
-from nibble.graph import Array, Value
+from nibble.graph import Array, ElementType, Value
+from nibble.graph.value import empty, literal
 from nibble_runtime.errors import Error
 
 _ATTRIBUTE_KINDS: dict[object, tuple[int, ...]] = {
     int: (AttributeProto.INT,),
+    Count: (AttributeProto.INT,),
     bool: (AttributeProto.INT,),
     float: (AttributeProto.FLOAT, AttributeProto.INT),
     str: (AttributeProto.STRING,),
     Ints: (AttributeProto.INTS,),
+    Computed: (AttributeProto.INTS,),
+    Lens: (AttributeProto.INTS,),
+    Offsets: (AttributeProto.INTS,),
     Floats: (AttributeProto.FLOATS, AttributeProto.INTS),
     Strings: (AttributeProto.STRINGS,),
     Value: (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR),
@@ -72,6 +78,8 @@ def call(parser: Parser, inputs: Sequence[Item], attributes: Mapping[str, Any], 
             item = left.pop(0) if left else None
             from_attribute = keywords.pop(name, None)
             use_attribute = item is None and from_attribute is not None
+            if use_attribute and parameter.annotation == Computed:
+                from_attribute = literal(from_attribute, ElementType.I64)
             arguments.append(from_attribute if use_attribute else _argument(parameter, item, node))
         elif isinstance(parameter.default, float):  # A float attribute is an f32, its default too.
             keywords.setdefault(name, float(np.float32(parameter.default)))
@@ -127,12 +135,15 @@ def _argument(parameter: Parameter, item: Item, node: Node) -> Any:
 
 
 def _folded(name: str, x: Value, wanted: Any, node: Node) -> Any:
-    if wanted in (int, Ints) and x.type.is_float:
+    if wanted in (int, Ints, Count, Lens, Offsets, Computed) and x.type.is_float:
         raise Error(f"the input {name!r} must hold integers, not {x.type}")
-    if wanted in (int, float, bool):
+    if wanted in (int, float, bool, Count):
         if x.shape.elements != 1:
             raise Error(f"the input {name!r} must hold one number, not {x.shape.elements}")
-        return wanted(node.contents(x).item())
+        return node.folder.measured(x) if wanted == Count else wanted(node.contents(x).item())
     check_computed(x.shape.elements, f"the input {name!r}")
-    contents = node.contents(x) if x.shape.elements else np.empty(x.lens, x.type.dtype)
+    x = x if x.shape.elements else empty(x.shape)
+    if wanted in (Lens, Offsets, Computed):
+        return node.folder.lengths(x) if wanted == Lens else offsets_in(x, node.folder) if wanted == Offsets else x
+    contents = node.contents(x)
     return tuple(map(get_args(wanted)[0], contents.flat)) if wanted in (Ints, Floats) else contents

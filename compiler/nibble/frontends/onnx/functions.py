@@ -14,6 +14,7 @@ from nibble.frontends.onnx.schedule import nested_nodes
 from nibble.frontends.onnx.types import Item, TensorSequence, data_type
 from nibble.graph import Value
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import is_fixed
 
 Schema = Any
 """An `onnx.defs.OpSchema`, whose type stubs leave out everything about functions."""
@@ -120,7 +121,7 @@ def _serialized_body(schema: Schema, opset: int, node: NodeProto, inputs: Sequen
 def _type_proto(item: Item) -> TypeProto:
     match item:
         case Value():
-            return helper.make_tensor_type_proto(data_type(item), item.lens)
+            return helper.make_tensor_type_proto(data_type(item), [n if is_fixed(n) else None for n in item.lens])
         case TensorSequence(tensors):
             return helper.make_sequence_type_proto(_type_proto(tensors[0] if tensors else None))
     return TypeProto()

@@ -45,7 +45,7 @@ class Importer:
             self.budget.spend()
             inputs = [scope[name] for name in node.input]
             with originating(scope.name(node)):
-                outputs = self._outputs(node, inputs, scope)
+                outputs = self.folder.built(partial(self._outputs, node, scope), inputs, scope.place(node))
                 scope.define(node, _keep_narrow_types(node, scope, inputs, outputs))
         except (NodeError, Undecided):
             raise
@@ -86,7 +86,7 @@ class Importer:
             for step in graph.node:
                 yield from self.survey(step, scope, visited)
 
-    def _outputs(self, node: NodeProto, inputs: list[Item], scope: Scope) -> list[Item]:
+    def _outputs(self, node: NodeProto, scope: Scope, inputs: list[Item]) -> list[Item]:
         match self.definition(node, scope):
             case Parser() as parser if not any(binding.attribute_faults(parser, node)):
                 return self._apply(parser, node, inputs, scope)

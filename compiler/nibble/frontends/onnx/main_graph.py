@@ -18,6 +18,7 @@ from nibble.frontends.onnx.scope import Scope
 from nibble.frontends.onnx.source import ModelFile, input_shape, is_assumed
 from nibble.frontends.onnx.types import UnsupportedType, as_data_type, data_type
 from nibble.graph import Module, Shape, Value, originating
+from nibble.graph.effects import after
 from nibble.graph.value import parameter
 from nibble_runtime.errors import Error
 
@@ -48,6 +49,7 @@ class MainGraph:
             raise Refusal(ImportReport.of(self.file.name, self.problems, assumed), self.parsed())
         if len(outputs) < len(names):
             return None
+        outputs = tuple(after(self.importer.folder.guards, outputs))
         return Module(tuple(self.parameters.values()), outputs, output_names=tuple(map(text_of, names)))
 
     def parsed(self) -> str:

@@ -10,6 +10,7 @@ from nibble.frontends.onnx.main_graph import MainGraph, cut
 from nibble.frontends.onnx.options import ImportOptions
 from nibble.frontends.onnx.report import Refusal, text_of
 from nibble.frontends.onnx.source import ModelFile, Origin, declared_lens, read
+from nibble.frontends.onnx.symbolic import symbolic_graph
 from nibble.graph import Array, Module, Shape
 
 __all__ = ["ImportOptions", "Model", "load", "load_unfitted"]
@@ -52,6 +53,10 @@ class Model:
     def resized(self, dims: Mapping[str, Sequence[int]]) -> "Model":
         """The same model, sharing its weights, with other lengths for these inputs."""
         return Model(self._file, replace(self._options, map_input_dims={**self._options.map_input_dims, **dims}))
+
+    def symbolic(self) -> Module:
+        """One graph for all values of the `deciding` inputs, or `NeedsValue`."""
+        return symbolic_graph(self._file, self._options, {})
 
     def halves(self) -> "tuple[Module, Model] | None":
         """A fixed graph, and a model that goes on from its outputs, if it is computed data that decides a shape."""

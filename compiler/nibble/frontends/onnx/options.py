@@ -5,19 +5,30 @@ from dataclasses import dataclass, field
 from os import PathLike
 
 from nibble.builders.limits import MAX_ITERATIONS, MAX_MASKED_ITERATIONS
+from nibble_runtime.sizes import LONGEST, Length, Symbol
 
 
 @dataclass(frozen=True)
 class Range:
-    """The lengths that an axis may take at run time. Those in `optimals` are worth compiling ahead."""
+    """The lengths that an axis may take at run time. Kernels are tuned for those in `optimals`."""
 
     min: int = 0
     max: int = (1 << 63) - 1
     optimals: tuple[int, ...] = ()
     name: str = ""
+    length: Length | None = None
+    """The expression of symbols that the axis has, if the user gave one."""
+
+    def symbol(self, name: str) -> Symbol:
+        most = min(self.max, LONGEST)
+        return Symbol(name, min(self.min, most), most, tuple(n for n in self.optimals if n <= most))
 
     def __str__(self) -> str:
         return f"{self.min} to {self.max}" if self.max < Range.max else self.name or "any"
+
+
+Dims = Mapping[str, tuple[int | Range, ...] | None]
+"""Each input's lengths, with a `Range` for those that each run decides, and None for an open rank."""
 
 
 @dataclass(frozen=True)

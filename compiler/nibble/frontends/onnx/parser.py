@@ -6,10 +6,12 @@ Positional parameters are the node's inputs, and keyword-only ones its attribute
     def unsqueeze(x: Value, axes: Ints) -> Value: ...
 
 An input annotated `Value` stays in the graph. One annotated `int`, `float`, `bool`, `Ints`, `Floats` or `Array` is
-worked out at import, and may also arrive as the attribute of that name, as it does in older opsets. A `Literal[...]`
-annotation lists the accepted values. A keyword named `node` receives the `Node`, and `**ignored` takes attributes that
-have no bearing on the result. A keyword annotated with an `AttributeGroup` stands for all the fields of that group.
-The function returns its output, or a tuple of all that the operator can have.
+worked out at import, and may also arrive as the attribute of that name, as it does in older opsets. `Count`, `Lens`
+and `Offsets` are the same, but may be symbolic lengths. A `Literal[...]` annotation lists the accepted values.
+
+A keyword named `node` receives the `Node`, and `**ignored` takes attributes that have no bearing on the result. A
+keyword annotated with an `AttributeGroup` stands for all the fields of that group. The function returns its output, or
+a tuple of all that the operator can have.
 """
 
 from collections import defaultdict

@@ -62,6 +62,9 @@ class ImportReport:
     assumed: tuple[str, ...] = ()
     """Inputs with a length that neither the model nor the options fix, so that it was taken to be 1."""
 
+    obstacle: str = ""
+    """The node that keeps the model's lengths from being symbolic, and why. Each shape then has to be compiled."""
+
     @classmethod
     def of(cls, file: str, problems: Iterable[ImportProblem], assumed: Iterable[str]) -> Self:
         """Makes a report in which problems that differ only in their node are counted as one."""
@@ -84,6 +87,8 @@ class ImportReport:
         if self.depends_on_lengths:
             names = ", ".join(map(quoted, self.assumed))
             return f"{self._findings()}\n  (the open lengths of {names} were taken to be 1; give the real ones)"
+        if self.obstacle:
+            return f"{self._findings()}\n  each new shape will be compiled when it is run, because of {self.obstacle}"
         return self._findings()
 
     def _findings(self) -> str:

@@ -65,6 +65,9 @@ class Scope:
         subject = f"{text_of(domain)}::{text_of(node.op_type)}" if domain else text_of(node.op_type)
         return ImportProblem(kind, subject, reason, self.name(node), self.opset(node))
 
+    def place(self, node: NodeProto) -> str:
+        return f"node {quoted(self.name(node))} ({text_of(node.op_type)})"
+
     def name(self, node: NodeProto) -> str:
         """The node's name for messages. Most nodes have none, and go by their first output."""
         own = text_of(node.name or next(filter(None, node.output), node.op_type))

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from nibble.graph.operator import Op
-from nibble.graph.shape import Shape, ShapeError, braces
+from nibble.graph.shape import LengthsDiffer, Shape, ShapeError, braces, paired
 from nibble_runtime.element_type import Array, ElementType
 
 
@@ -30,7 +30,8 @@ def check_computable(x: Shape) -> None:
 
 def check_same_lens(*inputs: Shape) -> None:
     if len({x.lens for x in inputs}) > 1:
-        raise ShapeError(f"inputs must have equal lengths, not {' and '.join(braces(x.lens) for x in inputs)}")
+        lens = [x.lens for x in inputs]
+        raise LengthsDiffer(f"inputs must have equal lengths, not {' and '.join(map(braces, lens))}", paired(*lens))
 
 
 def check_same_type(*inputs: Shape) -> None:

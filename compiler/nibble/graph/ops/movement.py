@@ -6,7 +6,7 @@ import numpy as np
 
 from nibble.graph.operator import Op
 from nibble.graph.ops.elementwise import check_same_type
-from nibble.graph.shape import Shape, ShapeError, braces
+from nibble.graph.shape import LengthsDiffer, Shape, ShapeError, braces, paired
 from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error
 from nibble_runtime.sizes import assume
@@ -57,7 +57,8 @@ class Concat(Op, name="concat"):
         check_same_type(first, *rest)
         for other in rest:
             if other.rank != first.rank or other.with_length(self.axis, 1) != first.with_length(self.axis, 1):
-                raise ShapeError(f"{braces(first.lens)} and {braces(other.lens)} may differ only on axis {self.axis}")
+                rule = f"{braces(first.lens)} and {braces(other.lens)} may differ only on axis {self.axis}"
+                raise LengthsDiffer(rule, paired(*(x.with_length(self.axis, 1).lens for x in (first, other))))
         return first.with_length(self.axis, sum(x.lens[self.axis] for x in (first, *rest)))
 
     def evaluate(self, *inputs: Array) -> Array:

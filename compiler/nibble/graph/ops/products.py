@@ -9,7 +9,7 @@ from nibble.graph.operator import Op
 from nibble.graph.ops.elementwise import check_computable, check_same_lens, check_same_type, precise
 from nibble.graph.ops.reductions import PaddingMode, Softmax, spatial_pad, window_padding
 from nibble.graph.ops.views import Windows
-from nibble.graph.shape import Shape, ShapeError, braces
+from nibble.graph.shape import LengthsDiffer, Shape, ShapeError, braces, paired
 from nibble_runtime.element_type import Array, ElementType
 
 
@@ -39,7 +39,8 @@ def _quantized_result(a: Shape, b: Shape) -> ElementType:
 
 def _product_lens(a: Shape, b: Shape) -> tuple[int, ...]:
     if min(a.rank, b.rank) < 2 or a.lens[:-2] != b.lens[:-2] or a.lens[-1] != b.lens[-2]:
-        raise ShapeError(f"{braces(a.lens)} and {braces(b.lens)} must be [batch..., M, K] and [batch..., K, N]")
+        rule = f"{braces(a.lens)} and {braces(b.lens)} must be [batch..., M, K] and [batch..., K, N]"
+        raise LengthsDiffer(rule, paired(a.lens[:-2] + a.lens[-1:], b.lens[:-1]))
     return *a.lens[:-1], b.lens[-1]
 
 
@@ -130,7 +131,8 @@ class Convolution(Product, name="convolution"):
 
     def lens(self, x: Shape, filters: Shape) -> tuple[int, ...]:
         if self.group < 1 or x.lens[1] != filters.lens[1] * self.group or filters.lens[0] % self.group:
-            raise ShapeError(f"filters {braces(filters.lens)} in {self.group} groups do not fit {braces(x.lens)}")
+            rule = f"filters {braces(filters.lens)} in {self.group} groups do not fit {braces(x.lens)}"
+            raise LengthsDiffer(rule, [(x.lens[1], filters.lens[1] * self.group)])
         windows = self.windows(filters.lens).shape(spatial_pad(self.padding).shape(x))
         return x.lens[0], filters.lens[0], *windows.lens[2 : x.rank]
 

@@ -5,7 +5,7 @@ import numpy as np
 from nibble.graph.operator import Op
 from nibble.graph.shape import Shape, ShapeError
 from nibble_runtime.element_type import Array, ElementType
-from nibble_runtime.errors import Error
+from nibble_runtime.errors import AssumptionFailed
 from nibble_runtime.sizes import Symbol
 
 _NOTHING = Shape(ElementType.BOOL, (0,))
@@ -45,7 +45,8 @@ class Measure(HostOp, name="measure"):
 
     def evaluate(self, count: Array) -> Array:
         if not self.symbol.min <= count.item() <= self.symbol.max:
-            raise Error(f"a computed length must be from {self.symbol.min} to {self.symbol.max}, not {count.item()}")
+            bounds = f"from {self.symbol.min} to {self.symbol.max}"
+            raise AssumptionFailed(f"a computed length must be {bounds}, not {count.item()}")
         return np.empty(0, bool)
 
 
@@ -60,7 +61,7 @@ class Require(HostOp, name="require"):
 
     def evaluate(self) -> Array:
         if self.slack < 0:
-            raise Error(self.message)
+            raise AssumptionFailed(self.message)
         return np.empty(0, bool)
 
 

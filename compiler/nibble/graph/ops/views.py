@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from nibble.graph.index import Index, Point, ravel, unravel
 from nibble.graph.operator import Op
-from nibble.graph.shape import Shape, ShapeError, braces, row_major
+from nibble.graph.shape import LengthsDiffer, Shape, ShapeError, braces, paired, row_major
 from nibble_runtime.element_type import Array, ElementType
 from nibble_runtime.sizes import assume, is_fixed, proved
 
@@ -153,7 +153,8 @@ class Squeeze(Reshaping, name="squeeze"):
 
     def lens(self, x: Shape) -> tuple[int, ...]:
         if any(x.lens[axis] != 1 for axis in self.axes):
-            raise ShapeError(f"axes {braces(self.axes)} of {braces(x.lens)} must have length 1")
+            pairs = [(x.lens[axis], 1) for axis in self.axes]
+            raise LengthsDiffer(f"axes {braces(self.axes)} of {braces(x.lens)} must have length 1", pairs)
         return tuple(n for axis, n in enumerate(x.lens) if (axis not in self.axes if self.axes else n != 1))
 
 
@@ -193,7 +194,8 @@ class Broadcasting(View):
         first, lens = self.placement(x.rank)
         fits = 0 <= first <= len(lens) - x.rank and all(n in (1, lens[first + i]) for i, n in enumerate(x.lens))
         if not fits:
-            raise ShapeError(f"{braces(x.lens)} does not broadcast to {braces(lens)}")
+            pairs = [pair for pair in paired(x.lens, lens[first : first + x.rank]) if pair[0] != 1]
+            raise LengthsDiffer(f"{braces(x.lens)} does not broadcast to {braces(lens)}", pairs, broadcasts=True)
         strides = [0] * len(lens)
         for axis, (length, stride) in enumerate(zip(x.lens, x.strides, strict=True), first):
             strides[axis] = stride if length == lens[axis] else 0

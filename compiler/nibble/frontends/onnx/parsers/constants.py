@@ -2,13 +2,13 @@
 
 from onnx import TensorProto
 
-from nibble.builders.arguments import Floats, Ints, Strings, require
-from nibble.builders.basic import equal, full, positions
+from nibble.builders.arguments import Floats, Ints, Lens, Strings, require
+from nibble.builders.basic import equal, full, holding, positions
 from nibble.builders.indexing import arange
 from nibble.frontends.onnx.parser import Node, parses, parses_contrib
 from nibble.frontends.onnx.types import UnsupportedType, as_data_type, data_type, element_type
 from nibble.graph import ElementType, Value
-from nibble.graph.value import literal
+from nibble.graph.value import literal, scalar
 
 
 @parses("Constant")
@@ -33,7 +33,7 @@ def constant(
 
 
 @parses("ConstantOfShape")
-def constant_of_shape(lens: Ints, *, value: Value | None = None) -> Value:
+def constant_of_shape(lens: Lens, *, value: Value | None = None) -> Value:
     if value is None:
         return full(lens, 0, ElementType.F32)
     require(value.shape.elements == 1, f"value must hold one number, not {value.shape.elements}")
@@ -52,18 +52,18 @@ def constant_fill(
     input_as_shape: bool = False,
 ) -> Value:
     if x:
-        shape = tuple(map(int, node.contents(x).flat)) if input_as_shape else x.lens
+        shape = node.folder.lengths(x) if input_as_shape else x.lens
     return full(shape + extra_shape, value, element_type(dtype))
 
 
 @parses("Shape")
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return literal(x.lens[start:end], ElementType.I64)
+    return holding(x.lens[start:end])
 
 
 @parses("Size")
 def size_of(x: Value) -> Value:
-    return literal(x.shape.elements, ElementType.I64)
+    return scalar(x.shape.elements, ElementType.I64)
 
 
 @parses_contrib("Range")
