@@ -6,7 +6,7 @@ In such a list, an integer is the position of a launch.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
 from nibble_runtime.errors import Error
@@ -47,7 +47,7 @@ class Assign:
 
 @dataclass(frozen=True)
 class Swap(Generic[B]):
-    """Two buffers exchange their storage, so that each holds what the other did. Nothing is copied."""
+    """`first` takes the contents of `second`, which loses them: the two exchange their storage."""
 
     first: B
     second: B
@@ -126,9 +126,8 @@ def check_symbols(control: Control[B], known: Set[str], needed_by: Callable[[int
         if isinstance(action, int):
             require_known(needed_by(action), known, f"launch {action + 1}")
             continue
-        own = replace(action, body=()) if isinstance(action, Loop) else action
-        used = symbols_in(action.condition if isinstance(action, Branch) else own)
-        require_known((x.name for x in used), known, f"a {type(action).__name__.lower()} step")
+        lengths = [getattr(action, name, 0) for name in ("slack", "lengths", "count", "condition")]
+        require_known((x.name for x in symbols_in(lengths)), known, f"a {type(action).__name__.lower()} step")
         match action:
             case Measure(symbol):
                 known.add(symbol.name)

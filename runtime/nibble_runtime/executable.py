@@ -14,6 +14,8 @@ ALIGNMENT = 256
 LEAST_ALIGNMENT = 16
 """The alignment that kernels count on, of any buffer."""
 
+MOST_SLOTS = 1 << 20
+
 
 class Platform(StrEnum):
     """What kind of machine code a kernel holds."""

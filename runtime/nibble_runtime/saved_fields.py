@@ -177,3 +177,9 @@ def read_action(
         case "branch":
             return Branch(length(field["branch"]), body(field, "then"), body(field, "else"))
     raise field.error(f"a launch, or have one of the keys {', '.join(ACTION_KEYS)}")
+
+
+def read_bindings(field: Field, symbols: Sequence[Symbol]) -> tuple[tuple[str, Length], ...]:
+    if not isinstance(names := field.value or {}, dict):
+        raise field.error("an object")
+    return tuple((name, field[name].length(symbols, signed=True)) for name in sorted(names))

@@ -10,6 +10,7 @@ from nibble_runtime.control import Action, Control, Measure, Swap, check_symbols
 from nibble_runtime.element_type import Array, ElementType
 from nibble_runtime.executable import (
     ALIGNMENT,
+    MOST_SLOTS,
     Batch,
     Buffer,
     Executable,
@@ -21,9 +22,17 @@ from nibble_runtime.executable import (
     TensorMap,
     Variant,
 )
-from nibble_runtime.saved_fields import Field, describe_control, describe_symbol, plain, read_action, read_symbols
+from nibble_runtime.saved_fields import (
+    Field,
+    describe_control,
+    describe_symbol,
+    plain,
+    read_action,
+    read_bindings,
+    read_symbols,
+)
 from nibble_runtime.shapes import given_symbols
-from nibble_runtime.sizes import Length, Symbol, is_fixed, symbols_in
+from nibble_runtime.sizes import Symbol, is_fixed, symbols_in
 
 Store = Callable[[Array], str]
 """Puts bytes in the archive, and gives the member's name."""
@@ -102,7 +111,7 @@ def restore(field: Field, fetch: Fetch) -> Executable:
     symbols = read_symbols(field["symbols"])
     inputs, outputs = (field[key].each(lambda tensor: _tensor(tensor, symbols)) for key in ("inputs", "outputs"))
     constants = field["constants"].each(lambda name: fetch(name.text()))
-    arena, slots = field["arena"].count(), field["slots"].optional(lambda slots: slots.count(1 << 24)) or 0
+    arena, slots = field["arena"].count(), field["slots"].optional(lambda slots: slots.count(MOST_SLOTS + 1)) or 0
     kernels = field["kernels"].each(lambda kernel: read_kernel(kernel, fetch(kernel["code"].text()).tobytes()))
     rooms: dict[Space, Sequence[int | None]] = {
         Space.INPUT: list(map(_room, inputs)),
@@ -146,12 +155,6 @@ def restore(field: Field, fetch: Fetch) -> Executable:
     if executable.is_traced:
         _check_control(executable, field["control"])
     return executable
-
-
-def read_bindings(field: Field, symbols: Sequence[Symbol]) -> tuple[tuple[str, Length], ...]:
-    if not isinstance(names := field.value or {}, dict):
-        raise field.error("an object")
-    return tuple((name, field[name].length(symbols, signed=True)) for name in sorted(names))
 
 
 def _check_control(executable: Executable, field: Field) -> None:

@@ -15,7 +15,7 @@ from nibble.compilation.reproducers import COMPILE, Reproducer
 from nibble.graph import Module
 from nibble.passes import tracing
 from nibble.plan.checks import PlanError
-from nibble.plan.fusing import fused_stage, graph_of_plan
+from nibble.plan.fusing import fused_stage, graph_of_plan, has_graph
 from nibble.plan.ir import Plan
 from nibble.plan.kernels import KernelText
 from nibble.plan.side_file import MappedSideFile, SideData, SideFile, with_weights
@@ -64,7 +64,7 @@ class StageText:
 
     @property
     def has_graph(self) -> bool:
-        return self.contents.stage in (None, "migraphx")
+        return self.contents.stage in (None, "migraphx") and all(map(has_graph, self.contents.plans))
 
     @property
     def plan(self) -> Plan | None:
@@ -104,7 +104,8 @@ class StageText:
             return function
         if not self.has_graph:
             advice = "it can be run, verified, timed and compiled further for its own target"
-            raise Error(f"{self.filename}: the {self.contents.stage} stage holds code and no graph; {advice}")
+            held = "loops or branches as steps," if self.contents.stage == "migraphx" else "code"
+            raise Error(f"{self.filename}: the {self.contents.stage} stage holds {held} and no graph; {advice}")
         return graph_of_plan(self._with_weights(plan), self.contents.graphs, self.contents.target)
 
     @cached_property

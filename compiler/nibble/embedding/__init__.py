@@ -182,6 +182,8 @@ def get_binary(module: ir.Module, function: str | None = None) -> Binary:
         if (function is None and len(plans) != 1) or function not in (None, *plans):
             raise Error(f"name one of the module's functions, {', '.join(map(repr, plans))}, not {function!r}")
         plan = plans[function or next(iter(plans))]
+        if plan.symbols:
+            raise Error(f"{plan.name!r} has open lengths, so its launches depend on them; run it with nibble_runtime")
         launches = tuple(_launch(step, plan, module.operation.attributes[_KERNELS]) for step in plan.steps)
         code = from_dense(module.operation.attributes[_BINARY]).tobytes()
         inputs, outputs = tuple(map(_argument, plan.inputs)), tuple(map(_argument, plan.outputs))

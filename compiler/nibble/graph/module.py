@@ -82,6 +82,22 @@ class Module:
         return frozenset().union(*(value.symbols for value in self.values))
 
     @cached_property
+    def defined(self) -> frozenset[Symbol]:
+        """The symbols that get their values inside it."""
+        return frozenset(x for value in self.values if isinstance(value.op, ops.HostOp) for x in value.op.defined)
+
+    @cached_property
+    def regions(self) -> tuple[ops.Region, ...]:
+        """Its own loops and branches."""
+        return tuple(dict.fromkeys(value.op.whole for value in self.values if isinstance(value.op, ops.Region)))
+
+    @property
+    def all_symbols(self) -> frozenset[Symbol]:
+        """Its symbols, and those of the modules nested in it."""
+        nested = (op.inner_symbols | module.all_symbols for op in self.regions for module in op.modules)
+        return self.symbols.union(*nested)
+
+    @cached_property
     def assumptions(self) -> dict[Condition, Value]:
         """What the shape rules need of the symbols and their bounds do not prove, with a value that needs each."""
         found: dict[Condition, Value] = {}

@@ -52,17 +52,30 @@ def _exact(value: Value, inputs: Sequence[Array], sizes: Values) -> Array:
     return value.op.at(sizes).evaluate(*inputs)
 
 
-def trace(outputs: Sequence[Value], known: Mapping[Value, Array]) -> Iterator[tuple[Value, Array]]:
-    """Every value between `known` and `outputs`, with its contents. Each is forgotten after its last use."""
+def trace(
+    outputs: Sequence[Value], known: Mapping[Value, Array], sizes: dict[str, int] | None = None
+) -> Iterator[tuple[Value, Array]]:
+    """Every value between `known` and `outputs`, with its contents. Each is forgotten after its last use.
+
+    `sizes` gives the values of symbols that the shapes of `known` do not, and gains the others as they are found.
+    """
     values = list(in_order(outputs, stop=known.__contains__))
     uses = Counter(operand for value in values if value not in known for operand in value.inputs)
     live: dict[Value, Array] = {}
-    sizes = solve(pair for x, array in known.items() for pair in zip(x.lens, np.shape(array), strict=False))
+    sizes = {} if sizes is None else sizes
+    sizes |= solve((pair for x, array in known.items() for pair in zip(x.lens, np.shape(array), strict=False)), sizes)
+    regions: dict[tuple[ops.Region, tuple[Value, ...]], list[Array]] = {}
     for value in values:
         if value in known:
             live[value] = known[value]
         else:
-            live[value] = apply(value, [live[operand] for operand in value.inputs], sizes)
+            operands = [live[operand] for operand in value.inputs]
+            if not isinstance(op := value.op, ops.Region):
+                live[value] = apply(value, operands, sizes)
+            else:
+                if (key := (op.whole, value.inputs)) not in regions:
+                    regions[key] = op.run(operands, sizes)
+                live[value] = regions[key][op.result]
             if isinstance(value.op, ops.Measure):
                 sizes[value.op.symbol.name] = live[value.inputs[0]].item()
             uses.subtract(value.inputs)
@@ -72,10 +85,12 @@ def trace(outputs: Sequence[Value], known: Mapping[Value, Array]) -> Iterator[tu
         yield value, live[value]
 
 
-def evaluate(outputs: Sequence[Value], known: Mapping[Value, Array] | None = None) -> list[Array]:
+def evaluate(
+    outputs: Sequence[Value], known: Mapping[Value, Array] | None = None, sizes: Mapping[str, int] = {}
+) -> list[Array]:
     """The contents of `outputs`. They may be views of each other, of literals or of `known`."""
     wanted = set(outputs)
-    found = {value: array for value, array in trace(outputs, known or {}) if value in wanted}
+    found = {value: array for value, array in trace(outputs, known or {}, dict(sizes)) if value in wanted}
     return [found[value] for value in outputs]
 
 

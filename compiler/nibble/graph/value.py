@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,6 +18,8 @@ from nibble_runtime.element_type import ElementType
 from nibble_runtime.sizes import Size, Symbol, as_length, is_fixed, symbols_in
 
 _origin: ContextVar[str] = ContextVar("origin", default="")
+
+next_serial = itertools.count().__next__
 
 
 class Origins(str):
@@ -56,6 +59,8 @@ class Value:
     inputs: tuple[Value, ...]
     shape: Shape
     origin: str = field(default_factory=_origin.get)
+    serial: int = field(default_factory=next_serial, init=False)
+    """Rises with each value that is made. It tells what a loop's body built from what it found."""
 
     def __repr__(self) -> str:
         return f"<{self.op.name} -> {self.shape}>"

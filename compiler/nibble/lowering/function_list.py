@@ -6,13 +6,13 @@ from mlir import ir
 from mlir.dialects.func import FuncOp
 
 from nibble.graph import ElementType, Shape, Value
-from nibble.graph.value import parameter
+from nibble.graph.value import empty, parameter
 from nibble.lowering.kernel.perf_configs import perf_config_of
 from nibble.lowering.plan_attribute import declared_type, json_value
 from nibble.lowering.translate.from_mlir import raise_function
 from nibble.plan.calling_convention import MlirFunction
 from nibble.plan.checks import check_plan
-from nibble.plan.fusing import empty, viewed_as
+from nibble.plan.fusing import viewed_as
 from nibble.plan.ir import Plan, Port, Step, Temporary
 from nibble_runtime.errors import Error
 from nibble_runtime.saved_fields import Field

@@ -5,6 +5,7 @@ A module that was made from several MLIR functions has a list of plans, one for 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any, TypeVar
 
 from mlir import ir
@@ -12,15 +13,29 @@ from mlir import ir
 from nibble.graph import ElementType, Shape
 from nibble.lowering.translate.element_types import HOLDERS, NIBBLES
 from nibble.plan.checks import BUFFER_LISTS, check_plan, within
-from nibble.plan.ir import Constant, DeclaredType, Plan, PlanBuffer, Port, Step, Temporary
+from nibble.plan.ir import Constant, DeclaredType, Plan, PlanBuffer, Port, Row, Step, Temporary
 from nibble.plan.memory import plan_arena
 from nibble.plan.packing import Packing
 from nibble.plan.side_file import SideFile
 from nibble.text.literals import format_elements, parse_elements
 from nibble_dialects import records
 from nibble_dialects.attributes import from_attribute, to_attribute
+from nibble_dialects.migraphx.shaped import OPEN
+from nibble_runtime.control import Action, Control
 from nibble_runtime.errors import Error
-from nibble_runtime.saved_fields import Field
+from nibble_runtime.executable import MOST_SLOTS
+from nibble_runtime.saved_fields import (
+    ACTION_KEYS,
+    Field,
+    action_kind,
+    describe_control,
+    describe_symbol,
+    read_action,
+    read_bindings,
+    read_symbol,
+    read_symbols,
+)
+from nibble_runtime.sizes import Symbol
 
 T = TypeVar("T")
 
@@ -29,15 +44,18 @@ DATA = "nibble.data"
 
 _BUFFER_KEYS = ("name", "type", "lens")
 KEYS = {
+    "symbols": ("name", "min", "max", "optimals"),
     "inputs": (*_BUFFER_KEYS, "strides", "label", "index_limit", "declared"),
     "outputs": (*_BUFFER_KEYS, "strides", "label", "declared"),
     "constants": (*_BUFFER_KEYS, "offset", "packing", "values"),
-    "temporaries": (*_BUFFER_KEYS, "strides", "offset"),
-    "steps": ("kernel", "reads", "writes", "nodes"),
+    "temporaries": (*_BUFFER_KEYS, "strides", "offset", "slot", "row"),
+    "steps": ("kernel", "reads", "writes", "bindings", "nodes"),
 }
 """The keys that an entry of each list may have, in the order in which they are printed."""
 
-PLAN_KEYS = ("name", "inputs", "outputs", "constants", "arena", "temporaries", "steps")
+STEP_LISTS = ("steps", "body", "then", "else")
+
+PLAN_KEYS = ("name", "symbols", "inputs", "outputs", "constants", "arena", "temporaries", "steps")
 
 
 def set_plans(module: ir.Module, plans: Sequence[Plan]) -> None:
@@ -92,8 +110,13 @@ def json_value(attribute: ir.Attribute) -> Any:
 
 def _describe(plan: Plan) -> dict[str, object]:
     buffers = {key: list(map(_describe_buffer, getattr(plan, key))) or None for key in BUFFER_LISTS}
-    steps = [asdict(step) | {"nodes": step.nodes or None, "bindings": None} for step in plan.steps]
-    return {"name": plan.name, **buffers, "arena": plan.arena or None, "steps": steps}
+    symbols = list(map(describe_symbol, plan.symbols)) or None
+    steps = describe_control(plan.actions, lambda position: _describe_step(plan.steps[position]), str)
+    return {"name": plan.name, "symbols": symbols, **buffers, "arena": plan.arena or None, "steps": steps}
+
+
+def _describe_step(step: Step) -> dict[str, object]:
+    return vars(step) | {"nodes": step.nodes or None, "bindings": dict(step.bindings) or None}
 
 
 def _describe_buffer(buffer: PlanBuffer) -> dict[str, object]:
@@ -107,35 +130,63 @@ def _describe_buffer(buffer: PlanBuffer) -> dict[str, object]:
         case Constant(data=data, offset=offset, packing=packing):
             described |= {"offset": offset, "packing": packing and asdict(packing)}
             described["values"] = None if data is None else ", ".join(format_elements(data, shape.type))
-        case Temporary(offset=offset):
-            described["offset"] = offset
+        case Temporary(offset=offset, slot=slot, row=row):
+            described |= {"offset": offset, "slot": slot, "row": row and vars(row)}
     return described
 
 
 def _plan(field: Field) -> Plan:
     _check_keys(field, PLAN_KEYS)
 
-    def listed(key: str, read: Callable[[Field], T]) -> tuple[T, ...]:
-        with within(key):
-            entries = field[key].optional(lambda entries: entries.each(lambda entry: entry)) or ()
-        found = []
-        for position, entry in enumerate(entries):
-            with within(key, position):
-                _check_keys(entry, KEYS[key])
-                found.append(read(entry))
-        return tuple(found)
+    _listed(field, "symbols", read_symbol)
+    with within("symbols"):
+        symbols = read_symbols(field["symbols"])
+    steps: list[Step] = []
 
+    def action(entry: Field) -> Action[str]:
+        if action_kind(entry):
+            return read_action(entry, symbols, Field.text, body)
+        steps.append(_step(entry, symbols))
+        return len(steps) - 1
+
+    def body(owner: Field, key: str) -> Control[str]:
+        return _listed(owner, key, action)
+
+    inputs, outputs = (_listed(field, key, partial(_port, symbols)) for key in ("inputs", "outputs"))
+    constants, temporaries = (
+        _listed(field, "constants", _constant),
+        _listed(field, "temporaries", partial(_temporary, symbols)),
+    )
+    control = body(field, "steps")
     plan = Plan(
         field["name"].optional(Field.text) or "main",
-        listed("inputs", _port),
-        listed("outputs", _port),
-        listed("constants", _constant),
-        listed("temporaries", _temporary),
-        listed("steps", _step),
+        inputs,
+        outputs,
+        constants,
+        temporaries,
+        tuple(steps),
         field["arena"].optional(Field.count) or 0,
+        symbols,
+        () if all(isinstance(x, int) for x in control) else control,
     )
     check_plan(plan)
     return plan_arena(plan)
+
+
+def keys_of(list_key: str, kind: str | None) -> Sequence[str]:
+    """The keys that an entry of a list may have. `kind` tells a step that is no launch."""
+    return KEYS.get(list_key, KEYS["steps"]) if kind is None else ACTION_KEYS[kind]
+
+
+def _listed(owner: Field, key: str, read: Callable[[Field], T]) -> tuple[T, ...]:
+    with within(key):
+        entries = owner[key].optional(lambda entries: entries.each(lambda entry: entry)) or ()
+    found = []
+    for position, entry in enumerate(entries):
+        with within(key, position):
+            _check_keys(entry, keys_of(key, action_kind(entry) if key in STEP_LISTS else None))
+            found.append(read(entry))
+    return tuple(found)
 
 
 def _check_keys(field: Field, known: Sequence[str]) -> None:
@@ -153,21 +204,23 @@ def _names(field: Field) -> tuple[str, ...]:
     return field.optional(lambda names: names.each(Field.text)) or ()
 
 
-def _shape(field: Field) -> Shape:
+def _shape(field: Field, symbols: Sequence[Symbol] = ()) -> Shape:
     """The type may be spelt as in the graph or as in MLIR."""
     name = field["type"].text()
     type = HOLDERS[name] if name in HOLDERS and name not in NIBBLES else ElementType.parse(name)
-    return Shape(type, _counts(field["lens"]), field["strides"].optional(_counts))
+    return Shape(type, field["lens"].lengths(symbols), field["strides"].optional(lambda x: x.lengths(symbols)))
 
 
 def declared_type(field: Field) -> DeclaredType:
-    return DeclaredType(field["element"].text(), _counts(field["lens"]), _counts(field["strides"]))
+    lens, strides = (field[key].each(lambda n: OPEN if n.value == OPEN else n.count()) for key in ("lens", "strides"))
+    return DeclaredType(field["element"].text(), lens, strides)
 
 
-def _port(field: Field) -> Port:
+def _port(symbols: Sequence[Symbol], field: Field) -> Port:
     name, label = field["name"].text(), field["label"].optional(Field.text)
-    limit, declared = field["index_limit"].optional(Field.count), field["declared"].optional(declared_type)
-    return Port(name, _shape(field), name if label is None else label, limit, declared)
+    limit = field["index_limit"].optional(lambda limit: limit.length(symbols))
+    declared = field["declared"].optional(declared_type)
+    return Port(name, _shape(field, symbols), name if label is None else label, limit, declared)
 
 
 def _constant(field: Field) -> Constant:
@@ -179,9 +232,12 @@ def _constant(field: Field) -> Constant:
     return Constant(field["name"].text(), shape, data, offset, packing)
 
 
-def _temporary(field: Field) -> Temporary:
-    return Temporary(field["name"].text(), _shape(field), field["offset"].optional(Field.count))
+def _temporary(symbols: Sequence[Symbol], field: Field) -> Temporary:
+    offset, slot = field["offset"].optional(Field.count), field["slot"].optional(lambda slot: slot.count(MOST_SLOTS))
+    row = field["row"].optional(lambda row: Row(row["of"].text(), row["index"].length(symbols)))
+    return Temporary(field["name"].text(), _shape(field, symbols), offset, slot, row)
 
 
-def _step(field: Field) -> Step:
-    return Step(field["kernel"].text(), _names(field["reads"]), _names(field["writes"]), _names(field["nodes"]))
+def _step(field: Field, symbols: Sequence[Symbol]) -> Step:
+    reads, writes, nodes = (_names(field[key]) for key in ("reads", "writes", "nodes"))
+    return Step(field["kernel"].text(), reads, writes, nodes, read_bindings(field["bindings"], symbols))

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 
 from mlir import ir
 
-from nibble.lowering.plan_attribute import KEYS, PLAN, PLAN_KEYS
+from nibble.lowering.plan_attribute import PLAN, PLAN_KEYS, STEP_LISTS, keys_of
 from nibble.plan.checks import PlanError
-from nibble_dialects import Diagnostic, to_text
+from nibble_dialects import Diagnostic, records, to_text
 from nibble_dialects.diagnostics import SourceLocation
 from nibble_dialects.source import COMMENT, STRING, SourceText, punctuation
+from nibble_runtime.saved_fields import ACTION_KEYS
 
 _ITEM = re.compile(rf'(?:\s|{COMMENT})*+(?:"?(?P<key>\w+)"?\s*=\s*)?')
 
@@ -28,18 +29,31 @@ def show(module: ir.Module, generic: bool = False, debug: bool = False) -> str:
 def _plan(plan: ir.Attribute) -> str:
     if not (keys := _keys(plan, PLAN_KEYS)):
         return str(plan)
-    return "{\n" + ",\n".join(f"  {key} = {_lines(plan[key], KEYS.get(key, ()))}" for key in keys) + "\n}"
+    return "{\n" + ",\n".join(f"  {key} = {_lines(plan[key], key, '  ')}" for key in keys) + "\n}"
 
 
-def _lines(entries: ir.Attribute, order: Sequence[str]) -> str:
+def _lines(entries: ir.Attribute, key: str, indent: str) -> str:
+    """The list under `key`, with a line for each entry. The steps inside a loop or a branch are indented further."""
     if not isinstance(entries, ir.ArrayAttr) or not len(entries):
         return _line(entries)
-    return "[\n" + ",\n".join(f"    {_line(entry, order)}" for entry in entries) + "\n  ]"
+
+    def line(entry: ir.Attribute) -> str:
+        is_step = key in STEP_LISTS and isinstance(entry, ir.DictAttr)
+        if not (keys := _keys(entry, keys_of(key, next((x for x in ACTION_KEYS if is_step and x in entry), None)))):
+            return _line(entry)
+        parts = (_lines(entry[x], x, f"{indent}  ") if x in STEP_LISTS else _line(entry[x]) for x in keys)
+        return "{" + ", ".join(map("{} = {}".format, keys, parts)) + "}"
+
+    return "[\n" + ",\n".join(f"{indent}  {line(entry)}" for entry in entries) + f"\n{indent}]"
 
 
-def _line(value: ir.Attribute, order: Sequence[str] = ("element", "lens", "strides", "tiles", "order")) -> str:
-    if keys := _keys(value, order):
+def _line(value: ir.Attribute) -> str:
+    if keys := _keys(value, ("element", "lens", "strides", "tiles", "order", "of", "index")):
         return "{" + ", ".join(f"{key} = {_line(value[key])}" for key in keys) + "}"
+    if isinstance(value, ir.DictAttr) and all(
+        name.isidentifier() and name.isascii() for name in records.entries(value)
+    ):
+        return "{" + ", ".join(f"{name} = {_line(x)}" for name, x in records.entries(value).items()) + "}"
     if isinstance(value, ir.ArrayAttr):
         return f"[{', '.join(map(_line, value))}]"
     if isinstance(value, ir.StringAttr):

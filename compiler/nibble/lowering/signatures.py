@@ -17,7 +17,7 @@ from nibble.lowering.plan_attribute import path_to_plan, plans_of
 from nibble.lowering.tiled.conversion import LAUNCH
 from nibble.lowering.translate.from_mlir import raise_function
 from nibble.lowering.translate.function_attributes import argument_attribute
-from nibble.plan.checks import within
+from nibble.plan.checks import check_plan_symbols, located, within
 from nibble.plan.ir import Constant, Plan, PlanBuffer, Step
 from nibble.plan.packing import Packing
 from nibble.targets import Cpu, Machine
@@ -25,7 +25,7 @@ from nibble_dialects import Diagnostic, records
 from nibble_dialects.attributes import from_attribute
 from nibble_dialects.kernel.operations import WRITE
 from nibble_runtime.errors import Error
-from nibble_runtime.sizes import is_fixed, proved
+from nibble_runtime.sizes import is_fixed, proved, substituted
 
 BUFFERS = "nibble.buffers"
 """On a kernel of the `llvm` stage, the memrefs that its bare pointers stand for. A plan is checked against them."""
@@ -49,6 +49,7 @@ class KernelSignature:
     """How many of the arguments it writes, which only the `migraphx` and `kernel` stages state."""
     packings: tuple[Packing | None, ...] | None = None
     """How it wants each argument, which only the `kernel` stage states."""
+    symbols: tuple[str, ...] = ()
 
 
 def symbols(module: ir.Module) -> dict[str, ir.OpView]:
@@ -80,9 +81,12 @@ def checked_plans(module: ir.Module) -> tuple[Plan, ...]:
     called = dict.fromkeys(step.kernel for plan in plans for step in plan.steps if step.kernel in defined)
     signatures = {name: _signature(defined[name], module) for name in called}
     for number, plan in enumerate(plans):
-        for position, step in enumerate(plan.steps):
-            with within(*path_to_plan(module, number), "steps", position, subject=f"launch {position + 1}"):
-                _check_step(step, plan, signatures)
+        for path, position in located(plan.actions):
+            if isinstance(position, int):
+                with within(*path_to_plan(module, number), *path, subject=f"launch {position + 1}"):
+                    _check_step(plan.steps[position], plan, signatures)
+        with within(*path_to_plan(module, number), "steps"):
+            check_plan_symbols(plan, {name: signature.symbols for name, signature in signatures.items()})
     return plans
 
 
@@ -90,16 +94,21 @@ def _signature(kernel: ir.OpView, module: ir.Module) -> KernelSignature:
     stage = attribute(module, STAGE)
     if stage in (None, "migraphx"):
         graph = raise_function(kernel)
-        buffers = [FlatBuffer(x.shape.span, element_name(x.type)) for x in (*graph.parameters, *graph.outputs)]
-        return KernelSignature(tuple(buffers), results=len(graph.outputs))
+        buffers = [
+            FlatBuffer(PlanBuffer("", x.shape).elements, element_name(x.type))
+            for x in (*graph.parameters, *graph.outputs)
+        ]
+        return KernelSignature(tuple(buffers), results=len(graph.outputs), symbols=tuple(map(str, graph.symbols)))
     try:
         if "function_type" not in kernel.attributes or not len(kernel.regions[0].blocks):
             raise Error("is no function with a body")
-        body = kernel.regions[0].blocks[0]
+        body, names = kernel.regions[0].blocks[0], tuple(map(str, records.declared_symbols(kernel)))
         if stage == "kernel":
             written = sum(op.operation.name == WRITE for op in body)
-            return KernelSignature(tuple(map(_flat, body.arguments.types)), written or None, packings_of(kernel))
-        return KernelSignature(tuple(map(_flat, _buffer_types(kernel, target_of(module), stage == "llvm"))))
+            return KernelSignature(tuple(map(_flat, body.arguments.types)), written or None, packings_of(kernel), names)
+        return KernelSignature(
+            tuple(map(_flat, _buffer_types(kernel, target_of(module), stage == "llvm"))), symbols=names
+        )
     except Error as error:
         raise Diagnostic(kernel, f"is called by the plan, but {error}") from None
 
@@ -168,6 +177,8 @@ def _check_step(step: Step, plan: Plan, signatures: Mapping[str, KernelSignature
     signature = signatures[step.kernel]
     if len(step.arguments) != len(signature.arguments):
         raise Error(f"has {len(step.arguments)} arguments, but {step.kernel!r} takes {len(signature.arguments)}")
+    if unknown := sorted(set(dict(step.bindings)).difference(signature.symbols)):
+        raise Error(f"binds the symbol {unknown[0]}, which {step.kernel!r} does not take")
     if signature.results not in (None, len(step.writes)):
         raise Error(f"writes {len(step.writes)} buffers, but {step.kernel!r} has {signature.results} results")
     for position, (name, wanted) in enumerate(zip(step.arguments, signature.arguments, strict=True)):
@@ -177,7 +188,9 @@ def _check_step(step: Step, plan: Plan, signatures: Mapping[str, KernelSignature
                 f"gives {name!r} with {_packing(buffer) or 'no packing'} {where}, which has {packing or 'none'}"
             )
         given = FlatBuffer(buffer.elements, element_name(buffer.shape.type))
-        is_other_size = is_fixed(given.elements) and given.elements != wanted.elements
+        # Past the `migraphx` stage, a symbolic argument's memref has its largest size.
+        is_stated = is_fixed(given.elements) or not is_fixed(wanted.elements)
+        is_other_size = is_stated and buffer.elements != substituted(wanted.elements, dict(step.bindings))
         if is_other_size or wanted.element not in (given.element, storage(given.element)):
             raise Error(f"gives {name!r}, which holds {given}, {where}, which holds {wanted}")
 

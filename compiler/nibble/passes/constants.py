@@ -40,7 +40,7 @@ def propagate_constant(module: Module) -> Module:
 
 
 def _is_foldable(value: Value) -> bool:
-    return not value.symbols and not isinstance(value.op, ops.After)
+    return not value.symbols and not isinstance(value.op, ops.HostOp | ops.After)
 
 
 def _widens(value: Value) -> bool:

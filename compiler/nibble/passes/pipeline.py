@@ -15,6 +15,7 @@ from nibble.passes.layout import layout_convolution
 from nibble.passes.mx_packing import expand_mx_packing, fuse_mx_packing
 from nibble.passes.precision import quantize_bf16, quantize_fp16
 from nibble.passes.qdq import simplify_qdq
+from nibble.passes.regions import prepare_regions
 from nibble.passes.rewriting import Pass
 from nibble.passes.scores import widen_scores
 from nibble.passes.serial import expand_serial
@@ -36,6 +37,7 @@ PASSES: dict[str, Callable[..., Module]] = {
         fuse_horizontal,
         fuse_mx_packing,
         layout_convolution,
+        prepare_regions,
         propagate_constant,
         quantize_bf16,
         quantize_fp16,
@@ -50,7 +52,7 @@ PASSES: dict[str, Callable[..., Module]] = {
 
 
 def graph_passes(target: Target, fast_math: bool) -> list[Pass]:
-    return [*passes_before_fusion(target, fast_math, may_add_launches=True), fuse]
+    return [*passes_before_fusion(target, fast_math, may_add_launches=True), prepare_regions, fuse]
 
 
 def passes_before_fusion(target: Target, fast_math: bool, may_add_launches: bool) -> list[Pass]:

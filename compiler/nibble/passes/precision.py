@@ -5,7 +5,7 @@ with the sums and selections among them. All other arithmetic stays in f32, whic
 """
 
 from collections.abc import Collection
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from nibble.graph import ElementType, Module, Value, ops
 from nibble.graph.access import beneath_views, under_views
 from nibble.graph.operator import OPERATORS
 from nibble.graph.value import literal
+from nibble.passes.regions import with_bodies
 from nibble.passes.scores import attention_scores, in_f32
 from nibble_runtime.errors import Error
 
@@ -39,6 +40,7 @@ def narrow_floats(module: Module, type: ElementType, names: Collection[str] = (A
     """
     if unknown := [name for name in names if name != ALL and name not in OPERATORS]:
         raise Error(f"ins_names must hold {ALL!r} or names of operators, not {unknown[0]!r}")
+    module = with_bodies(module, partial(narrow_floats, type=type, names=names))
     narrowing = _Narrowing(type, names)
     operands = {_source(x) for value in module.values if narrowing.multiplies(value) for x in value.inputs}
     scores = attention_scores(module) if ALL in names else set()

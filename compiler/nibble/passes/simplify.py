@@ -12,7 +12,7 @@ from nibble_runtime.sizes import hint, substituted
 def drop_empty(value: Value) -> Value | None:
     """Removes operators that compute an empty tensor, or read one."""
     match value:
-        case Value(ops.Parameter() | ops.Literal() | ops.Measure() | ops.Require() | ops.After()):
+        case Value(ops.Parameter() | ops.Literal() | ops.HostOp() | ops.After()):
             return None
         case Value(ops.Multibroadcast(), [Value(ops.Literal())]) if not (value.shape.is_fixed or value.shape.elements):
             return None

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from nibble import text
 from nibble.graph import Module
+from nibble.passes.regions import everywhere
 
 ALL = "*"
 """Stands for every pass, among the names of those before or after which to print."""
@@ -115,8 +117,11 @@ def timed(name: str) -> Iterator[None]:
 
 
 def run_graph_pass(transform: Callable[[Module], Module], module: Module) -> Module:
-    """Runs a graph pass, which is a function or a `partial` of one, under the function's name."""
-    return run(getattr(transform, "func", transform).__name__, transform, module, _show_graph)
+    """Runs a graph pass, which is a function or a `partial` of one, under the function's name.
+
+    It runs on the bodies of loops and branches too.
+    """
+    return run(getattr(transform, "func", transform).__name__, partial(everywhere, transform), module, _show_graph)
 
 
 def _show_graph(module: Module) -> str:

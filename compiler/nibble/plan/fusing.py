@@ -1,21 +1,22 @@
 """Reaches the `fused` stage from any graph. One that was read at that stage keeps its kernels as they are written."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-import numpy as np
-
 from nibble.graph import Module, Shape, Value, ops, originating
+from nibble.graph.effects import after, separate_effects
 from nibble.graph.module import in_order, with_inputs
-from nibble.graph.value import Origins, literal, parameter
+from nibble.graph.value import Origins, empty, parameter
 from nibble.passes.pipeline import fuse_for
+from nibble.passes.regions import with_bodies
 from nibble.plan.calling_convention import MlirFunction, fuse_function
 from nibble.plan.ir import Plan
 from nibble.plan.storage import Storage
 from nibble.targets import Target, get_target
 from nibble.text import Listing
+from nibble_runtime.control import Check, Measure
 from nibble_runtime.errors import Error
 
 
@@ -53,24 +54,37 @@ def graph_of_plan(plan: Plan, kernels: Mapping[str, Module], target: str | None)
     values = {x.name: parameter(x.label, x.shape) for x in plan.inputs}
     parameters = tuple(values.values())
     values |= {x.name: ops.Literal(x.data, x.shape.type)() for x in plan.constants if x.data is not None}
-    for step in plan.steps:
-        kernel = kernels[step.kernel]
-        operands = [viewed_as(values[name], x.shape) for name, x in zip(step.reads, kernel.parameters, strict=True)]
-        kernel = _taking(kernel, tuple(x.shape for x in operands))
-        with originating(Origins.named(step.nodes)):
-            values |= {name: ops.KernelCall(kernel, result)(*operands) for result, name in enumerate(step.writes)}
-    outputs = [viewed_as(values[y.name], y.shape) if y.size else empty(y.shape) for y in plan.outputs]
+    effects = []
+    for action in plan.actions:
+        match action:
+            case Check(slack, message, is_limit=False):
+                effects.append(ops.Require(slack, message)())
+            case Measure(symbol, name, node):
+                with originating(node):
+                    effects.append(ops.Measure(symbol.size)(values[name]))
+            case int(position):
+                step = plan.steps[position]
+                kernel = kernels[step.kernel].at(dict(step.bindings)) if step.bindings else kernels[step.kernel]
+                pairs = zip(step.reads, kernel.parameters, strict=True)
+                operands = [
+                    viewed_as(values[name], x.shape) if x.shape.elements else empty(x.shape) for name, x in pairs
+                ]
+                kernel = _taking(kernel, tuple(x.shape for x in operands))
+                with originating(Origins.named(step.nodes)):
+                    values |= {name: ops.KernelCall(kernel, n)(*operands) for n, name in enumerate(step.writes)}
+    outputs = after(effects, (viewed_as(values[y.name], y.shape) if y.size else empty(y.shape) for y in plan.outputs))
     return FusedGraph(parameters, tuple(outputs), plan.name, tuple(y.label for y in plan.outputs), target)
+
+
+def has_graph(plan: Plan) -> bool:
+    """Whether `graph_of_plan` can raise it: its steps neither swap buffers nor assign symbols, as loops do."""
+    return all(isinstance(action, int | Check | Measure) for action in plan.control)
 
 
 def viewed_as(x: Value, shape: Shape) -> Value:
     """`x` with the type and lengths that another reader of its buffer gives it."""
     x = x if x.type is shape.type else ops.BitCast(shape.type)(x)
     return x.reshape(shape.lens) if x.shape.elements == shape.elements else x.broadcast_to(shape.lens)
-
-
-def empty(shape: Shape) -> Value:
-    return literal(np.empty(shape.lens, shape.type.dtype), shape.type)
 
 
 def fused_stage(module: Module, target: Target, fast_math: bool = True) -> Module:
@@ -91,9 +105,14 @@ def is_named(target: Target, name: str | None) -> bool:
 
 def _can_stand(graph: FusedGraph, target: Target) -> bool:
     """Whether the kernels can be kept. None can store a `pack_mxfp4`, which the passes expand."""
-    kernels = {value.op.module for value in graph.values if isinstance(value.op, ops.KernelCall)}
+    kernels = set(_kernels(graph))
     has_composite = any(isinstance(value.op, ops.PackMxfp4) for kernel in kernels for value in kernel.values)
     return bool(kernels) and not has_composite and is_named(target, graph.target)
+
+
+def _kernels(graph: Module) -> Iterator[Module]:
+    yield from (value.op.module for value in graph.values if isinstance(value.op, ops.KernelCall))
+    yield from (kernel for op in graph.regions for module in op.modules for kernel in _kernels(module))
 
 
 class _Completion:
@@ -103,15 +122,19 @@ class _Completion:
         self.target, self.fast_math = target, fast_math
         self.stored, self.taking = cache(self._stored), cache(_taking)
 
-    def of(self, graph: FusedGraph) -> FusedGraph:
+    def of(self, graph: Module) -> Module:
+        effects, results = separate_effects(with_bodies(graph, self.of))
         new: dict[Value, Value] = {}
-        for value in graph.values:
+        for value in in_order([*effects, *results]):
             operands = [new[x] for x in value.inputs]
+            if isinstance(value.op, ops.HostOp):
+                kept = int(isinstance(value.op, ops.Branch) and isinstance(operands[0].op, ops.Iota))
+                operands[kept:] = map(self.stored, operands[kept:])
             new[value] = self._call(value, operands) if _is_call(value) else with_inputs(value, operands)
         outputs: list[Value] = []
-        for y in (self.stored(new[y]) for y in graph.outputs):
+        for y in (self.stored(new[y]) for y in results):
             outputs.append(y if _is_call(y) and y not in outputs else self.stored(ops.Contiguous()(y)))
-        return replace(graph, outputs=tuple(outputs))
+        return replace(graph, outputs=tuple(after([new[x] for x in effects], outputs)))
 
     def _call(self, call: Value, operands: Sequence[Value]) -> Value:
         assert isinstance(call.op, ops.KernelCall)
@@ -121,13 +144,13 @@ class _Completion:
             return ops.KernelCall(kernel, call.op.result)(*operands)
 
     def _stored(self, value: Value) -> Value:
-        """`value` as something that lies in memory: an input, a literal or a kernel's result."""
-        if _is_call(value) or not value.inputs:
+        """`value` as something that lies in memory: an input, a literal or a result of a kernel or of the host."""
+        if _is_result(value) or isinstance(value.op, ops.Parameter | ops.Literal):
             return value
         copies: dict[Value, Value] = {}
         arguments: list[Value] = []
-        for x in in_order([value], stop=_is_call):
-            if _is_call(x) or isinstance(x.op, ops.Parameter):
+        for x in in_order([value], stop=_is_result):
+            if _is_result(x) or isinstance(x.op, ops.Parameter):
                 copies[x] = parameter(f"x{len(arguments)}", x.shape)
                 arguments.append(x)
             else:
@@ -138,6 +161,10 @@ class _Completion:
 
 def _is_call(value: Value) -> bool:
     return isinstance(value.op, ops.KernelCall)
+
+
+def _is_result(value: Value) -> bool:
+    return isinstance(value.op, ops.KernelCall | ops.HostOp)
 
 
 def _taking(kernel: Module, shapes: tuple[Shape, ...]) -> Module:

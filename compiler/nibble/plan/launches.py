@@ -22,7 +22,7 @@ class GraphLaunch:
 
 
 def launches_of(fused: Module) -> list[GraphLaunch]:
-    """The launches that have anything to compute, in order."""
+    """The module's own launches that have anything to compute, in order."""
     return [x for x in work_of(fused) if isinstance(x, GraphLaunch)]
 
 

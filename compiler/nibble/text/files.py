@@ -12,7 +12,7 @@ import numpy as np
 from nibble.graph import Array
 from nibble.text.listing import GRAPH_STAGES, Listing
 from nibble.text.literals import DataBlock
-from nibble.text.parser import Composites, parse_modules, split_sections
+from nibble.text.parser import Composites, after_symbols, parse_modules, split_sections
 from nibble.text.printer import REPEAT_SUFFIX, render
 from nibble.text.scanner import Scanner, abridged, string
 from nibble_runtime.atomic import atomic_file, is_replaceable
@@ -83,7 +83,7 @@ def parse(
         data = _read_data(Scanner(lines[end], f"{filename}:{end + 1}"), lines[end + 1 :], folder)
     scanners = [Scanner(line, f"{filename}:{number}") for number, line in enumerate(lines[:end], 1)]
     stage, target = next(filter(None, map(_header, scanners)), ("program", None))
-    if not (sections := split_sections(line for line in scanners if not _is_comment(line.text))):
+    if not (sections := split_sections(after_symbols([line for line in scanners if not _is_comment(line.text)]))):
         raise Error(f"{filename}:1:1: there are no instructions")
     places = {REPEAT_SUFFIX.sub("", label): section.header.place for label, section in reversed(sections.items())}
     return Listing(parse_modules(sections, data, composites), stage, target, places)

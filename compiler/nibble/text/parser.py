@@ -1,21 +1,28 @@
 """Reads instructions, and builds the modules that they describe."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any, get_type_hints
 
 from nibble.graph import OPERATORS, Array, ElementType, Module, Op, Shape, Value, ops, originating
 from nibble.graph.shape import braces
 from nibble.text.literals import parse_elements, slice_of_data
 from nibble.text.printer import REPEAT_SUFFIX
 from nibble.text.scanner import Scanner, abridged, quote
+from nibble_runtime.control import MOST_NESTING
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import Symbol, parse_length
 
 Result = Value | tuple[Value, ...] | None
 """A tensor, a tuple, or nothing, which stands for an optional input that is left out."""
 
 Composites = Callable[[str, Mapping[str, object]], Callable[[list[Result]], Result]]
 """Finds an operator that the graph lacks, by its name and attributes, and gives the function that builds it."""
+
+_SYMBOL_LINE = re.compile(r"\s*symbol:\s+[^\s=]")
 
 
 @dataclass
@@ -37,10 +44,35 @@ class _Tail:
 
 
 def parse_modules(sections: Mapping[str, Section], data: Array | None, composites: Composites | None) -> Module:
-    """The first module. The others are the kernels that it calls."""
-    main, *others = sections.items()
-    kernels = {label: _ModuleReader(data, composites, None).read(label, section) for label, section in others}
-    return _ModuleReader(data, composites, kernels).read(*main)
+    """The first module. The others are the kernels that it calls, and the bodies of its loops and branches."""
+    text, (main, *others) = _Text(sections, data, composites), sections
+    module = text.module(main, may_call=True)
+    for label in others:
+        if label not in text.modules:
+            text.module(label, may_call=False)
+    return module
+
+
+def after_symbols(lines: list[Scanner]) -> list[Scanner]:
+    """Reads the `symbol:` lines that a text starts with, and gives the others, which then know those symbols."""
+    symbols: dict[str, Symbol] = {}
+    for line in takewhile(lambda line: _SYMBOL_LINE.match(line.text), lines):
+        line.expect("symbol:")
+        with line.blaming(line.column):
+            if (name := line.word("the symbol's name")) in symbols:
+                raise Error(f"symbol {name} is declared twice")
+            bounds: dict[str, Any] = {}
+            while line.accept(","):
+                if (key := line.word("min, max or optimals")) not in {"min", "max", "optimals"} - set(bounds):
+                    raise Error(f"a symbol may state its min, max and optimals once each, and not {abridged(key)}")
+                line.expect("=")
+                bounds[key] = tuple(line.list("{}", line.integer)) if key == "optimals" else line.integer()
+            line.expect_end()
+            symbols[name] = Symbol(name, **bounds)
+    declared = tuple(symbols.values())
+    for line in lines:
+        line.symbols = declared
+    return lines[len(symbols) :]
 
 
 def split_sections(lines: Iterable[Scanner]) -> dict[str, Section]:
@@ -58,9 +90,30 @@ def split_sections(lines: Iterable[Scanner]) -> dict[str, Section]:
     return sections
 
 
+@dataclass
+class _Text:
+    """Reads each module when it is first called."""
+
+    sections: Mapping[str, Section]
+    data: Array | None
+    composites: Composites | None
+    modules: dict[str, Module] = field(default_factory=dict)
+    open: list[str] = field(default_factory=list)
+    """The labels of the modules that are being read, the outermost first."""
+
+    def module(self, label: str, may_call: bool) -> Module:
+        if label not in self.modules:
+            if len(self.open) > MOST_NESTING:
+                raise Error(f"modules are nested more than {MOST_NESTING} deep")
+            self.open.append(label)
+            self.modules[label] = _ModuleReader(self, may_call).read(label, self.sections[label])
+            self.open.pop()
+        return self.modules[label]
+
+
 class _ModuleReader:
-    def __init__(self, data: Array | None, composites: Composites | None, kernels: Mapping[str, Module] | None) -> None:
-        self.data, self.composites, self.kernels = data, composites, kernels
+    def __init__(self, text: _Text, may_call: bool) -> None:
+        self.text, self.data, self.composites, self.may_call = text, text.data, text.composites, may_call
         self.values: dict[str, Result] = {}
         self.parameters: dict[str, Value] = {}
         self.outputs: list[Value] | None = None
@@ -127,8 +180,12 @@ class _ModuleReader:
             attributes, inputs = _attributes(line), _tensors(self.inputs(line))
             if type(result := attributes.pop("result", 0)) is not int or attributes:
                 raise Error("the only attribute of kernel is result, which is a whole number")
-            return ops.KernelCall(self.called_module(line), result), inputs
-        return Op.create(name, _attributes(line)), _tensors(self.inputs(line))
+            [kernel] = self.called_modules(line, 1, are_kernels=True)
+            return ops.KernelCall(kernel, result), inputs
+        op, inputs = Op.create(name, _with_lengths(name, _attributes(line), line)), _tensors(self.inputs(line))
+        if isinstance(op, ops.Region):
+            op = op.with_modules(self.called_modules(line, len(op.modules), are_kernels=False))
+        return op, inputs
 
     def expanded(self, name: str, build: Callable[[list[Result]], Result], line: Scanner) -> Result:
         """An operator of MIGraphX's that the graph lacks. Its strides are not checked, nor is a tuple's shape."""
@@ -139,16 +196,19 @@ class _ModuleReader:
             raise line.error(f"{name} gives {result.shape}, not {tail.shape}", tail.column)
         return result
 
-    def called_module(self, line: Scanner) -> Module:
-        if self.kernels is None:
-            raise Error("only the first module may call a kernel")
+    def called_modules(self, line: Scanner, count: int, are_kernels: bool) -> list[Module]:
+        def called() -> Module:
+            start, label = line.column, line.name("a module's name")
+            if label not in self.text.sections or label in self.text.open:
+                raise line.error(f"no module {quote(label)} follows this one", start)
+            return self.text.module(label, may_call=not are_kernels)
+
+        if not self.may_call:
+            raise Error("only the first module may call a kernel, or the body of a loop or a branch")
         line.expect(",")
-        line.expect("[")
-        start, label = line.column, line.name("a module's name")
-        if label not in self.kernels:
-            raise line.error(f"no module {quote(label)} follows this one", start)
-        line.expect("]")
-        return self.kernels[label]
+        if len(modules := line.list("[]", called)) != count:
+            raise Error(f"takes {count} module{'s' * (count > 1)}, not {len(modules)}")
+        return modules
 
     def inputs(self, line: Scanner) -> list[Result]:
         def defined() -> Result:
@@ -208,10 +268,26 @@ def _attributes(line: Scanner) -> dict[str, object]:
     return attributes
 
 
+def _with_lengths(operator: str, attributes: dict[str, object], line: Scanner) -> dict[str, object]:
+    """Parses the words that stand where the operator takes integers, as expressions of the symbols."""
+    if not line.symbols or operator not in OPERATORS:
+        return attributes
+
+    def length(item: object) -> object:
+        if isinstance(item, list):
+            return list(map(length, item))
+        return parse_length(item, line.symbols) if isinstance(item, str) else item
+
+    types = get_type_hints(OPERATORS[operator])
+    return {key: length(x) if types.get(key) in (int, tuple[int, ...]) else x for key, x in attributes.items()}
+
+
 def _scalar(line: Scanner) -> object:
     if line.sees('"'):
         return line.name("a value")
-    word = line.word("a value")
+    word = line.expression("a value") if line.symbols else line.word("a value")
+    if any(word == symbol.name for symbol in line.symbols):
+        return word
     for number in (int, float):
         with suppress(ValueError):
             return number(word)
@@ -228,8 +304,8 @@ def _tail(line: Scanner, may_be_tuple: bool = False) -> _Tail:
             return _Tail(None, False, start, _origin(line))
         type = ElementType.parse(line.word("an element type"))
         line.expect(",")
-        lens = line.list("{}", line.integer)
-        strides = line.list("{}", line.integer) if line.accept(",") else None
+        lens = line.list("{}", line.length)
+        strides = line.list("{}", line.length) if line.accept(",") else None
         return _Tail(Shape(type, lens, strides), strides is not None, start, _origin(line))
 
 
@@ -242,6 +318,8 @@ def _origin(line: Scanner) -> str:
 
 
 def _required(tail: _Tail, owner: str) -> Shape:
+    if owner == "a literal" and tail.shape and not tail.shape.is_fixed:
+        raise Error(f"a literal needs fixed lengths, not {braces(tail.shape.lens)}")
     if tail.shape is None:
         raise Error(f"{owner} needs its shape, as in '-> float_type, {{2, 3}}'")
     return tail.shape
@@ -252,5 +330,5 @@ def _agree(found: Shape, stated: Shape, has_strides: bool) -> bool:
     if (found.type, found.lens) != (stated.type, stated.lens):
         return False
     return not has_strides or all(
-        n <= 1 or a == b for n, a, b in zip(found.lens, found.strides, stated.strides, strict=True)
+        n in (0, 1) or a == b for n, a, b in zip(found.lens, found.strides, stated.strides, strict=True)
     )

@@ -10,6 +10,7 @@ from nibble.graph.shape import braces
 from nibble.text.listing import Listing
 from nibble.text.literals import MAX_INLINE_ELEMENTS, DataBlock, format_elements
 from nibble.text.scanner import quote, string
+from nibble_runtime.sizes import Symbol
 
 REPEAT_SUFFIX = re.compile(r"\.[0-9]+\Z")
 """Tells apart modules of one name. It is no part of the name."""
@@ -25,16 +26,29 @@ def render(listing: Listing) -> tuple[str, DataBlock]:
     printer = _Printer(listing.module)
     target = f", nibble.target = {listing.target}" if listing.target else ""
     sections = ["\n".join(printer.lines(module)) + "\n" for module in printer.labels]
-    return f"// nibble.stage = {listing.stage}{target}\n" + "\n".join(sections), printer.data
+    symbols = "".join(map(_declaration, sorted(listing.module.all_symbols, key=str)))
+    return f"// nibble.stage = {listing.stage}{target}\n{symbols}" + "\n".join(sections), printer.data
+
+
+def _declaration(symbol: Symbol) -> str:
+    optimals = f", optimals={braces(symbol.optimals)}" if symbol.optimals else ""
+    return f"symbol: {symbol}, min={symbol.min}, max={symbol.max}{optimals}\n"
+
+
+def _modules(module: Module) -> Iterator[Module]:
+    """The module, and then all that it calls."""
+    yield module
+    yield from (value.op.module for value in module.values if isinstance(value.op, ops.KernelCall))
+    for region in module.regions:
+        for body in region.modules:
+            yield from _modules(body)
 
 
 class _Printer:
     def __init__(self, main: Module) -> None:
         self.main = main
         self.data = DataBlock()
-        self.labels = _labels(
-            [main, *(value.op.module for value in main.values if isinstance(value.op, ops.KernelCall))]
-        )
+        self.labels = _labels(list(_modules(main)))
 
     def lines(self, module: Module) -> Iterator[str]:
         label = self.labels[module]
@@ -63,6 +77,8 @@ class _Printer:
             case ops.KernelCall(module, result):
                 attributes = f"[result={result}]" if len(module.outputs) > 1 else ""
                 return f"kernel{attributes}({inputs}), [{quote(self.labels[module])}]"
+            case ops.Region() as op:
+                return f"{operator_text(op)}({inputs}), [{', '.join(quote(self.labels[x]) for x in op.modules)}]"
         return f"{operator_text(value.op)}({inputs})"
 
 
@@ -76,7 +92,8 @@ def _labels(modules: list[Module]) -> dict[Module, str]:
 
 
 def operator_text(op: Op) -> str:
-    attributes = ",".join(f"{name}={_attribute(value)}" for name, value in op.attributes().items())
+    shown = ((name, value) for name, value in op.attributes().items() if not isinstance(value, Module))
+    attributes = ",".join(f"{name}={_attribute(value)}" for name, value in shown)
     return f"{op.name}[{attributes}]" if attributes else op.name
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import Length, Symbol, parse_length
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ class Scanner:
 
     def __init__(self, text: str, place: str) -> None:
         self.text, self.place = text, place
+        self.symbols: tuple[Symbol, ...] = ()
         self._move(0)
 
     def error(self, message: str, column: int | None = None) -> TextError:
@@ -90,6 +92,24 @@ class Scanner:
         if not re.fullmatch(r"[-+]?[0-9]{1,20}", word := self.word("a whole number")):
             raise self.error(f"expected a whole number of up to 20 digits, not {abridged(word)}", start)
         return int(word)
+
+    def expression(self, what: str) -> str:
+        """All up to the next comma or closing bracket that no parenthesis encloses."""
+        depth, end = 0, self.column
+        while end < len(self.text) and (depth or self.text[end] not in ",)]}"):
+            depth += (self.text[end] == "(") - (self.text[end] == ")")
+            end += 1
+        if not (found := self.text[self.column : end].strip()):
+            raise self._expected(what)
+        self._move(end)
+        return found
+
+    def length(self) -> Length:
+        """A whole number, or an expression of the text's symbols."""
+        if not self.symbols:
+            return self.integer()
+        with self.blaming(self.column):
+            return parse_length(self.expression("a length"), self.symbols)
 
     def rest(self) -> str:
         rest = self.text[self.column :].rstrip()

@@ -28,22 +28,24 @@ def evaluate(length: Length, values: Values) -> int:
     return length.compiled(values) if isinstance(length, Size) else length
 
 
-def solve(equations: Iterable[tuple[Length, int]]) -> dict[str, int]:
+def solve(equations: Iterable[tuple[Length, int]], known: Mapping[str, int] = {}) -> dict[str, int]:
     """Finds the symbols from lengths and their numbers, as far as each is a multiple of one unknown, plus a number.
 
     It does not check that the numbers agree, or that they are within bounds.
     """
-    values: dict[str, int] = {}
-    waiting = [(length, number) for length, number in equations if isinstance(length, Size)]
+    values = dict(known)
+    waiting = [
+        (n, number) for n, number in equations if isinstance(n, Size) and {x.name for x in n.symbols} - set(known)
+    ]
     for _ in waiting:
-        known = len(values)
+        before = len(values)
         for length, number in waiting:
             match getattr(substituted(length, values), "terms", ()):
                 case [([Symbol(name)], k)]:
                     values[name] = number // k
                 case [([Symbol(name)], k), ((), constant)]:
                     values[name] = (number - constant) // k
-        if len(values) == known:
+        if len(values) == before:
             break
     return values
 

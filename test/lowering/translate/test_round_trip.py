@@ -58,7 +58,7 @@ def assert_same(graph, raised, rng):
         np.testing.assert_array_equal(found.astype(np.float64), wanted.astype(np.float64))
 
 
-ON_THE_HOST = (ops.Measure, ops.Require, ops.After)
+ON_THE_HOST = (ops.HostOp, ops.After)
 
 
 def test_the_two_tables_of_operators_agree():

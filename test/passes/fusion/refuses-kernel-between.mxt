@@ -2,7 +2,7 @@
 
 // The last sum needs the exponentials both directly and by way of a scan.
 // CHECK:      launch 3:
-// CHECK-NEXT:   not fused with launch 1: another kernel must run between the two
+// CHECK-NEXT:   not fused with launch 1: another kernel must run between the two, or the host must read a length
 
 x = @param:x -> float_type, {8, 64}
 e = exp(x)

@@ -25,7 +25,7 @@ from nibble_runtime.errors import Error
 
 Function = TypeVar("Function", bound=Callable[..., Result])
 
-SOURCES = (ops.Parameter, ops.Literal, ops.KernelCall)
+SOURCES = (ops.Parameter, ops.Literal, ops.KernelCall, ops.Loop, ops.Branch)
 
 
 class RnnDirection(IntEnum):
@@ -181,7 +181,7 @@ def plain_attributes(operator: Operator) -> dict[str, Any]:
     match operator:
         case ops.Parameter(name):
             return {"parameter": name}
-        case ops.Literal() | ops.KernelCall():
+        case ops.Literal() | ops.KernelCall() | ops.Region():
             return {}
         case Op():
             operator = Op.create(operator.name, operator.attributes())  # A parser may have given 1 for True.

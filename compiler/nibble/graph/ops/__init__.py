@@ -5,6 +5,7 @@ from nibble.graph.ops.movement import *  # noqa: F403
 from nibble.graph.ops.products import *  # noqa: F403
 from nibble.graph.ops.quantization import *  # noqa: F403
 from nibble.graph.ops.reductions import *  # noqa: F403
+from nibble.graph.ops.regions import *  # noqa: F403
 from nibble.graph.ops.serial import *  # noqa: F403
 from nibble.graph.ops.sizing import *  # noqa: F403
 from nibble.graph.ops.sorting import *  # noqa: F403

@@ -1,7 +1,9 @@
 """Makes a module of each group of operators, and a graph that calls those."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import zip_longest
 
 from nibble.graph import Module, Value, ops, originating
@@ -27,16 +29,18 @@ def fuse(module: Module) -> Module:
         outputs[value if is_own else ops.Contiguous()(value)] = None
     whole = module.returning([*effects, *outputs])
     if any(isinstance(value.op, ops.HostOp) for value in whole.values):
-        whole = whole.mapped(_with_stored_operands)
+        whole = whole.mapped(partial(_with_stored_operands, cache(ops.Contiguous())))
     fused = _outlined(whole)
     return module.returning(after(fused[: len(effects)], fused[len(effects) :]))
 
 
-def _with_stored_operands(_: Value, value: Value) -> Value:
-    """The host reads inputs, literals and the results of kernels. A count is none of these."""
+def _with_stored_operands(copy: Callable[[Value], Value], _: Value, value: Value) -> Value:
+    """The host reads inputs, literals and the results of kernels. Only a branch's condition may be a length."""
     if not isinstance(value.op, ops.HostOp):
         return value
-    return with_inputs(value, (ops.Contiguous()(x) if isinstance(x.op, ops.Iota) else x for x in value.inputs))
+    kept = int(isinstance(value.op, ops.Branch))
+    stored = (copy(x) if isinstance(x.op, ops.Iota) else x for x in value.inputs[kept:])
+    return with_inputs(value, (*value.inputs[:kept], *stored))
 
 
 def _outlined(module: Module) -> list[Value]:
