@@ -19,7 +19,7 @@ def _ones(mask: Value) -> Value:
 
 def nonzero_indices(mask: Value, folder: Folder) -> Value:
     """The indices, in order, at which the vector `mask` is true."""
-    count = folder.contents(ops.ReduceSum((0,))(_ones(mask))).item() if mask.shape.elements else 0
+    count = folder.measured(ops.ReduceSum((0,))(_ones(mask)), most=mask.lens[0]) if mask.shape.elements else 0
     return ops.Compact(count)(mask) if count else iota(0)
 
 

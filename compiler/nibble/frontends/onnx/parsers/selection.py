@@ -1,7 +1,7 @@
 """TopK, and the operators whose result is as long as the data makes it."""
 
 from nibble.builders import selection
-from nibble.builders.arguments import require
+from nibble.builders.arguments import Count, require
 from nibble.builders.basic import flattened, full, less
 from nibble.builders.selection import nonzero_indices, unravel_indices
 from nibble.frontends.onnx.parser import Node, parses
@@ -10,7 +10,7 @@ from nibble_runtime.sizes import minimum
 
 
 @parses("TopK")
-def top_k(x: Value, k: int, *, axis: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Value, Value]:
+def top_k(x: Value, k: Count, *, axis: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Value, Value]:
     return selection.top_k(x, k, axis=axis, largest=largest)
 
 
