@@ -9,7 +9,7 @@ from nibble.graph import Array, Module, Value, ops, reference
 from nibble.graph.module import in_order, with_inputs
 from nibble.graph.value import literal, parameter
 from nibble_runtime.errors import Error
-from nibble_runtime.sizes import LONGEST, Length
+from nibble_runtime.sizes import LONGEST, Length, NeedsValue
 
 Evaluate = Callable[[Module, Mapping[str, Array]], Sequence[Array]]
 """Runs a module on the named inputs, on the target that the model is being compiled for."""
@@ -80,6 +80,10 @@ class Folder:
     def scope(self) -> Iterator[list[Value]]:
         """Gives the guards of a loop's body or of a branch. What holds inside the block is not known outside."""
         yield []
+
+    def new_length(self, most: int = LONGEST) -> Length:
+        """A symbol that a loop or a branch is to define. Whoever makes that adds one of its results to the guards."""
+        raise NeedsValue("needs a length that only a run can give")
 
     def _steps(self, wanted: Sequence[Value]) -> list[Value]:
         return [step for step in in_order(wanted, stop=self._contents.__contains__) if step not in self._contents]

@@ -7,7 +7,7 @@ from nibble.builders.arguments import Ints, Lens, Offsets, require
 from nibble.builders.basic import clamp, concat, flattened
 from nibble.builders.folding import Folder
 from nibble.graph import ElementType, Value, ops
-from nibble_runtime.sizes import LONGEST, is_fixed, maximum, minimum, proved, upper_bound
+from nibble_runtime.sizes import LONGEST, assume, is_fixed, maximum, minimum, proved, upper_bound
 
 
 def tile(x: Value, repeats: Lens) -> Value:
@@ -40,7 +40,9 @@ def strided_slice(x: Value, starts: Offsets, ends: Offsets, axes: Ints = (), ste
     require(all(steps), "a step must not be 0")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         length = x.lens[axis]
-        if step > 0:
+        if step > 0 and not is_fixed(start) and end - start == 1 and proved(start >= 0) and assume(end <= length):
+            low, high = start, end  # One position, as a loop picks it. Clamped, its length could be 0 as well as 1.
+        elif step > 0:
             low, high = _position(start, length, 0, length), _position(end, length, 0, length)
         else:  # ONNX moves a start before the front onto the first element, where Python gives nothing.
             low, high = _position(end, length, -1, length - 1) + 1, _position(start, length, 0, length - 1) + 1

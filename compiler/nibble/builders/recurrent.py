@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, unrolled. The inputs of all steps are projected in one product, and states are kept in f32."""
+"""RNN, GRU and LSTM, as loops. The inputs of all steps are projected in one product, and states are kept in f32."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,9 +8,10 @@ from typing import Literal
 from nibble.builders.activations import BY_NAME
 from nibble.builders.arguments import AttributeGroup, Floats, Strings, require, require_lens
 from nibble.builders.basic import at_least_f32, clamp, full, less, move_axis, pick, split, stack, unsqueeze, where
-from nibble.builders.limits import check_steps
 from nibble.builders.products import matmul
-from nibble.graph import ElementType, Value
+from nibble.builders.regions import MOST_UNROLLED, LoopBody
+from nibble.graph import ElementType, Value, ops
+from nibble_runtime.sizes import is_fixed
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Callable[[Value], Value]
@@ -89,7 +90,7 @@ class RecurrentLayer:
         bound = list(_bound(names, self.given.activation_alpha, self.given.activation_beta))
         return [bound[i * count : (i + 1) * count] for i in range(self.directions)]
 
-    def unroll(
+    def build(
         self, step: CellStep, gates: int, activations: list[list[Activation]], *initial: Value | None
     ) -> tuple[Value, ...]:
         """The hidden state of every step, then each last state."""
@@ -110,20 +111,28 @@ class RecurrentLayer:
         return outputs.transpose((2, 1, 0, 3) if self.batch_first else (1, 0, 2, 3)), *map(self._swap_batch, lasts)
 
     def _run(self, step: CellStep, cell: Cell, projected: Value, states: Sequence[Value]) -> list[Value]:
-        """Unrolls one direction. Past its end a sequence keeps its states and gives zeros; an empty one ends at 0."""
-        times = range(projected.lens[0])
+        """Runs one direction. Past its end a sequence keeps its states and gives zeros; an empty one ends at 0."""
+        steps, is_backward = projected.lens[0], cell.direction or self.given.direction == "reverse"
         lengths = self.lengths and unsqueeze(self.lengths.convert(ElementType.I64), 1)
-        outputs = {}
-        for time in reversed(times) if cell.direction or self.given.direction == "reverse" else times:
+
+        def advance(trip: int, *states: Value) -> list[Value]:
+            time = steps - 1 - trip if is_backward else trip
             new = step(cell, pick(projected, 0, time), *states)
-            if lengths:
-                live = less(time, lengths)
-                outputs[time] = where(live, new[0], 0)
-                states = [where(live, *pair) for pair in zip(new, states, strict=True)]
-            else:
-                outputs[time], states = new[0], new
-        lasts = (where(less(0, lengths), state, 0) if lengths else state for state in states)
-        return [stack([outputs[time] for time in times]), *lasts]
+            if not lengths:
+                return [*new, new[0]]
+            live = less(time, lengths)
+            return [*(where(live, *pair) for pair in zip(new, states, strict=True)), where(live, new[0], 0)]
+
+        if is_fixed(steps) and steps <= MOST_UNROLLED:
+            rows = []
+            for trip in range(steps):
+                *states, row = advance(trip, *states)
+                rows.append(row)
+            outputs = stack(rows[::-1] if is_backward else rows)
+        else:
+            *states, outputs = LoopBody.of(advance, steps, states).loop(steps, states)
+            outputs = ops.Reverse((0,))(outputs) if is_backward else outputs
+        return [outputs, *(where(less(0, lengths), state, 0) if lengths else state for state in states)]
 
     def _swap_batch(self, x: Value) -> Value:
         return move_axis(x, 0, 1) if self.batch_first else x
@@ -132,7 +141,6 @@ class RecurrentLayer:
         require_lens("X", self.x, ("sequence", "batch", "input"))
         steps, batch, width = self._swap_batch(self.x).lens
         require(steps, "the sequence must not be empty")
-        check_steps(steps)
         size = self.given.hidden_size or self.recurrent_weights.lens[-1]
         require_lens("W", self.input_weights, (self.directions, gates * size, width))
         require_lens("R", self.recurrent_weights, (self.directions, gates * size, size))
@@ -172,7 +180,7 @@ def rnn(
         return (cell.activate(0, projected + cell.recurrence(hidden)),)
 
     layer = RecurrentLayer(x, w, r, bias, sequence_lens, given, bool(layout))
-    return layer.unroll(step, 1, layer.activations("Tanh"), initial_h)
+    return layer.build(step, 1, layer.activations("Tanh"), initial_h)
 
 
 def gru(
@@ -195,7 +203,7 @@ def gru(
         return ((1 - update) * cell.activate(1, inputs[2] + memory) + update * hidden,)
 
     layer = RecurrentLayer(x, w, r, bias, sequence_lens, given, bool(layout))
-    return layer.unroll(step, 3, layer.activations("Sigmoid", "Tanh"), initial_h)
+    return layer.build(step, 3, layer.activations("Sigmoid", "Tanh"), initial_h)
 
 
 def lstm(
@@ -213,13 +221,13 @@ def lstm(
     layout: Literal[0, 1] = 0,
 ) -> tuple[Value, ...]:
     layer = RecurrentLayer(x, w, r, bias, sequence_lens, given, bool(layout))
-    return unroll_lstm(layer, initial_h, initial_c, peepholes, input_forget)
+    return build_lstm(layer, initial_h, initial_c, peepholes, input_forget)
 
 
-def unroll_lstm(
+def build_lstm(
     layer: RecurrentLayer, initial_h: Value | None, initial_c: Value | None, peepholes: Value | None, input_forget: bool
 ) -> tuple[Value, ...]:
-    """Unrolls an LSTM. Its gates are stored in the order input, output, forget, and then comes the candidate."""
+    """Builds an LSTM. Its gates are stored in the order input, output, forget, and then comes the candidate."""
 
     def step(cell: Cell, projected: Value, hidden: Value, memory: Value) -> tuple[Value, Value]:
         sums = _gates(projected + cell.recurrence(hidden), 4)
@@ -235,4 +243,4 @@ def unroll_lstm(
 
     activations = layer.activations("Sigmoid", "Tanh", "Tanh")
     require_lens("P", peepholes, (layer.directions, 3 * layer.recurrent_weights.lens[-1]))
-    return layer.unroll(step, 4, activations, initial_h, initial_c)
+    return layer.build(step, 4, activations, initial_h, initial_c)

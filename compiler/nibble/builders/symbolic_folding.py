@@ -87,6 +87,10 @@ class SymbolicFolder(Folder):
             assume(size <= most)
         return self.unifier.unified(self._measured[key])
 
+    def new_length(self, most: int = LONGEST) -> Length:
+        self.unifier.add_measured(size := Symbol(next(self._names), 0, min(max(most, 1), LONGEST)).size)
+        return size
+
     def built(self, build: Callable[[list[Any]], list[Any]], inputs: list[Any], place: str) -> list[Any]:
         with self.requiring(place):
             return [self._simplified(y) if isinstance(y, Value) else y for y in self._unifying(build, inputs)]

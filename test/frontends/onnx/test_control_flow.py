@@ -6,7 +6,19 @@ import pytest
 import nibble
 from nibble.frontends.onnx.model import ImportOptions, load
 from nibble.graph import ops, reference
-from support.onnx_graphs import assert_agrees, compiled, gaussian, ints, one_node, run, written
+from nibble.programs.runners import Reference, compile_graph
+from nibble.targets import get_target
+from support.onnx_graphs import (
+    assert_agrees,
+    compiled,
+    gaussian,
+    ints,
+    one_node,
+    run,
+    run_onnxruntime,
+    with_weights,
+    written,
+)
 
 TARGETS = ["ref", "cpu"]
 
@@ -66,7 +78,7 @@ def test_a_constant_condition_skips_a_branch_that_could_not_be_built():
     ("trip_count", "scanned", "deciding"),
     [
         (6, False, set()),
-        (1000, False, {"x"}),
+        (1000, False, set()),
         (None, False, {"x"}),
         (6, True, {"x"}),
     ],
@@ -181,3 +193,76 @@ def test_data_that_decides_a_shape_is_computed_by_the_callers_function():
     module = load(model).module(inputs, evaluate)
     assert module.outputs[0].lens == (1, inputs["x0"].sum())
     assert len(parts) == 1
+
+
+GROWING = """g (int64 n, float[B, 2] x) => (all, last) <int64[1] one = {1}, int64[1] axes = {1}> {
+    all, last = Loop (n, "", x, x) <body = b (int64 i, bool c, seen, v) => (bool d, longer, w) {
+        d = Identity(c)
+        start = Reshape(i, one)
+        end = Add(start, one)
+        column = Slice(seen, start, end, axes)
+        w = Add(v, column)
+        longer = Concat <axis = 1> (seen, w)
+    }>
+}"""
+
+NESTED = """g (float[N, 6, 4] x, float[4] s) => (last, sums) <float zero = {0}> {
+    last, sums = Scan (s, x) <num_scan_inputs = 1, body = rows (a, row) => (t, o) {
+        inner = Scan (a, row) <num_scan_inputs = 1, body = columns (p, v) => (q) { q = Add(p, v) }>
+        total = ReduceSum <keepdims = 0> (inner)
+        c = Greater(total, zero)
+        t = If (c) <then_branch = yes () => (y) { y = Softmax(inner) }, else_branch = no () => (z) { z = Neg(a) }>
+        o = Identity(total)
+    }>
+}"""
+
+BY_LENGTH = """g (float[N] x) => (y) <int64 three = {3}> {
+    n = Size(x)
+    c = Less(n, three)
+    y = If (c) <then_branch = a () => (t) { t = Concat <axis = 0> (x, x) }, else_branch = b () => (e) { e = Abs(x) }>
+}"""
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("text", "runs"),
+    [
+        (GROWING, [{"n": np.array(n), "x": gaussian(b, 2)} for n, b in [(20, 3), (0, 1), (1, 2), (-4, 2)]]),
+        (NESTED, [{"x": gaussian(n, 6, 4), "s": gaussian(4)} for n in (9, 1)]),
+        (BY_LENGTH, [{"x": gaussian(n)} for n in (5, 2, 3)]),
+    ],
+    ids=["growing", "nested", "by length"],
+)
+def test_one_program_serves_any_trips_and_either_branch(text, runs, target):
+    model = written(text)
+    module = symbolic_graph_of(model)
+    assert module.regions
+    program = Reference(module) if target == "ref" else compile_graph(module, get_target(target), fast_math=True)
+    for inputs in runs:
+        for got, wanted in zip(program.run(inputs), run_onnxruntime(model, inputs), strict=True):
+            np.testing.assert_allclose(got.array, wanted, 1e-4, 1e-5, strict=True)
+
+
+def symbolic_graph_of(model, **options):
+    return nibble.parse_onnx_buffer(model.SerializeToString(), use_symbolic_shapes=True, **options)._source().graph()
+
+
+def test_a_run_stops_a_loop_that_never_ends():
+    module = symbolic_graph_of(doubling(None), limit_max_iterations=50)
+    with pytest.raises(nibble.Error, match="past the limit of 50 iterations"):
+        compile_graph(module, get_target("cpu"), fast_math=True).run({"x": np.zeros(80, np.float32)})
+
+
+def test_what_no_trip_changes_is_computed_once_and_weights_stay_constants():
+    model = with_weights(
+        """g (float[2, 8] x) => (y) <int64 n = {100}> {
+            y = Loop (n, "", x) <body = b (int64 i, bool c, v) => (bool d, u) {
+                d = Identity(c)  same = Exp(x)  product = MatMul(v, w)  sum = Add(product, same)  u = Tanh(sum)
+            }>
+        }""",
+        w=(8, 8),
+    )
+    module = load(model).module()
+    [loop] = module.regions
+    assert not module.symbols and ops.Exp() in [x.op for x in module.values]
+    assert [x.lens for x in loop.body.values if isinstance(x.op, ops.Literal)] == [(8, 8)]

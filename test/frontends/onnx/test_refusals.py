@@ -177,11 +177,13 @@ def test_functions_past_the_limits(callees, message):
 
 
 @pytest.mark.parametrize("condition", ['""', "go"])
-def test_nested_loops_are_refused_after_one_pass(condition):
+def test_nested_loops_that_must_be_unrolled_are_refused_after_one_pass(condition):
     model = written(f"""g (float[2] x) => (y) <int64 n = {{2000}}, bool go = {{1}}> {{
-        y = Loop (n, {condition}, x) <body = outer (i, c, v) => (c, w) {{
-            w = Loop (n, {condition}, v) <body = inner (j, d, a) => (d, b) {{ b = Neg(a) }}>
+        first = SequenceConstruct(x)
+        last = Loop (n, {condition}, first) <body = outer (i, c, v) => (c, w) {{
+            w = Loop (n, {condition}, v) <body = inner (j, d, a) => (d, b) {{ b = Identity(a) }}>
         }}>
+        y = ConcatFromSequence <axis = 0> (last)
     }}""")
     with pytest.raises(nibble.Error, match=f"past the limit of {limits.MAX_NODES} nodes"):
         load(model)

@@ -8,6 +8,7 @@ from nibble.plan.ir import Constant, Plan
 from nibble.plan.launches import GraphLaunch
 from nibble.plan.planner import PlannedGraph
 from nibble_runtime.executable import Buffer, Executable, Space
+from nibble_runtime.sizes import Values, evaluate, substituted
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,11 @@ def counterparts(plan: Plan, reference: PlannedGraph) -> dict[Value, Counterpart
     return found
 
 
-def isolated(executable: Executable, counterpart: Counterpart) -> Executable:
+def isolated(executable: Executable, counterpart: Counterpart, sizes: Values) -> Executable:
     """An executable of one launch, with its code and its packed constants as they are in `executable`.
 
     Each operand that is not a constant becomes an input that is named by its position: "0", "1" and so on.
+    `sizes` are the values of the program's symbols.
     """
     launch, meaning = executable.launches[counterpart.number - 1], counterpart.meaning
     positions = [position for position in dict.fromkeys(counterpart.operands) if position is not None]
@@ -50,13 +52,22 @@ def isolated(executable: Executable, counterpart: Counterpart) -> Executable:
             arguments.append(replace(buffer, place=len(constants)))
             constants.append(executable.constants[buffer.place])
         else:
-            arguments.append(Buffer(Space.INPUT, positions.index(position), buffer.size))
-    arguments += [Buffer(Space.OUTPUT, position, buffer.size) for position, buffer in enumerate(launch.writes)]
+            arguments.append(Buffer(Space.INPUT, positions.index(position), evaluate(buffer.size, sizes)))
+    arguments += [Buffer(Space.OUTPUT, n, evaluate(buffer.size, sizes)) for n, buffer in enumerate(launch.writes)]
+    own = {**sizes, **{name: evaluate(length, sizes) for name, length in launch.bindings}}
+    bindings = tuple((symbol.name, own[symbol.name]) for symbol in launch.kernel.symbols)
     return replace(
         executable,
-        inputs=tuple(tensor_of(str(position), meaning.inputs[position].shape) for position in positions),
-        outputs=tuple(tensor_of(f"result{position}", y.shape) for position, y in enumerate(meaning.results)),
+        inputs=tuple(
+            tensor_of(str(position), substituted(meaning.inputs[position].shape, sizes)) for position in positions
+        ),
+        outputs=tuple(
+            tensor_of(f"result{position}", substituted(y.shape, sizes)) for position, y in enumerate(meaning.results)
+        ),
         constants=tuple(constants),
         arena=0,
-        launches=(replace(launch, arguments=tuple(arguments)),),
+        launches=(replace(launch, arguments=tuple(arguments), bindings=bindings),),
+        symbols=(),
+        slots=0,
+        control=(),
     )

@@ -11,6 +11,7 @@ from nibble.devtools.verification.isolation import Counterpart, counterparts, is
 from nibble.devtools.verification.oracles import bind
 from nibble.graph import Array, Module, Value, ops, reference
 from nibble.graph.module import with_inputs
+from nibble.graph.ops.regions import evaluated
 from nibble.graph.value import Origins, parameter
 from nibble.plan.fusing import fused_stage
 from nibble.plan.ir import Plan
@@ -18,6 +19,7 @@ from nibble.plan.planner import PlannedGraph, plan_graph
 from nibble.programs.runners import Native, Reference, Runner, compile_graph
 from nibble.targets import Machine, Target
 from nibble.text import quote
+from nibble_runtime.sizes import Values
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,9 @@ class Verifier:
         executable, steps = self._compiled.executable, self._counterparts
         stored: dict[Value, Array] = {}
 
-        def run_launch(call: Value, inputs: list[Array]) -> Array:
+        def run_launch(call: Value, inputs: list[Array], sizes: Values) -> Array:
             if call not in stored:
-                alone = isolated(executable, steps[call])
+                alone = isolated(executable, steps[call], sizes)
                 found = Native(alone, self.target.device).run({x.name: inputs[int(x.name)] for x in alone.inputs})
                 stored.update(zip(steps[call].meaning.results, (output.array for output in found), strict=True))
             return stored.pop(call)
@@ -134,30 +136,58 @@ class Verifier:
         return Finding(f"up to {label(last, self.module)}", finding.verdict, nodes_of(last))
 
     def _each(
-        self, module: Module, run: Callable[[Value, list[Array]], Array], launches: Mapping[Value, str] | None = None
+        self,
+        module: Module,
+        run: Callable[[Value, list[Array], Values], Array],
+        launches: Mapping[Value, str] | None = None,
+        call: tuple[Sequence[Array], Values] | None = None,
     ) -> Iterator[Finding]:
-        """Judges what `run` gives on the reference's operands: for the values in `launches`, or else for all."""
+        """Judges what `run` gives on the reference's operands: for the values in `launches`, or else for all.
+
+        A loop's body is judged on its last trip, and a branch on the side taken. `call` has such a module's inputs.
+        """
+        known = dict(zip(module.parameters, call[0], strict=True)) if call else bind(module, self.inputs)
+        sizes, entered = dict(call[1] if call else {}), set()
         unread = {value: len(users) for value, users in module.users.items()}
         held: dict[Value, Array] = {}
-        for value, want in reference.trace(module.outputs, bind(module, self.inputs)):
+        for value, want in reference.trace(module.outputs, known, sizes):
             held[value] = want
-            if _computes(value) if launches is None else value in launches:
-                inputs = [held[operand] for operand in value.inputs]
-                verdict = rounding.judge(_body(value), inputs, run(value, inputs) if want.size else want, want)
+            inputs = [held[operand] for operand in value.inputs]
+            if isinstance(value.op, ops.Region):
+                if (value.op.whole, value.inputs) not in entered:
+                    entered.add((value.op.whole, value.inputs))
+                    for body, last in _last_calls(value.op, inputs, sizes).items():
+                        yield from self._each(body, run, launches, last)
+            elif _computes(value) if launches is None else value in launches:
+                verdict = Verdict(0.0)
+                if want.size:
+                    verdict = rounding.judge(_body(value).at(sizes), inputs, run(value, inputs, sizes), want)
                 yield Finding(label(value, module), verdict, nodes_of(value), launches[value] if launches else "")
             for operand in value.inputs:
                 unread[operand] -= 1
                 if not unread[operand]:
                     del held[operand]
 
-    def _run_compiled_alone(self, value: Value, inputs: list[Array]) -> Array:
+    def _run_compiled_alone(self, value: Value, inputs: list[Array], sizes: Values) -> Array:
         """Literals stay literals, so that their packing is checked too."""
         slots = _slots(value)
         operands = [x if isinstance(x.op, ops.Literal) else slot for x, slot in zip(value.inputs, slots, strict=True)]
         alone = Module(tuple(slot for slot in slots if slot in operands), (with_inputs(value, operands),))
         arguments = {f"x{place}": array for place, array in enumerate(inputs) if operands[place] is slots[place]}
-        [got] = compile_graph(alone, self.target, self.fast_math).run(arguments)
+        [got] = compile_graph(alone.at(sizes), self.target, self.fast_math).run(arguments)
         return got.array
+
+
+def _last_calls(op: ops.Region, inputs: Sequence[Array], sizes: Values) -> dict[Module, tuple[Sequence[Array], Values]]:
+    """The arguments and the symbols' values with which each module of a loop or a branch last runs."""
+    calls: dict[Module, tuple[Sequence[Array], Values]] = {}
+
+    def noting(module: Module, arguments: Sequence[Array], values: Values) -> list[Array]:
+        calls[module] = arguments, dict(values)
+        return evaluated(module, arguments, values)
+
+    op.run(inputs, dict(sizes), noting)
+    return calls
 
 
 def _slots(value: Value) -> tuple[Value, ...]:
@@ -173,4 +203,4 @@ def _body(value: Value) -> Module:
 
 
 def _computes(value: Value) -> bool:
-    return bool(value.inputs) and not isinstance(value.op, ops.View)
+    return bool(value.inputs) and not isinstance(value.op, ops.View | ops.Measure | ops.After)

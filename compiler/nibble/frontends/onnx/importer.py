@@ -1,7 +1,7 @@
 """Walks a model's nodes, and turns each into values with its parser or its function."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -121,13 +121,19 @@ class Importer:
         return binding.plain_value(attribute)
 
     def _run_subgraph(
-        self, graph: GraphProto, nodes: list[NodeProto], constants: Mapping[str, Item], scope: Scope, *inputs: Item
+        self,
+        graph: GraphProto,
+        nodes: list[NodeProto],
+        constants: Mapping[str, Item],
+        scope: Scope,
+        *inputs: Item,
+        folder: Folder | None = None,
     ) -> list[Item]:
         names = [value.name for value in graph.input]
         if len(inputs) > len(names) or any(name not in constants for name in names[len(inputs) :]):
             raise Error(f"the subgraph {quoted(graph.name)} takes {len(names)} inputs, not {len(inputs)}")
         inner = scope.for_subgraph({**constants, **dict(zip(names, inputs, strict=False))})
-        return self._run(nodes, inner, [output.name for output in graph.output])
+        return replace(self, folder=folder or self.folder)._run(nodes, inner, [output.name for output in graph.output])
 
     def _inline(self, function: FunctionProto, node: NodeProto, inputs: list[Item], scope: Scope) -> list[Item]:
         if len(inputs) > len(function.input):

@@ -36,9 +36,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Graph(Protocol):
-    """A subgraph attribute. Each call adds a copy of it to the graph."""
+    """A subgraph attribute. Each call adds a copy of it to the graph, which is built with `folder` if that is given."""
 
-    def __call__(self, *inputs: Item) -> list[Item]: ...
+    def __call__(self, *inputs: Item, folder: Folder | None = None) -> list[Item]: ...
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Loops and branches: operators that run modules of their own. Each value is one of the results of such a run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar, Self
@@ -31,6 +31,16 @@ def _is_set(flag: Array) -> bool:
     if flag.item() not in (0, 1):
         raise Error(f"a condition must be 0 or 1, not {flag.item()}")
     return bool(flag.item())
+
+
+def evaluated(module: Any, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
+    """The outputs of a module."""
+    from nibble.graph import reference
+
+    return reference.evaluate(module.outputs, dict(zip(module.parameters, inputs, strict=True)), sizes)
+
+
+Call = Callable[[Any, Sequence[Array], Mapping[str, int]], list[Array]]
 
 
 class Region(HostOp):
@@ -90,8 +100,8 @@ class Region(HostOp):
     def evaluate(self, *inputs: Array) -> Array:
         return self.run(inputs, {})[self.result]
 
-    def run(self, inputs: Sequence[Array], sizes: dict[str, int]) -> list[Array]:
-        """Computes all its results, and adds the symbols that it defines to `sizes`."""
+    def run(self, inputs: Sequence[Array], sizes: dict[str, int], call: Call = evaluated) -> list[Array]:
+        """Computes all its results, and adds the symbols that it defines to `sizes`. `call` runs a module."""
         raise NotImplementedError
 
     def _check_fit(self, given: Sequence[Shape], wanted: Sequence[Shape], role: str) -> None:
@@ -117,12 +127,6 @@ class Region(HostOp):
             pair for x, array in zip(wanted, arrays, strict=True) for pair in zip(x.lens, array.shape, strict=True)
         )
         return solve(pair for pair in pairs if pair[0] in self.sizes)
-
-
-def _called(module: Any, inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
-    from nibble.graph import reference
-
-    return reference.evaluate(module.outputs, dict(zip(module.parameters, inputs, strict=True)), sizes)
 
 
 def _shapes_of(values: Sequence[Any]) -> list[Shape]:
@@ -183,11 +187,11 @@ class Loop(Region, name="repeat"):
         trips = self.trips or maximum(self.count, 0)
         return [*self.states, *(Shape(y.type, (trips, *y.lens)) for y in stacked)]
 
-    def run(self, inputs: Sequence[Array], sizes: dict[str, int]) -> list[Array]:
+    def run(self, inputs: Sequence[Array], sizes: dict[str, int], call: Call = evaluated) -> list[Array]:
         state, fixed, steps = list(inputs[: self.carried]), inputs[self.carried :], list[list[Array]]()
         sizes |= self._measured(self.states, state)
         while len(steps) < evaluate(self.count, sizes) and (not self.conditional or _is_set(state[0])):
-            outputs = _called(self.body, [*state, *fixed], sizes | {self.counter_symbol.name: len(steps)})
+            outputs = call(self.body, [*state, *fixed], sizes | {self.counter_symbol.name: len(steps)})
             state = outputs[: self.carried]
             steps.append(outputs[self.carried :])
             sizes |= self._measured(self.states, state)
@@ -227,7 +231,7 @@ class Branch(Region, name="branch"):
             raise ShapeError(f"lens must hold each of the sizes {braces(self.sizes)}, and no symbol of a module's own")
         return results
 
-    def run(self, inputs: Sequence[Array], sizes: dict[str, int]) -> list[Array]:
-        outputs = _called(self.then if _is_set(inputs[0]) else self.otherwise, inputs[1:], sizes)
+    def run(self, inputs: Sequence[Array], sizes: dict[str, int], call: Call = evaluated) -> list[Array]:
+        outputs = call(self.then if _is_set(inputs[0]) else self.otherwise, inputs[1:], sizes)
         sizes |= self._measured(list(self._results()), outputs)
         return outputs

@@ -1,12 +1,14 @@
 """Tuples, and the operators that take modules."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
 from nibble.builders import control_flow
 from nibble.builders.arguments import Ints, require
 from nibble.builders.basic import concat
+from nibble.builders.folding import Folder
 from nibble.frontends.migraphx.blocks import Body
 from nibble.frontends.migraphx.operators import BuildContext, as_result, composite
 from nibble.frontends.migraphx.tensors import as_scalar, is_scalar
@@ -88,12 +90,17 @@ def fused_concat(*inputs: Value, bodies: Bodies, axis: int = 0) -> Result:
     return pointwise(concat(parts, axis), *left, bodies=bodies[-1:])
 
 
+def _built(body: Body, arguments: Mapping[str, Value], folder: Folder | None = None) -> tuple[Value, ...]:
+    return replace(body, context=replace(body.context, folder=folder or body.context.folder))(arguments)
+
+
 @composite("if")
 def branch(condition: Value, *inputs: Value, context: BuildContext, bodies: Bodies) -> Result:
     """Runs one of two modules, which share the inputs. These go to their parameters in the order of the names."""
     first, second = _counted(bodies, 2)
     arguments = _bound(sorted({*first.block.parameters, *second.block.parameters}), inputs)
-    return tuple(control_flow.branch(condition, partial(first, arguments), partial(second, arguments), context.folder))
+    then, otherwise = (partial(_built, body, arguments) for body in (first, second))
+    return tuple(control_flow.branch(condition, then, otherwise, context.folder))
 
 
 @composite("loop", has_fixed_shape=True)
@@ -106,18 +113,16 @@ def loop(
     max_iterations: int = 10,
     scan_output_directions: Ints = (),
 ) -> Result:
-    """An unrolled loop. A scan output has room for `max_iterations` steps, and zeros for those not taken."""
+    """A loop. A scan output has room for `max_iterations` steps, and zeros for those not taken."""
     [body] = _counted(bodies, 1)
     names, count = _loop_parameters(body), body.block.output_count - 1
 
-    def step(*inputs: Value) -> tuple[Value, ...]:
-        return body(_bound(names, inputs))
+    def step(*inputs: Value, folder: Folder | None = None) -> tuple[Value, ...]:
+        return _built(body, _bound(names, inputs), folder)
 
     require(count >= len(carried), f"the module must return a condition and {len(carried)} carried values")
-    steps = int(context.folder.contents(trip_count).item())
-    outputs = control_flow.loop(
-        steps, condition, carried, step, context.folder, context.budget, has_scan_outputs=count > len(carried)
-    )
+    steps, has_scan_outputs = control_flow.trip_count_of(trip_count, context.folder), count > len(carried)
+    outputs = control_flow.Loop(steps, condition, step, has_scan_outputs, context.folder, context.budget).build(carried)
     for position, scanned in enumerate(outputs[len(carried) :]):
         require(scanned.lens[0] <= max_iterations, f"{scanned.lens[0]} steps are past max_iterations={max_iterations}")
         if scan_output_directions and scan_output_directions[position]:

@@ -55,7 +55,7 @@ class LstmOptions(RnnOptions):
     actv_func: Functions = (SIGMOID, TANH, TANH)
 
 
-def _unrolled(
+def _built(
     layer: Callable[..., Any], inputs: tuple[Value | None, ...], given: RnnOptions, default: Functions, **flags: int
 ) -> Value:
     operators = [
@@ -77,7 +77,7 @@ def _unrolled(
 @composite("rnn")
 def rnn(x: Value, w: Value, r: Value, *optional: Value | None, given: RnnOptions) -> Value:
     require(len(optional) <= 3, f"takes at most 6 inputs, not {3 + len(optional)}")
-    return _unrolled(recurrent.rnn, (x, w, r, *optional), given, (TANH,))
+    return _built(recurrent.rnn, (x, w, r, *optional), given, (TANH,))
 
 
 @composite("gru")
@@ -85,15 +85,13 @@ def gru(
     x: Value, w: Value, r: Value, *optional: Value | None, given: GruOptions, linear_before_reset: int = 0
 ) -> Value:
     require(len(optional) <= 3, f"takes at most 6 inputs, not {3 + len(optional)}")
-    return _unrolled(
-        recurrent.gru, (x, w, r, *optional), given, (SIGMOID, TANH), linear_before_reset=linear_before_reset
-    )
+    return _built(recurrent.gru, (x, w, r, *optional), given, (SIGMOID, TANH), linear_before_reset=linear_before_reset)
 
 
 @composite("lstm")
 def lstm(x: Value, w: Value, r: Value, *optional: Value | None, given: LstmOptions, input_forget: int = 0) -> Value:
     require(len(optional) <= 5, f"takes at most 8 inputs, not {3 + len(optional)}")
-    return _unrolled(recurrent.lstm, (x, w, r, *optional), given, (SIGMOID, TANH, TANH), input_forget=input_forget)
+    return _built(recurrent.lstm, (x, w, r, *optional), given, (SIGMOID, TANH, TANH), input_forget=input_forget)
 
 
 @composite("rnn_last_hs_output")

@@ -1,12 +1,13 @@
-"""If, Loop and Scan. The graph has no branches, so loops are unrolled."""
+"""If, Loop and Scan."""
 
 from nibble.builders import control_flow
 from nibble.builders.arguments import Ints, as_tensor, require
-from nibble.builders.basic import full, move_axis, pick
-from nibble.builders.control_flow import empty_scan_outputs, stack_steps
+from nibble.builders.basic import move_axis, pick
+from nibble.builders.control_flow import stack_steps
 from nibble.frontends.onnx.parser import Graph, Node, parses
 from nibble.frontends.onnx.types import Item
 from nibble.graph import Value, ops
+from nibble_runtime.sizes import is_fixed
 
 
 @parses("If")
@@ -16,13 +17,11 @@ def branch(condition: Value, *, node: Node, then_branch: Graph, else_branch: Gra
 
 @parses("Loop")
 def loop(
-    trip_count: int | None = None, condition: Value | None = None, *carried: Item, node: Node, body: Graph
+    trip_count: Value | None = None, condition: Value | None = None, *carried: Item, node: Node, body: Graph
 ) -> list[Item]:
-    limits = {"max_masked": node.options.max_loop_iterations, "limit": node.options.limit_max_iterations}
-    scans = any(node.outputs[len(carried) :])
-    return control_flow.loop(
-        trip_count, condition, carried, body, node.folder, node.budget, has_scan_outputs=scans, **limits
-    )
+    count = control_flow.trip_count_of(trip_count, node.folder) if trip_count else None
+    limits, scans = (node.options.max_loop_iterations, node.options.limit_max_iterations), node.outputs[len(carried) :]
+    return control_flow.Loop(count, condition, body, any(scans), node.folder, node.budget, *limits).build(carried)
 
 
 @parses("Scan", since=9)
@@ -40,7 +39,10 @@ def scan(
     initial, sources = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
     layouts = _layouts("scan_input", len(sources), scan_input_axes, scan_input_directions)
     sequences = [_flipped(move_axis(x, axis, 0), back) for x, (axis, back) in zip(sources, layouts, strict=True)]
-    state, outputs = _unroll(body, list(initial), sequences, node)
+    steps, limit = sequences[0].lens[0], node.options.limit_max_iterations
+    require(not is_fixed(steps) or steps <= limit, f"{steps} iterations are past the limit of {limit}")
+    results = control_flow.scan(body, initial, sequences, node.folder, node.budget)
+    state, outputs = results[: len(initial)], results[len(initial) :]
     layouts = _layouts("scan_output", len(outputs), scan_output_axes, scan_output_directions)
     return state + [move_axis(_flipped(x, back), 0, axis) for x, (axis, back) in zip(outputs, layouts, strict=True)]
 
@@ -71,18 +73,3 @@ def _layouts(name: str, count: int, axes: Ints, directions: Ints) -> list[tuple[
 
 def _flipped(x: Value, backwards: int) -> Value:
     return ops.Reverse((0,))(x) if backwards else x
-
-
-def _unroll(body: Graph, state: list[Item], sequences: list[Value], node: Node) -> tuple[list[Item], list[Value]]:
-    lengths, limit = [x.lens[0] for x in sequences], node.options.limit_max_iterations
-    require(len(set(lengths)) == 1, f"the scanned axes must be equally long, not {lengths}")
-    require(lengths[0] <= limit, f"{lengths[0]} iterations are past the limit of {limit}")
-    if not lengths[0]:
-        return state, empty_scan_outputs(body(*state, *(full(x.lens[1:], 0, x.type) for x in sequences))[len(state) :])
-    scanned = []
-    for step in node.budget.steps(lengths[0]):
-        results = body(*state, *(pick(x, 0, step) for x in sequences))
-        require(len(results) >= len(state), f"the body must return {len(state)} carried values, not {len(results)}")
-        scanned.append(results[len(state) :])
-        state = results[: len(state)]
-    return state, stack_steps(scanned)

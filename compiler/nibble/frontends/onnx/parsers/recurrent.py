@@ -3,7 +3,7 @@
 from nibble.builders import recurrent
 from nibble.builders.arguments import require_lens
 from nibble.builders.basic import pick
-from nibble.builders.recurrent import GateProduct, RecurrentAttributes, RecurrentLayer, unroll_lstm
+from nibble.builders.recurrent import GateProduct, RecurrentAttributes, RecurrentLayer, build_lstm
 from nibble.frontends.onnx.parser import parses, parses_contrib
 from nibble.frontends.onnx.parsers.integer import dynamic_quantize_matmul
 from nibble.graph import Value
@@ -49,4 +49,4 @@ def dynamic_quantize_lstm(
     products = _quantized_product("W", w, w_scale, w_zero_point), _quantized_product("R", r, r_scale, r_zero_point)
     w, r = w.transpose((0, 2, 1)), r.transpose((0, 2, 1))
     layer = RecurrentLayer(x, w, r, bias, sequence_lens, given, False, *products)
-    return unroll_lstm(layer, initial_h, initial_c, peepholes, input_forget)
+    return build_lstm(layer, initial_h, initial_c, peepholes, input_forget)
