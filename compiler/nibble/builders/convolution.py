@@ -7,9 +7,12 @@ ordinary convolution with those taps reversed. Phases with equally many taps run
 Filling the shorter phases up with zeros would make that all of them, but zero times an infinite input is NaN.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import product
 from math import gcd, prod
+from operator import mul
 from typing import Literal
 
 import numpy as np
@@ -19,6 +22,7 @@ from nibble.builders.basic import along, concat
 from nibble.builders.limits import check_computed
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import literal
+from nibble_runtime.sizes import maximum
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
 
@@ -119,7 +123,7 @@ def conv_transpose(
     fits = group > 0 and x.lens[1] == filters.lens[0] and x.lens[1] % group == 0
     require(fits, f"filters {list(filters.lens)} in {group} groups do not fit {list(x.lens)}")
     pads, mode = window.padding(rank)
-    y = _uncropped(x, filters, strides, dilations, group)
+    axes, crops = list(map(_Axis, x.lens[2:], filters.lens[2:], strides, dilations)), []
     for i, extra in zip(range(rank), output_padding or (0,) * rank, strict=True):
         whole = (x.lens[2 + i] - 1) * strides[i] + (filters.lens[2 + i] - 1) * dilations[i] + 1 + extra
         start, length = pads[i], whole - pads[i] - pads[rank + i]
@@ -128,50 +132,104 @@ def conv_transpose(
             surplus = max(whole - length, 0)
             start = surplus // 2 if mode is ops.PaddingMode.same_upper else surplus - surplus // 2
         require(start >= 0 and length > 0, f"pads {list(pads)} do not fit an output of length {whole}")
-        y = y.pad_end(2 + i, max(start + length - y.lens[2 + i], 0)).slice(2 + i, start, start + length)
+        crops.append((start, length))
+    if any(start for start, _ in crops) and all(dim.dilation == 1 and dim.taps % dim.stride == 0 for dim in axes):
+        y, crops = _shifted_phases(x, filters, axes, group, crops), [(0, length) for _, length in crops]
+    else:
+        y = _uncropped(x, filters, axes, group)
+    for axis, (start, length) in enumerate(crops, 2):
+        y = y.pad_end(axis, max(start + length - y.lens[axis], 0)).slice(axis, start, start + length)
     return add_bias(y, bias)
 
 
-def _uncropped(x: Value, filters: Value, strides: Sequence[int], dilations: Sequence[int], group: int) -> Value:
-    """The result before it is cropped, possibly with zeros after it. Filters are `[C, K / group, window...]`."""
-    axes = list(map(_Axis, x.lens[2:], filters.lens[2:], strides, dilations))
+def _by_phase(filters: Value, axes: Sequence[_Axis]) -> Value:
+    """Reshapes `[C, K / group, window...]` to `[C, K / group, (tap, phase)...]`."""
     for axis, dim in enumerate(axes, 2):
         filters = filters.pad_end(axis, -dim.taps % dim.period)  # Only so that it reshapes; no run takes these.
     split = _interleaved((-(-dim.taps // dim.period) for dim in axes), (dim.period for dim in axes))
-    y = _all_phases(x, filters.reshape((*filters.lens[:2], *split)), axes, group)
+    return filters.reshape((*filters.lens[:2], *split))
+
+
+def _shifted_phases(
+    x: Value, filters: Value, axes: Sequence[_Axis], group: int, crops: Sequence[tuple[int, int]]
+) -> Value:
+    """The result from the start of each crop, as one convolution whose sums need no copy to crop them.
+
+    Output `q * stride + r` is of phase `(start + r) % stride`, at position `q + (start + r) // stride`. So each `r` is
+    a group of its own, which reads the input from that far along: a view of it, with each element repeated.
+    """
+    rank, filters, strides = len(axes), _by_phase(filters, axes), [dim.stride for dim in axes]
+    before = [dim.taps // dim.stride - 1 for dim in axes]
+    inputs = [-(-length // stride) + count for (_, length), stride, count in zip(crops, strides, before, strict=True)]
+    needed = [-(-start // stride) + count for (start, _), stride, count in zip(crops, strides, inputs, strict=True)]
+    after = [maximum(total - count - dim.inputs, 0) for total, count, dim in zip(needed, before, axes, strict=True)]
+    x = ops.spatial_pad((*before, *after))(x)
+    repeated = x.reshape((*x.lens[:2], *_interleaved(x.lens[2:], [1] * rank)))
+    repeated = repeated.broadcast_to((*x.lens[:2], *_interleaved(x.lens[2:], strides)))
+    x = repeated.reshape((*x.lens[:2], *map(mul, x.lens[2:], strides)))
+    for i, ((start, _), stride) in enumerate(zip(crops, strides, strict=True)):
+        x = x.slice(2 + i, start, start + inputs[i] * stride)
+        if first := start % stride:
+            filters = concat([filters.slice(3 + 2 * i, first, stride), filters.slice(3 + 2 * i, 0, first)], 3 + 2 * i)
+    x = x.reshape((*x.lens[:2], *_interleaved(inputs, strides)))
+    x = x.transpose((0, *range(3, x.rank, 2), 1, *range(2, x.rank, 2)))
+    x = x.reshape((x.lens[0], prod(x.lens[1 : 2 + rank]), *inputs))
+    convolve = ops.Convolution((0,) * rank, (1,) * rank, (1,) * rank, group * prod(strides))
+    y = _depth_to_space(convolve(x, _as_filters(filters, group, phases_first=True)), 1, strides)
+    return y.reshape((*y.lens[:2], *map(mul, y.lens[2::2], strides)))
+
+
+def _uncropped(x: Value, filters: Value, axes: Sequence[_Axis], group: int) -> Value:
+    """The result before it is cropped, possibly with zeros after it."""
+    y = reduce(Value.__add__, _runs(x, _by_phase(filters, axes), axes, group))
     y = y.reshape((*y.lens[:2], *(dim.outputs * dim.period for dim in axes)))
     for axis, dim in enumerate(axes, 2):
         y = y if dim.dilation == 1 else _in_output_order(y, axis, dim)
     return y
 
 
-def _all_phases(x: Value, filters: Value, axes: Sequence[_Axis], group: int, done: int = 0) -> Value:
-    """Convolves every phase, giving `[N, K, (position, phase)...]`.
-
-    The filters are `[C, K / group, (tap, phase)...]`, and hold a single run on the first `done` axes.
-    """
-    if done == len(axes):
-        return _convolved(x, filters, axes, group)
-    dim, axis = axes[done], 2 + 2 * done
-    runs = [filters.slice(axis, 0, taps).slice(axis + 1, phases.start, phases.stop) for phases, taps in dim.runs]
-    parts = [_all_phases(x, run, axes, group, done + 1) for run in runs]
-    y = concat([part.pad_end(axis, dim.outputs - part.lens[axis]) for part in parts], axis + 1)
-    return y.pad_end(axis + 1, dim.period - y.lens[axis + 1])
+def _runs(x: Value, filters: Value, axes: Sequence[_Axis], group: int) -> Iterator[Value]:
+    """Convolves each combination of runs, giving `[N, K, (position, phase)...]` with zeros for the other phases."""
+    for runs in product(*(dim.runs for dim in axes)):
+        own = filters
+        for axis, (phases, taps) in zip(range(2, filters.rank, 2), runs, strict=True):
+            own = own.slice(axis, 0, taps).slice(axis + 1, phases.start, phases.stop)
+        y = _convolved(x, own, axes, group)
+        before = 0, 0, *_interleaved([0] * len(axes), (phases.start for phases, _ in runs))
+        whole = *y.lens[:2], *_interleaved((dim.outputs for dim in axes), (dim.period for dim in axes))
+        after = (total - count - length for total, count, length in zip(whole, before, y.lens, strict=True))
+        yield y if y.lens == whole else ops.Pad(pads=(*before, *after))(y)
 
 
 def _convolved(x: Value, filters: Value, axes: Sequence[_Axis], group: int) -> Value:
-    """One convolution for phases that all have the same taps, in the layouts of `_all_phases`."""
-    rank, (channels, outputs) = len(axes), filters.lens[:2]
-    taps, phases = filters.lens[2::2], filters.lens[3::2]
-    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
-    grouped = ops.Reverse(tuple(tap_axes))(filters.reshape((group, channels // group, *filters.lens[1:])))
-    grouped = grouped.transpose((0, 2, *phase_axes, 1, *tap_axes))
+    """One convolution for phases that all have the same taps. The filters are as `_by_phase` gives them."""
     spacings = tuple(dim.spacing for dim in axes)
-    padding = tuple((count - 1) * spacing for count, spacing in zip(taps, spacings, strict=True))
-    convolve = ops.Convolution(padding, (1,) * rank, spacings, group)
-    y = convolve(x, grouped.reshape((group * outputs * prod(phases), channels // group, *taps)))
-    order = _interleaved(range(2 + rank, 2 + 2 * rank), range(2, 2 + rank))
-    return y.reshape((x.lens[0], group * outputs, *phases, *y.lens[2:])).transpose((0, 1, *order))
+    padding = tuple((count - 1) * spacing for count, spacing in zip(filters.lens[2::2], spacings, strict=True))
+    convolve = ops.Convolution(padding, (1,) * len(axes), spacings, group)
+    return _depth_to_space(convolve(x, _as_filters(filters, group, phases_first=False)), group, filters.lens[3::2])
+
+
+def _as_filters(filters: Value, group: int, phases_first: bool) -> Value:
+    """Makes a convolution's filters of `[C, K / group, (tap, phase)...]`, with the phases before or within a group."""
+    depth, taps = filters.lens[0] // group, filters.lens[2::2]
+    tap_axes, phase_axes = range(3, filters.rank + 1, 2), range(4, filters.rank + 1, 2)
+    grouped = ops.Reverse(tuple(tap_axes))(filters.reshape((group, depth, *filters.lens[1:])))
+    outputs = (*phase_axes, 0, 2) if phases_first else (0, *phase_axes, 2)
+    return grouped.transpose((*outputs, 1, *tap_axes)).reshape(
+        (filters.shape.elements // depth // prod(taps), depth, *taps)
+    )
+
+
+def _depth_to_space(y: Value, group: int, phases: Sequence[int]) -> Value:
+    """Makes `[N, K, (position, phase)...]` of channels `(group, phases..., K / group)`, and does so channels-last."""
+    rank, (batch, channels, *positions) = len(phases), y.lens
+    last = y.transpose((0, *range(2, y.rank), 1)).reshape(
+        (batch, *positions, group, *phases, channels // group // prod(phases))
+    )
+    order = _interleaved(range(1, 1 + rank), range(2 + rank, 2 + 2 * rank))
+    last = last.transpose((0, *order, 1 + rank, last.rank - 1))
+    last = last.reshape((*last.lens[:-2], channels // prod(phases)))
+    return last.transpose((0, last.rank - 1, *range(1, last.rank - 1)))
 
 
 def _in_output_order(y: Value, axis: int, dim: _Axis) -> Value:

@@ -6,7 +6,8 @@ from functools import lru_cache
 from math import prod
 
 from nibble.graph import ops
-from nibble.graph.index import Index, Point, ravel, unravel, variables
+from nibble.graph.index import Index, Point, numeric_factor, ravel, unravel, variables
+from nibble.graph.operator import Op
 from nibble.graph.value import Value
 from nibble_runtime.sizes import is_fixed, proved
 
@@ -69,8 +70,14 @@ def operand_points(value: Value, point: Point) -> list[tuple[Value, Point]]:
             return [(x, clamped([index - before for index, before in zip(point, pads, strict=False)], x.lens))]
         case ops.Concat(axis), inputs:
             starts = [sum(x.lens[axis] for x in inputs[:i]) for i in range(len(inputs))]
-            shifted = [replaced(point, axis, point[axis] - start) for start in starts]
-            return [(x, clamped(place, x.lens)) for x, place in zip(inputs, shifted, strict=True)]
+            # Whole runs of the last axis are clamped together, so that their loads stay vectors.
+            run = numeric_factor(32, *(x.lens[axis] for x in inputs)) if axis == value.rank - 1 else 1
+            runs = (
+                (point[axis] // run - start // run).clamp(0, x.lens[axis] // run - 1)
+                for x, start in zip(inputs, starts, strict=True)
+            )
+            places = (replaced(point, axis, first * run + point[axis] % run) for first in runs)
+            return [(x, clamped(place, x.lens)) for x, place in zip(inputs, places, strict=True)]
         case ops.Gather(axis), [data, indices]:
             end = axis + indices.rank
             chosen = Index.below("chosen", data.lens[axis])
@@ -154,7 +161,7 @@ def under_views(value: Value, change: Callable[[Value], Value]) -> Value:
     return viewed(change(value), views)
 
 
-def viewed(value: Value, views: Sequence[ops.View]) -> Value:
+def viewed(value: Value, views: Sequence[Op]) -> Value:
     """Applies `views`, which are listed outermost first, to `value`."""
     for view in reversed(views):
         value = view(value)

@@ -10,10 +10,7 @@ from nibble.graph.value import broadcast, literal
 from nibble.passes.rewriting import rewrite
 from nibble.passes.serial import expand_exclusive_scan
 from nibble.passes.simplify import drop_empty
-from nibble_runtime.sizes import hint, is_fixed, maximum, proved
-
-LONGEST_ROW = 1 << 14
-"""The longest reduction in one step. Two steps share a longer one among more threads, and lose less to rounding."""
+from nibble_runtime.sizes import is_fixed, maximum, proved
 
 WIDEST_CONCAT = 8
 """The most inputs of one concatenation. A kernel reads them all for each element, so wider ones become trees."""
@@ -63,17 +60,6 @@ def expand_reduction(value: Value) -> Value | None:
     return None
 
 
-def split_long_reduction(value: Value) -> Value | None:
-    match value:
-        case Value(ops.Reduce(axes) as op, [x]) if hint(length := prod(x.lens[axis] for axis in axes)) > LONGEST_ROW:
-            kept = [axis for axis in range(x.rank) if axis not in axes]
-            piece = LONGEST_ROW // 8
-            rows = x.transpose([*kept, *axes]).reshape((value.shape.elements, length))
-            pieces = rows.pad_end(1, -length % piece, op.identity(x.type)).reshape((rows.lens[0], -1, piece))
-            return op.replace(axes=(1,))(op.replace(axes=(2,))(pieces)).reshape(value.lens)
-    return None
-
-
 def expand_pooling(value: Value) -> Value | None:
     if not isinstance(op := value.op, ops.Pooling):
         return None
@@ -89,7 +75,8 @@ def expand_pooling(value: Value) -> Value | None:
         total = pooled(ops.ReduceSum, ops.Pow()(*broadcast(ops.Abs()(in_accumulator_type(x)), op.lp_order)), 0, 0)
         return ops.Pow()(*broadcast(total, 1 / op.lp_order)).convert(x.type)
     ones = literal(1, x.type.accumulator).broadcast_to((1, 1, *x.lens[2:]))
-    counts = pooled(ops.ReduceSum, ones, op.count_include_pad, 0)
+    are_whole = (op.count_include_pad or not any(op.padding)) and not any(op.overhang(x.lens))
+    counts = prod(op.lengths) if are_whole else pooled(ops.ReduceSum, ones, op.count_include_pad, 0)
     return (pooled(ops.ReduceSum, in_accumulator_type(x), 0, 0) / counts).convert(x.type)
 
 
@@ -130,7 +117,6 @@ RULES = (
     inline_kernel,
     expand_softmax,
     expand_reduction,
-    split_long_reduction,
     expand_pooling,
     expand_movement,
     pad_empty_sum,

@@ -4,13 +4,20 @@ A convolution's axes are always `[N, C, spatial...]`, so the layout shows as a t
 after it is sunk through the operators that follow, until it meets the one before the next convolution and they cancel.
 """
 
-from collections.abc import Callable
 from functools import cache
 
-from nibble.graph import Module, Value, ops
+from nibble.graph import Module, Op, Value, ops
+from nibble.graph.access import viewed
 from nibble.graph.ops.views import inverse
 from nibble.graph.value import literal
 from nibble.passes.simplify import simplify_reshapes
+from nibble_runtime.sizes import is_fixed, proved
+
+VECTOR = 8
+"""The channels of one load. Fewer gain nothing from lying side by side."""
+
+NARROW_GROUP = 64
+"""The most weights at one tap of a group for which plain multiplications beat a GPU's matrix unit."""
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -26,41 +33,121 @@ def to_first(x: Value) -> Value:
 
 
 def layout_convolution(module: Module, copy_padded: bool = False) -> Module:
-    """Moves convolutions to channels-last. With `copy_padded`, an input is first stored padded and in that layout."""
-    moved: set[Value] = set()  # The new values that are computed channels-last.
-    as_matrix = cache(_as_matrix)  # Layers may share their filters.
+    """Moves convolutions to channels-last. An input that lies otherwise is first copied, where that pays.
 
-    def change(_: Value, value: Value) -> Value:
+    With `copy_padded`, which suits the CPU, it always is, and so is the padded input of a product.
+    """
+    return simplify_reshapes(module.mapped(_Layouts(copy_padded).change))
+
+
+class _Layouts:
+    def __init__(self, copy_padded: bool) -> None:
+        self.copy_padded = copy_padded
+        self.new: dict[Value, Value] = {}
+        self.moved: set[Value] = set()  # The new values that are computed channels-last.
+        self.grouped: dict[Value, int] = {}  # For those that are a group norm's rows of one, the channels of a group.
+        self.as_matrix = cache(_as_matrix)  # Layers may share their filters.
+
+    def change(self, old: Value, value: Value) -> Value:
         if isinstance(value.op, ops.Convolution):
-            is_last = value.inputs[0] in moved or value.inputs[0].shape.strides[1] == 1
-            copy = copy_padded and (any(value.op.padding) or not is_last)
-            last: Value | None = _convolution(value.op, value, copy, as_matrix)
+            value = self._convolution(value.op, old, value.inputs[1])
+        elif value.rank > 3 and value.op == ops.Transpose(inverse(channels_last(value.rank))):
+            self.moved.add(value)
+        elif not self.moved.isdisjoint(value.inputs) and (last := _sunk(value)):
+            value = self._moving(last)
         else:
-            last = None if moved.isdisjoint(value.inputs) else _sunk(value)
-        if last:
-            moved.add(value := to_first(last))
+            value = self._through_groups(value) or value
+        return self.new.setdefault(old, value)
+
+    def _moving(self, last: Value) -> Value:
+        self.moved.add(value := to_first(last))
         return value
 
-    return simplify_reshapes(module.mapped(change))
+    def _convolution(self, op: ops.Convolution, old: Value, filters: Value) -> Value:
+        image, views = _image(old.inputs[0], through_pads=not self.copy_padded)
+        image, (outputs, depth, *_) = self.new[image], filters.lens
+        is_last, is_depthwise = image in self.moved or image.shape.strides[1] == 1, depth == 1 < op.group
+        if self.copy_padded and not views:
+            if not is_last or (any(op.padding) and not is_depthwise):
+                image, op = _copied(ops.spatial_pad(op.padding)(image)), op.replace(padding=(0,) * len(op.padding))
+        elif is_depthwise and not is_last and not self.copy_padded:
+            return _first_depthwise(op, viewed(image, views), filters, old)
+        elif self.copy_padded or (not is_last and image.lens[1] % VECTOR == 0):
+            image = _copied(image)
+        is_narrow = op.group > 1 and proved(depth * outputs <= NARROW_GROUP * op.group) and not self.copy_padded
+        if is_depthwise or is_narrow:
+            return self._moving(_weighted_windows(op, viewed(image, views), filters, old))
+        return self._moving(to_last(op(viewed(image, views), self.as_matrix(filters))))
+
+    def _through_groups(self, value: Value) -> Value | None:
+        """Computes a group norm, whose rows are `[N, groups, length]`, on `[N, pixels, groups, channels]`."""
+        width = next((self.grouped[x] for x in value.inputs if x in self.grouped), 0)
+
+        def by_pixel(x: Value) -> Value:
+            return x.reshape((*x.lens[:2], width, x.lens[2] // width)).transpose((0, 3, 1, 2))
+
+        match value.op, value.inputs:
+            case ops.Reshape(), [x] if x in self.moved and _are_groups(value.lens, x.lens):
+                self.grouped[value] = x.lens[1] // value.lens[1]
+            case ops.Elementwise() as op, inputs if width:
+                self.grouped[new := op(*map(by_pixel, inputs)).transpose((0, 2, 3, 1)).reshape(value.lens)] = width
+                return new
+            case ops.Reduce((2,)) as op, [x] if width:
+                return op.replace(axes=(1, 3))(by_pixel(x)).reshape(value.lens)
+            case ops.Reshape(), [x] if width and _are_groups(x.lens, value.lens) and value.lens[1] == x.lens[1] * width:
+                return self._moving(by_pixel(x).reshape(to_last(value).lens))
+        return None
 
 
-def _convolution(op: ops.Convolution, value: Value, copy: bool, as_matrix: Callable[[Value], Value]) -> Value:
-    x, filters = value.inputs
-    if copy:
-        x = to_first(ops.Layout(tuple(range(x.rank)))(to_last(ops.spatial_pad(op.padding)(x))))
-        op = op.replace(padding=(0,) * len(op.padding))
-    if 1 < op.group == value.lens[1] == x.lens[1]:
-        return _depthwise(op, x, filters, value)
-    return to_last(op(x, as_matrix(filters)))
+def _are_groups(rows: tuple[int, ...], image: tuple[int, ...]) -> bool:
+    """Whether `rows` are the lengths of `image` with one row for each group of its channels."""
+    if len(rows) != 3 or len(image) < 3 or rows[0] != image[0] or not is_fixed(rows[1], image[1]):
+        return False
+    return 0 < rows[1] < image[1] and image[1] % rows[1] == 0
 
 
-def _depthwise(op: ops.Convolution, x: Value, filters: Value, value: Value) -> Value:
-    """Spells a depthwise convolution as a weighted pooling: with one filter a channel there is no matrix."""
+def _image(x: Value, through_pads: bool) -> tuple[Value, list[Op]]:
+    """Finds the image that `x` repeats, as the input of a transposed convolution does, and the views over it.
+
+    If there is none, it is `x` itself.
+    """
+    source, views = x, list[Op]()
+    while isinstance(source.op, ops.View):
+        views.append(source.op)
+        [source] = source.inputs
+        if isinstance(views[-1], ops.Broadcasting) and isinstance(source.op, ops.Reshape):
+            views.append(source.op)
+            [source] = source.inputs
+            if through_pads and isinstance(source.op, ops.Pad):
+                views.append(source.op)
+                [source] = source.inputs
+            return (source, views) if source.rank == x.rank else (x, [])
+    return x, []
+
+
+def _copied(x: Value) -> Value:
+    return to_first(ops.Layout(tuple(range(x.rank)))(to_last(x)))
+
+
+def _weighted_windows(op: ops.Convolution, x: Value, filters: Value, value: Value) -> Value:
+    """Spells a convolution of narrow groups as a weighted pooling, channels-last: they would fill no matrix unit."""
+    rank, groups, (depth, *window), wide = x.rank - 2, op.group, filters.lens[1:], value.type.accumulator
     windows = to_last(op.windows(filters.lens)(ops.spatial_pad(op.padding)(x)))
-    weights = _stored(to_last(filters.reshape((1, op.group, *filters.lens[2:]))))
-    products = windows.convert(value.type.accumulator) * weights.convert(value.type.accumulator)
-    sums = ops.ReduceSum(tuple(range(x.rank - 1, windows.rank - 1)))(products)
+    by_group = windows.reshape((*windows.lens[:-1], groups, depth)).swapped
+    weights = filters.reshape((groups, -1, depth, *window)).transpose((*range(3, 3 + rank), 2, 0, 1))
+    products = by_group.reshape((*by_group.lens, 1)).convert(wide) * _stored(weights).convert(wide)
+    sums = ops.ReduceSum(tuple(range(1 + rank, 2 + 2 * rank)))(products)
     return sums.reshape(to_last(value).lens).convert(value.type)
+
+
+def _first_depthwise(op: ops.Convolution, x: Value, filters: Value, value: Value) -> Value:
+    """Spells a convolution with one input channel a group as a weighted pooling, channels-first."""
+    rank, wide = value.rank - 2, value.type.accumulator
+    windows = op.windows(filters.lens)(ops.spatial_pad(op.padding)(x))
+    inputs = windows.reshape((*x.lens[:2], 1, *windows.lens[2:]))
+    weights = filters.reshape((op.group, -1, *[1] * rank, *filters.lens[2:]))
+    sums = ops.ReduceSum(tuple(range(-rank, 0)))(inputs.convert(wide) * weights.convert(wide))
+    return sums.reshape(value.lens).convert(value.type)
 
 
 def _as_matrix(filters: Value) -> Value:
@@ -89,7 +176,7 @@ def _sunk(value: Value) -> Value | None:
             return op.replace(axes=tuple(map(order.index, axes)))(to_last(x))
         case ops.Concat(axis), parts:
             return ops.Concat(order.index(axis))(*map(to_last, parts))
-        case ops.Gather(axis), [x, indices] if indices.rank == 1:
+        case ops.Gather(axis), [x, indices] if indices.rank == 1 or axis >= 2:
             return ops.Gather(order.index(axis))(to_last(x), indices)
         case ops.Pad(pads=pads) as pad, [x]:
             return pad.replace(pads=tuple(pads[side + axis] for side in (0, x.rank) for axis in order))(to_last(x))

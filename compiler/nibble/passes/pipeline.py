@@ -21,6 +21,7 @@ from nibble.passes.scores import widen_scores
 from nibble.passes.serial import expand_serial
 from nibble.passes.simplify import simplify_algebra, simplify_reshapes
 from nibble.passes.split_k import split_k
+from nibble.passes.split_reductions import split_reductions
 from nibble.passes.widen_weights import widen_weights
 from nibble.targets import Cpu, Gpu, Target
 from nibble.targets.description import AmdGpu
@@ -45,6 +46,7 @@ PASSES: dict[str, Callable[..., Module]] = {
         simplify_qdq,
         simplify_reshapes,
         split_k,
+        split_reductions,
         widen_scores,
         widen_weights,
     )
@@ -59,6 +61,7 @@ def passes_before_fusion(target: Target, fast_math: bool, may_add_launches: bool
     """Lists the passes that prepare a graph for `fuse`. Some gain speed by adding launches, and can be left out."""
     simplify = partial(simplify_algebra, fast_math=fast_math)
     may_split_k = may_add_launches and fast_math
+    units_to_fill = target.compute_units if may_add_launches and isinstance(target, Gpu) else 0
     return [
         partial(decompose, keep_softmax=True),
         expand_mx_packing,
@@ -78,6 +81,7 @@ def passes_before_fusion(target: Target, fast_math: bool, may_add_launches: bool
         fuse_horizontal,
         *([partial(widen_weights, skinny_rows=target.skinny_rows)] if may_add_launches and target.has_tma else []),
         *([partial(layout_convolution, copy_padded=isinstance(target, Cpu))] if may_add_launches else []),
+        partial(split_reductions, compute_units=units_to_fill),
         fuse_mx_packing,
         *([partial(split_k, compute_units=target.compute_units)] if may_split_k and isinstance(target, AmdGpu) else []),
     ]

@@ -34,6 +34,12 @@ class Map:
     inner: Length
     lanes: int
     body: SymbolRef
+    stack: int = 1
+    """The neighbours along `outer` that one thread takes."""
+    period: Length = 1
+    """The length of the last axis in `outer`, which no stack crosses."""
+    width: int = 1
+    """The neighbouring threads that take the same stack."""
 
     def holes(self, type_of: NumberType) -> Iterator[Hole]:
         yield Hole(self.body, 2)
@@ -70,6 +76,15 @@ class Row:
     body: SymbolRef
     per_row: tuple[SymbolRef, ...] = ()
     """Functions that are called once for a row, with `(outer, inner, *results)`, to store one element a row."""
+    teams: int = 1
+    """The rows, or with `across` the vectors of rows, of one workgroup."""
+    unroll: int = 1
+    """The steps along a row that are written out, so that their loads are issued together."""
+    slices: int = 1
+    """The workgroups that share the columns which a row stores. Each computes all its reductions."""
+    stack: int = 1
+    period: Length = 1
+    """As in `Map`."""
 
     def holes(self, type_of: NumberType) -> Iterator[Hole]:
         results = tuple(type_of(reduction.element) for reduction in self.reductions)

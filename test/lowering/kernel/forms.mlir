@@ -9,7 +9,7 @@
 // CHECK-NEXT:    math.exp %[[ELEMENT]]
 // CHECK:       %[[READ:.*]] = "kernel.read"(%arg0)
 // CHECK-NEXT:  %[[WRITTEN:.*]] = "kernel.write"(%arg1)
-// CHECK-NEXT:  "kernel.map"(%[[READ]], %[[WRITTEN]]) {body = @map.body, inner = 6 : i64, lanes = 2 : i64, outer = 5 : i64, schedule = "map"}
+// CHECK-NEXT:  "kernel.map"(%[[READ]], %[[WRITTEN]]) {body = @map.body, inner = 6 : i64, {{.*}}outer = 5 : i64, period = 5 : i64, schedule = "gpu.transpose"
 func.func @map(%x: !migraphx.shaped<6x8xf32, 8x1>) -> !migraphx.shaped<5x6xf32, 6x1> {
   %0 = migraphx.transpose %x {permutation = [1, 0]} : <6x8xf32, 8x1> -> <8x6xf32, 1x8>
   %1 = migraphx.slice %0 {axes = [0], ends = [7], starts = [2]} : <8x6xf32, 1x8> -> <5x6xf32, 1x8>

@@ -10,12 +10,16 @@ from nibble.lowering.backends.cpu.fp4 import Fp4Weights
 from nibble.lowering.backends.cpu.frame import CpuFrame, CpuMapping
 from nibble.lowering.backends.cpu.panels import Panels
 from nibble.lowering.backends.cpu.suppression import CpuSuppression
+from nibble.lowering.backends.cpu.window import CpuWindow
 from nibble.lowering.backends.gpu.attention import FlashAttention
 from nibble.lowering.backends.gpu.bitonic import Bitonic
 from nibble.lowering.backends.gpu.frame import GpuMapping
 from nibble.lowering.backends.gpu.merge import Merge
+from nibble.lowering.backends.gpu.row import GpuRow
 from nibble.lowering.backends.gpu.scan import GpuScan
 from nibble.lowering.backends.gpu.suppression import GpuSuppression
+from nibble.lowering.backends.gpu.transpose import Transpose
+from nibble.lowering.backends.gpu.window import GpuWindow
 from nibble.lowering.backends.nvidia.frame import NvidiaFrame
 from nibble.lowering.backends.nvidia.matrix_unit import MmaUnit
 from nibble.lowering.backends.nvidia.pipelined import Pipelined
@@ -42,10 +46,12 @@ def backend_for(target: Machine) -> Backend:
     """Lists the target's schedules. Of candidates that cost the same, that of the earlier schedule wins."""
     if isinstance(target, Cpu):
         fp4 = [Fp4Weights(target)] if target.shuffles_bytes else []
-        return Backend(CpuFrame, [*_common(CpuMapping(target)), CpuSuppression(), *fp4, Panels(target)], _CPU_ROWS)
+        loops = [*_common(CpuMapping(target)), CpuWindow(target), CpuSuppression()]
+        return Backend(CpuFrame, [*loops, *fp4, Panels(target)], _CPU_ROWS)
     assert isinstance(target, Gpu)
     mapping = GpuMapping(target)
     schedules = [*_common(mapping), GpuScan(mapping), Bitonic(mapping), Merge(mapping), GpuSuppression()]
+    schedules += [Transpose(target), GpuRow(target), GpuWindow(target)]
     if isinstance(target, AmdGpu):
         direct = [Direct(target)] if target.loads_to_shared else []
         return Backend(

@@ -59,6 +59,9 @@ class Frame(ABC):
     mx_lanes: ClassVar[int]
     """The numbers that one thread quantises in `kernel.store_mxfp4`."""
 
+    has_nan_maximum: ClassVar[bool] = False
+    """Whether one instruction gives the maximum, or the minimum, of two f32 and propagates NaN."""
+
     table_space: ClassVar[int | None] = None
     """The address space of a kernel's constant tables."""
 
@@ -349,7 +352,7 @@ class Frame(ABC):
         varying, uniform = offset.partition(lambda atom, _: lanes_of(Index.of(atom)) > 1)
         if self._is_gathered(offset) or len(varying.variables) > 1:
             return None
-        each = _per_lane(varying)
+        each = per_lane(varying)
         if any(index.terms or not is_fixed(index.constant) for index in each):
             return None
         places = [index.constant for index in each]
@@ -359,14 +362,14 @@ class Frame(ABC):
         if self._is_gathered(offset):
             offsets = self.emit(offset)
             return [offsets[number] for number in range(offsets.lanes or 1)]
-        return list(map(self.emit, _per_lane(offset)))
+        return list(map(self.emit, per_lane(offset)))
 
 
 def _gather(buffer: ir.Value, places: Sequence[Val]) -> Val:
     return from_lanes([Val(memref.load(buffer, [place.ir])) for place in places])
 
 
-def _per_lane(index: Index) -> Sequence[Index]:
+def per_lane(index: Index) -> Sequence[Index]:
     names = lane(lanes_of(index)).variables
     return [index.substitute(dict.fromkeys(names, Index.of(number))) for number in range(lanes_of(index))]
 

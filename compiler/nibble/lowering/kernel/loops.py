@@ -1,23 +1,25 @@
 """Writes the map and row forms."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 from nibble.graph import Value, ops
-from nibble.graph.access import spread
+from nibble.graph.access import Rows, spread
 from nibble.graph.index import Index, Point, offset, ravel, unravel
 from nibble.graph.results import computed, find_rows, mxfp4_half, own_point
 from nibble.lowering.emit.ssa import Val, element_name
 from nibble.lowering.kernel.scalars import Scalars
 from nibble.lowering.kernel.writer import KernelWriter
 from nibble.lowering.schedules import strides
+from nibble.lowering.schedules.footprints import COLUMN, INNER, OUTER, Footprint, footprint, loaded
 from nibble.lowering.schedules.map import MapCandidate, MapProblem
-from nibble.lowering.schedules.row import RowCandidate
 from nibble.lowering.schedules.threads import RowProblem
 from nibble_dialects.kernel import forms
 from nibble_dialects.records import SymbolRef
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import hint
 
 # For floats, signed integers and unsigned integers.
 _COMBINERS = {
@@ -28,6 +30,8 @@ _COMBINERS = {
 }
 
 _FIRST = Index()
+
+SHORT_INNER = 32
 
 
 def _accesses(result: Value, point: Point) -> list[Index]:
@@ -61,12 +65,47 @@ def map_form(writer: KernelWriter) -> forms.Map:
         main.lens, lambda position: [x for value in values for x in _accesses(value, unravel(position, value.lens))]
     )
 
-    def body(scalars: Scalars, i: Index, j: Index) -> None:
-        _store(scalars, dict(enumerate(writer.results)), lambda value: unravel(i * inner + j, value.lens))
+    def footprints(order: Callable[[Index], Index]) -> tuple[tuple[Footprint, ...], Footprint]:
+        position = order(Index.below(OUTER, outer)) * inner + Index.below(INNER, inner)
+        return loaded((x, unravel(position, x.lens)) for x in values), footprint(main, unravel(position, main.lens))
 
-    problem = MapProblem(outer, inner, main.type, _stores_mxfp4(writer))
+    period, reordered = _transposed_axis(_outer_lens(main.lens, outer), footprints(Index.of)[0])
+    problem = MapProblem(outer, inner, main.type, _stores_mxfp4(writer), period, *footprints(reordered))
     chosen: MapCandidate = writer.backend.candidates(forms.Map, problem)[0]
-    return forms.Map(chosen.schedule, outer, inner, chosen.lanes, writer.function("body", (outer, inner), body))
+
+    def body(scalars: Scalars, i: Index, j: Index) -> None:
+        position = (i if chosen.period == 1 else reordered(i)) * inner + j
+        _store(scalars, dict(enumerate(writer.results)), lambda value: unravel(position, value.lens))
+
+    function = writer.function("body", (outer, inner), body)
+    return forms.Map(chosen.schedule, outer, inner, chosen.lanes, function, chosen.stack, chosen.period, chosen.width)
+
+
+def _outer_lens(lens: Sequence[int], outer: int) -> list[int]:
+    """The first axes of `lens`, which make up `outer`, less those of length 1."""
+    lens = [length for length in lens if length != 1]
+    return next(lens[:count] for count in range(len(lens) + 1) if prod(lens[:count]) == outer)
+
+
+def _transposed_axis(lens: list[int], loads: Sequence[Footprint]) -> tuple[int, Callable[[Index], Index]]:
+    """Finds an axis of `outer` along which a large argument is contiguous, though it is not along `inner`.
+
+    Gives its length, or 1 if there is none, and the position in `outer` for an index that counts that axis last.
+    """
+    steps = [hint(prod(lens[axis + 1 :])) for axis in range(len(lens))]
+    strided = [x for x in loads if 4 * x.span >= loads[0].span and x.stride(INNER) > 1]
+    distances = ([int(x.at(step, 0) - x.at(0, 0)) for step in steps] for x in strided)
+    if not (along := next((x for x in distances if 1 in x), None)):
+        return 1, Index.of
+    axis = along.index(1)
+    while axis and along[axis - 1] == hint(lens[axis]):  # The axis before continues it, as rows of pixels do.
+        lens, axis = [*lens[: axis - 1], lens[axis - 1] * lens[axis], *lens[axis + 1 :]], axis - 1
+
+    def position(index: Index) -> Index:
+        *others, last = unravel(index, [*lens[:axis], *lens[axis + 1 :], lens[axis]])
+        return ravel([*others[:axis], last, *others[axis:]], lens)
+
+    return lens[axis], position
 
 
 def _column_point(reduction: Value, row: Index, column: Index) -> Point:
@@ -74,18 +113,27 @@ def _column_point(reduction: Value, row: Index, column: Index) -> Point:
     return spread(unravel(row, reduction.lens), column, reduction.op.axes, reduction.inputs[0].lens)
 
 
-def _is_contiguous(reduction: Value, rows: int, length: int) -> bool:
-    """Whether the first and last rows are contiguous. Both count, as in padding all columns read one element."""
-    column = Index.below("column", length)
-    ends = (_column_point(reduction, Index.of(row), column) for row in (0, rows - 1))
-    largest = [position for point in ends for position in strides.offsets(reduction.inputs[0], point)[:1]]
-    return all(strides.stride_along(position, column) <= 1 for position in largest)
-
-
 def _combiner(reduction: Value) -> forms.Combiner:
     on_floats, on_signed, on_unsigned = _COMBINERS[type(reduction.op)]  # type: ignore[index]
     on_integers = on_unsigned if reduction.type.is_unsigned else on_signed
     return forms.Combiner(on_floats if reduction.type.is_float else on_integers)
+
+
+def _row_problems(
+    rows: Rows, inner: int, reductions: list[Value], values: list[Value], stores_mxfp4: bool
+) -> Iterator[RowProblem]:
+    """Yields the problem with this `inner`. If that is short, as a group of channels is, another has one more axis."""
+    first, lengths = reductions[0], tuple(x.inputs[0].shape.elements // rows.count for x in reductions)
+    periods = _outer_lens(rows.row_lens, rows.count // inner)
+    for _ in range(2 if periods and hint(inner) < SHORT_INNER else 1):
+        row = Index.below(OUTER, prod(periods)) * inner + Index.below(INNER, inner)
+        stored = [(x, own_point(x, rows, row, Index.below(COLUMN, rows.columns))) for x in values]
+        reduced = first.inputs[0], _column_point(first, row, Index.below(COLUMN, lengths[0]))
+        accesses = loaded(stored if hint(rows.columns) > hint(lengths[0]) else [reduced]), footprint(*stored[-1])
+        period = periods.pop() if periods else 1
+        outer = prod(periods) * period
+        yield RowProblem(outer, inner, rows.columns, lengths, period, *accesses, values[-1].type, stores_mxfp4)
+        inner *= period
 
 
 def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
@@ -96,11 +144,14 @@ def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
     per_row = {i: x for i, x in results.items() if computed(x).shape.elements != rows.count * rows.columns}
     per_column = {i: x for i, x in results.items() if i not in per_row}
     values = list(map(computed, per_column.values()))
-    lengths = [reduction.inputs[0].shape.elements // rows.count for reduction in reductions]
     any_column = Index.below("place", rows.columns)
-    outer, inner = strides.split_domain(
+    _, inner = strides.split_domain(
         rows.row_lens, lambda row: [x for y in values for x in _accesses(y, own_point(y, rows, row, any_column))]
     )
+    problems = _row_problems(rows, inner, reductions, values, _stores_mxfp4(writer))
+    offers = [(writer.backend.candidates(forms.Row, problem)[0], problem) for problem in problems]
+    chosen, problem = min(offers, key=lambda offer: offer[0].cycles)
+    outer, inner = problem.outer, problem.inner
 
     def function(
         role: str, columns: tuple[int, ...], known: list[Value], write: Callable[..., Val | None]
@@ -123,12 +174,10 @@ def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
 
     steps = tuple(
         forms.Reduction(length, _combiner(x), function(f"reduce{i}", (length,), reductions[:i], partial(element, x)))
-        for i, (x, length) in enumerate(zip(reductions, lengths, strict=True))
+        for i, (x, length) in enumerate(zip(reductions, problem.lengths, strict=True))
     )
-    contiguous = _is_contiguous(reductions[0], rows.count, lengths[0])
-    problem = RowProblem(outer, inner, rows.columns, tuple(lengths), contiguous, values[-1].type, _stores_mxfp4(writer))
-    chosen: RowCandidate = writer.backend.candidates(forms.Row, problem)[0]
     body = function("body", (rows.columns,), reductions, partial(store, per_column))
     once = (function("per_row", (), reductions, partial(store, per_row)),) if per_row else ()
     sharing = chosen.threads, chosen.lanes, chosen.across
-    return forms.Row(chosen.schedule, outer, inner, rows.columns, *sharing, steps, body, once)
+    blocking = chosen.teams, chosen.unroll, chosen.slices, chosen.stack, chosen.period
+    return forms.Row(chosen.schedule, outer, inner, rows.columns, *sharing, steps, body, once, *blocking)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from nibble.graph import ElementType
 from nibble.lowering.emit.frame import Frame
 from nibble.lowering.integers import ceil_div
+from nibble.lowering.schedules.footprints import Footprint
 from nibble.lowering.schedules.schedule import Candidate, Functions, Inliners, Schedule, require
 from nibble.lowering.schedules.threads import MOST_LANES, ThreadMapping
 from nibble_dialects.kernel import forms
@@ -18,11 +19,19 @@ class MapProblem:
     inner: int
     type: ElementType
     stores_mxfp4: bool
+    period: int
+    """The length of an axis in `outer` along which a large argument is contiguous, though not along `inner`; or 1."""
+    loads: tuple[Footprint, ...]
+    store: Footprint
+    """These count `outer` with the period's axis last."""
 
 
 @dataclass(frozen=True)
 class MapCandidate(Candidate):
     lanes: int
+    stack: int = 1
+    period: int = 1
+    width: int = 1
 
 
 @dataclass
@@ -31,6 +40,7 @@ class MapSchedule(Schedule):
 
     name = "map"
     form = forms.Map
+    is_fallback = True
 
     def candidates(self, problem: MapProblem) -> list[MapCandidate]:
         lanes = self.mapping.mx_lanes if problem.stores_mxfp4 else self.mapping.lanes(problem.inner, problem.type)

@@ -6,14 +6,17 @@ from functools import partial
 from math import inf
 
 from nibble.graph.index import Index
+from nibble.graph.ops import MX_BLOCK
 from nibble.lowering.emit.frame import Frame, lane, lanes_of, window
 from nibble.lowering.emit.inlining import apply
-from nibble.lowering.emit.ssa import Val, bits_of, constant, from_lanes, select
+from nibble.lowering.emit.ssa import Val, bits_of, constant, from_lanes, intrinsic, select
 from nibble.lowering.integers import ceil_div
 from nibble.lowering.schedules.schedule import Candidate, Functions, Inliners, Schedule, require
 from nibble.lowering.schedules.threads import MOST_LANES, RowProblem, ThreadMapping
 from nibble_dialects.kernel import forms
 from nibble_runtime.sizes import is_fixed
+
+MOST_UNROLL = 64
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,11 @@ class RowCandidate(Candidate):
     threads: int
     lanes: int
     across: bool
+    teams: int = 1
+    unroll: int = 1
+    slices: int = 1
+    stack: int = 1
+    period: int = 1
 
 
 @dataclass
@@ -29,13 +37,13 @@ class RowSchedule(Schedule):
 
     name = "row"
     form = forms.Row
+    is_fallback = True
 
     def candidates(self, problem: RowProblem) -> list[RowCandidate]:
-        threads, lanes, across = self.mapping.share_rows(problem)
+        lanes, across = self.mapping.row_lanes(problem)
         groups, along = (ceil_div(problem.inner, lanes), 1) if across else (problem.inner, lanes)
-        steps = sum(ceil_div(length, threads * along) for length in problem.walked)
-        cycles = self.mapping.cycles(problem.outer * groups * threads, steps)
-        return [RowCandidate(self.name, cycles, threads, lanes, across)]
+        cycles = self.mapping.cycles(problem.outer * groups, sum(ceil_div(length, along) for length in problem.walked))
+        return [RowCandidate(self.name, cycles, MX_BLOCK // lanes if problem.stores_mxfp4 else 1, lanes, across)]
 
     def verify(self, form: forms.Row, functions: Functions) -> None:
         most = 1 if form.across and form.lanes > 1 else self.mapping.most_row_threads
@@ -63,7 +71,13 @@ class RowSchedule(Schedule):
                         functions(name).store(*row, *results)
 
 
-def _identity(combine: forms.Combiner, element: str) -> float:
+def combined(frame: Frame, combine: forms.Combiner, a: Val, b: Val) -> Val:
+    if frame.has_nan_maximum and a.element == "f32" and combine in ("maximumf", "minimumf"):
+        return intrinsic(f"llvm.{combine[:-1]}", a, b)
+    return apply(f"arith.{combine}", a, b)
+
+
+def identity_of(combine: forms.Combiner, element: str) -> float:
     half = 1 << bits_of(element) - 1
     floats = {"addf": 0, "mulf": 1, "maximumf": -inf, "minimumf": inf}
     return (floats | {"addi": 0, "muli": 1, "maxsi": -half, "minsi": half - 1, "maxui": 0, "minui": -1})[combine]
@@ -74,8 +88,8 @@ def _reduce(
 ) -> Val:
     """Emits the reduction after `earlier`. Each lane combines its own columns; then come lanes, and then threads."""
     reduction, threads, lanes = form.reductions[len(earlier)], form.threads, 1 if form.across else form.lanes
-    element, combine = functions(reduction.element), partial(apply, f"arith.{reduction.combine}")
-    identity = _identity(reduction.combine, element.element)
+    element, combine = functions(reduction.element), partial(combined, frame, reduction.combine)
+    identity = identity_of(reduction.combine, element.element)
     full, rest = divmod(reduction.length, lanes)
 
     def step(count: Index, carried: list[Val]) -> list[Val]:
@@ -93,11 +107,14 @@ def _reduce(
     elif rest:
         last = frame.unless_past(thread, 1, element(*row, lane(rest) + full * lanes, *earlier), identity)
         total = combine(total, from_lanes([last[i] if i < rest else nothing for i in range(lanes)]))
-    while lanes > 1:
-        lanes //= 2
-        total = combine(total.shuffle(range(lanes)), total.shuffle(range(lanes, 2 * lanes)))
-        total = total if lanes > 1 else total[0]
-    return frame.combine_across(total, threads, combine)
+    return frame.combine_across(total if form.across else combine_lanes(total, combine), threads, combine)
+
+
+def combine_lanes(total: Val, combine: Callable[[Val, Val], Val]) -> Val:
+    """Combines the lanes of a vector by halves."""
+    while half := (total.lanes or 1) // 2:
+        total = combine(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
+    return total[0]
 
 
 def _short_vector(

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from nibble.graph import ElementType
+from nibble.lowering.schedules.footprints import COLUMN, Footprint
 from nibble_runtime.sizes import hint
 
 MOST_LANES = 256
@@ -18,8 +19,11 @@ class RowProblem:
     inner: int
     columns: int
     lengths: tuple[int, ...]
-    contiguous: bool
-    """Whether the first reduction reads neighbours in memory."""
+    period: int
+    """The length of the last axis in `outer`."""
+    loads: tuple[Footprint, ...]
+    """What the first reduction reads, or the body if its loop is the longer."""
+    store: Footprint
     type: ElementType
     stores_mxfp4: bool
 
@@ -27,6 +31,11 @@ class RowProblem:
     def walked(self) -> tuple[int, ...]:
         """The length of each loop along a row."""
         return (*self.lengths, self.columns) if self.columns != 1 else self.lengths
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether the columns are neighbours in the largest argument."""
+        return all(x.stride(COLUMN) <= 1 for x in self.loads[:1])
 
 
 class ThreadMapping(ABC):
@@ -45,9 +54,14 @@ class ThreadMapping(ABC):
     def lanes(self, length: int, type: ElementType) -> int:
         """Chooses the width of the vectors that walk an axis of this length."""
 
-    @abstractmethod
-    def share_rows(self, rows: RowProblem) -> tuple[int, int, bool]:
-        """Chooses a row form's `threads`, `lanes` and `across`."""
+    def row_lanes(self, rows: RowProblem) -> tuple[int, bool]:
+        """Chooses the `lanes` and `across` of a row that one thread reduces."""
+        length, inner = max(map(hint, rows.walked)), hint(rows.inner)
+        if rows.stores_mxfp4:
+            return self.mx_lanes, False
+        is_short = length < 16
+        across = (is_short and inner > length) if rows.contiguous else (is_short or inner >= 8)
+        return self.lanes(inner if across else length, rows.type), across
 
     def cycles(self, threads: int, steps: int) -> float:
         """Estimates the time of so many threads, each of which takes one cycle for each of its steps."""

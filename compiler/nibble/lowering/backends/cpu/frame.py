@@ -12,7 +12,7 @@ from nibble.graph.ops import MX_BLOCK
 from nibble.lowering.emit.frame import Frame, LaunchConfig, distinct
 from nibble.lowering.emit.ssa import Val, type_of
 from nibble.lowering.integers import ceil_div, power_of_two_within
-from nibble.lowering.schedules.threads import RowProblem, ThreadMapping
+from nibble.lowering.schedules.threads import ThreadMapping
 from nibble.targets import Cpu
 from nibble_runtime.sizes import hint, is_fixed, maximum
 
@@ -69,11 +69,3 @@ class CpuMapping(ThreadMapping):
     def lanes(self, length: int, type: ElementType) -> int:
         """Gives a core two vectors of f32 to work on, to hide their latency."""
         return power_of_two_within(min(hint(length), 2 * self.target.vector_bytes // 4))
-
-    def share_rows(self, rows: RowProblem) -> tuple[int, int, bool]:
-        length, inner = max(map(hint, rows.walked)), hint(rows.inner)
-        if rows.stores_mxfp4:
-            return 1, self.mx_lanes, False
-        is_short = length < 16
-        across = (is_short and inner > length) if rows.contiguous else (is_short or inner >= 8)
-        return 1, self.lanes(inner if across else length, rows.type), across

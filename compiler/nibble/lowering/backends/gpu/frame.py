@@ -12,16 +12,15 @@ from nibble.graph import ElementType
 from nibble.graph.index import Index, numeric_factor
 from nibble.lowering.emit.frame import Frame, LaunchConfig, distinct
 from nibble.lowering.emit.ssa import Val, constant, from_lanes, intrinsic, type_of, unify
-from nibble.lowering.integers import ceil_div, power_of_two_within, round_up
+from nibble.lowering.integers import ceil_div, round_up
 from nibble.lowering.schedules.schedule import require
-from nibble.lowering.schedules.threads import RowProblem, ThreadMapping
+from nibble.lowering.schedules.threads import ThreadMapping
 from nibble.targets import Gpu
 from nibble_runtime.errors import Error
-from nibble_runtime.sizes import hint, proved, upper_bound
+from nibble_runtime.sizes import proved, upper_bound
 
 BLOCK = 256
 MOST_THREADS = 1024
-_LEAST_WAVE = 32
 
 SHARED_ALIGNMENT = 1024
 """The alignment of shared memory. The swizzle of `wgmma` works on address bits, and repeats after 8 rows."""
@@ -134,12 +133,3 @@ class GpuMapping(ThreadMapping):
     def lanes(self, length: int, type: ElementType) -> int:
         """Lets a thread move up to 16 bytes of a 16-bit or 32-bit type at once."""
         return numeric_factor(length, 8 if type.size == 2 else 4)
-
-    def share_rows(self, rows: RowProblem) -> tuple[int, int, bool]:
-        length, wave = max(map(hint, rows.walked)), self.most_row_threads
-        if rows.stores_mxfp4:
-            return power_of_two_within(min(hint(rows.columns) // self.mx_lanes, _LEAST_WAVE)), self.mx_lanes, False
-        if not rows.contiguous and hint(rows.inner) >= wave:
-            return 1, self.lanes(rows.inner, rows.type) if length <= 32 else 1, True
-        lanes = self.lanes(numeric_factor(*rows.walked), rows.type) if rows.contiguous else 1
-        return power_of_two_within(min(length // lanes, wave)), lanes, False
