@@ -1,9 +1,9 @@
 // RUN: nibble-opt %s --target gfx950 --kernel-to-tiled | FileCheck %s
+// RUN: nibble-opt %s --target sm_90 --kernel-to-tiled | nibble compile - --target sm_90 --emit asm | FileCheck %s --check-prefix=PTX
 
 // Four windows of three pixels take six loads between them, and each tap's weights one. Products are fused into the sum.
-// RUN: nibble-opt %s --target gfx950 --kernel-to-tiled | grep "vector.load.*64xf32" | FileCheck %s --check-prefix=PIXELS
-// PIXELS-COUNT-6: vector.load
-// PIXELS-NOT:     vector.load
+// PTX-COUNT-9:    ld.global
+// PTX-NOT:        ld.global
 // CHECK-COUNT-12: llvm.fmuladd
 
 // Six windows are not two whole stacks. The second starts at the third, and leaves two of its rows to the first.

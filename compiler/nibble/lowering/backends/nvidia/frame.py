@@ -18,6 +18,7 @@ MOST_WORKGROUPS = (1 << 31) - 1
 
 class NvidiaFrame(GpuFrame):
     exp2_intrinsic = "llvm.nvvm.ex2.approx.ftz"
+    has_nan_maximum = True
 
     @property
     def maps_by_value(self) -> bool:
