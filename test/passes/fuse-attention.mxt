@@ -3,7 +3,7 @@
 
 // The softmax is spelt out, as MIGraphX hands it on. The division becomes the scale, and the mask the bias.
 // CHECK-NOT: = dot(
-// CHECK:     masked_attention[scale=0.25](q,k,v,mask,
+// CHECK:     masked_attention[scale=0.25,function="s",partial=0](q,k,v,mask,
 
 // FORM-NOT:  kernel.row
 // FORM:      "kernel.attention"{{.*}}depth = 16 {{.*}}keys = 24 {{.*}}queries = 8

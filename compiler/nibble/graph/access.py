@@ -62,6 +62,9 @@ def operand_points(value: Value, point: Point) -> list[tuple[Value, Point]]:
             return [(x, point) for x in inputs]
         case ops.Reduce(axes), [x]:
             return [(x, spread(point, Index.below("column", prod(x.lens[axis] for axis in axes)), axes, x.lens))]
+        case ops.MergeAttention(), [outputs, lse]:
+            part = Index.below("part", lse.lens[0])
+            return [(outputs, (part, *point)), (lse, (part, *point[:-1], Index()))]
         case ops.UnpackFp4(axis), [x]:
             return [(x, replaced(point, axis, point[axis] // 2))]
         case ops.PackFp4(axis), [x]:

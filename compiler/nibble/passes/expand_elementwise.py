@@ -2,6 +2,7 @@
 
 from math import inf, prod
 
+from nibble.builders.fused_attention import merged_parts
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import broadcast
 from nibble.passes.decompose import in_accumulator_type
@@ -32,6 +33,8 @@ def expansion(value: Value) -> Value | None:
             result = _dequantize(*value.inputs)
         case ops.MxScale():
             result = _mx_scale(*value.inputs)
+        case ops.MergeAttention():
+            result = merged_parts(*value.inputs)
         case ops.Not():
             result = ops.Equal()(*broadcast(in_accumulator_type(value.inputs[0]), 0))
         case ops.LogicalAnd() | ops.LogicalOr() | ops.LogicalXor():

@@ -8,6 +8,7 @@ from nibble.passes import tracing
 from nibble.passes.attention import fuse_attention
 from nibble.passes.batch_norm import fold_batch_norm
 from nibble.passes.constants import propagate_constant
+from nibble.passes.decode_attention import group_query_heads, split_keys
 from nibble.passes.decompose import decompose
 from nibble.passes.fusion import fuse
 from nibble.passes.horizontal import fuse_horizontal
@@ -37,6 +38,7 @@ PASSES: dict[str, Callable[..., Module]] = {
         fuse_attention,
         fuse_horizontal,
         fuse_mx_packing,
+        group_query_heads,
         layout_convolution,
         prepare_regions,
         propagate_constant,
@@ -46,6 +48,7 @@ PASSES: dict[str, Callable[..., Module]] = {
         simplify_qdq,
         simplify_reshapes,
         split_k,
+        split_keys,
         split_reductions,
         widen_scores,
         widen_weights,
@@ -69,7 +72,9 @@ def passes_before_fusion(target: Target, fast_math: bool, may_add_launches: bool
         partial(simplify_qdq, use_mx_quant=target.multiplies_mx),  # Before folding, which would hide how scales arise.
         propagate_constant,
         simplify,
-        partial(fuse_attention, types=target.attention_types if fast_math else ()),
+        partial(fuse_attention, types=target.attention_types if fast_math else (), widest=target.widest_head),
+        group_query_heads,
+        *([partial(split_keys, compute_units=target.parallel_tiles)] if may_split_k else []),
         *([widen_scores] if fast_math else []),
         partial(
             expand_serial,

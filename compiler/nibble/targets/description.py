@@ -30,6 +30,16 @@ class Target:
         return ()
 
     @property
+    def widest_head(self) -> int:
+        """The widest head for which attention is fused."""
+        return 256
+
+    @property
+    def parallel_tiles(self) -> int:
+        """How many tiles of a kernel keep the machine busy. Of a CPU, that is a guess at its cores."""
+        return 8
+
+    @property
     def has_tma(self) -> bool:
         """Whether the chip has TMA, which fills shared memory asynchronously while the tensor cores read from it."""
         return False
@@ -57,6 +67,10 @@ class Cpu(Machine):
 
     def __str__(self) -> str:
         return f"{self.name}:{self.chip}"
+
+    @property
+    def attention_types(self) -> tuple[ElementType, ...]:
+        return ElementType.F32, ElementType.F16, ElementType.BF16
 
     @property
     def shuffles_bytes(self) -> bool:
@@ -123,6 +137,15 @@ class Gpu(Machine):
     @property
     def attention_types(self) -> tuple[ElementType, ...]:
         return tuple(x.operand for x in self.matrix_instructions if x.operand.is_float and x.operand.size in (2, 4))
+
+    @property
+    def widest_head(self) -> int:
+        """A head must fit in a wave's registers, of which RDNA's have half as many as the others."""
+        return 256 if self.wave > 32 or self.has_tma else 128
+
+    @property
+    def parallel_tiles(self) -> int:
+        return self.compute_units
 
     @property
     def has_tma(self) -> bool:

@@ -192,6 +192,12 @@ class Attention:
     body: SymbolRef
     per_row: tuple[SymbolRef, ...] = ()
     """Functions that are called once for a query, with `(batch, query, log-sum-exp of its scores)`."""
+    limits: tuple[SymbolRef, ...] = ()
+    """None, or two functions of `(batch, query)`: the first key that a query sees, and the one after its last."""
+    sinks: tuple[SymbolRef, ...] = ()
+    """Functions of `(batch, query)` that each give one more score, whose weight goes to no value."""
+    stages: int = 2
+    """The number of blocks of keys and values that lie in shared memory at once."""
 
     def holes(self, type_of: NumberType) -> Iterator[Hole]:
         for operand in (self.q, self.k, self.v):
@@ -199,6 +205,8 @@ class Attention:
         yield Hole(self.score, 3, ("f32",), ("f32",))
         yield Hole(self.body, 3, ("f32",))
         yield from (Hole(function, 2, ("f32",)) for function in self.per_row)
+        yield from (Hole(function, 2, returns=("i64",)) for function in self.limits)
+        yield from (Hole(function, 2, returns=("f32",)) for function in self.sinks)
 
 
 @dataclass(frozen=True)

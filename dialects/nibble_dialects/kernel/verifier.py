@@ -130,6 +130,8 @@ def _form_errors(form: forms.Form, type_of: forms.NumberType) -> Iterator[str]:
         case forms.Attention():
             yield from _tile_errors(form.tile)
             yield from _operand_errors({"q": form.q, "k": form.k, "v": form.v}, type_of)
+            if len(form.limits) not in (0, 2):
+                yield f"takes two functions in limits or none, not {len(form.limits)}"
         case forms.Scan():
             if type_of(form.element) not in ("i32", "i64", "f32", "f64"):
                 yield f"sums numbers of 32 or 64 bits, not the {type_of(form.element)} of @{form.element}"

@@ -36,7 +36,12 @@ class Operator:
 
     @property
     def is_scaled(self) -> bool:
-        """Whether each operand may be `scaled by` an optional one, which takes `operandSegmentSizes` to tell."""
+        """Whether each operand may be `scaled by` an optional one."""
+        return "scale_a" in self.optional
+
+    @property
+    def has_segments(self) -> bool:
+        """Whether it takes `operandSegmentSizes` to tell which operands are there."""
         return len(self.optional) > 1
 
 
@@ -57,7 +62,11 @@ _CONVOLUTION: dict[str, Any] = {
     "attributes": {"padding": tuple, "stride": tuple, "dilation": tuple, "group": int},
 }
 
-_ATTENTION: dict[str, Any] = {"operands": ("q", "k", "v", "bias", "keep"), "attributes": {"scale": float}}
+_ATTENTION: dict[str, Any] = {
+    "operands": ("q", "k", "v", "bias", "keep"),
+    "optional": ("first", "end", "sink", "x0", "x1", "x2"),
+    "attributes": {"scale": float},
+}
 
 _ROCMLIR = {
     **_each("literal", rules.literal, operands=(), attributes={"value": object}),
@@ -111,8 +120,8 @@ _OURS = {
     **_each("scan_pieces", keeps_element, operands=("input", "totals"), attributes=_AXIS | {"piece": int}),
     **_each("prefix_scan_sum", same_lens, same_element, attributes=_AXIS),
     **_each("scatter_rows scatter_sorted_rows", keeps_element, operands=("data", "indices", "updates")),
-    **_each("masked_attention", keeps_element, **_ATTENTION),
-    **_each("attention_lse", **_ATTENTION),
+    **_each("masked_attention attention_lse", **_ATTENTION),
+    **_each("merge_attention", operands=("outputs", "lse")),
     **_each("logsoftmax", same_lens, floats, attributes=_AXIS),
     **_each("pooling", same_element, attributes={"mode": int, "padding": tuple, "stride": tuple, "lengths": tuple}),
 }
@@ -134,7 +143,7 @@ def build(
     """Creates `migraphx.<name>` at the current insertion point and location. Attributes are Python's or MLIR's."""
     operator = OPERATORS[name]
     converted = {key: to_attribute(value) for key, value in (attributes or {}).items()}
-    if operator.is_scaled:
+    if operator.has_segments:
         slots = len(operator.operands) + len(operator.optional)
         converted[SEGMENT_SIZES] = ir.DenseI32ArrayAttr.get([int(slot < len(operands)) for slot in range(slots)])
     return ir.Operation.create(f"migraphx.{name}", [result.type], list(operands), converted).result

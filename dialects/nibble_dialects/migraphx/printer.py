@@ -33,7 +33,7 @@ def _operation(match: re.Match[str]) -> str:
     values, types = split_list(operands), split_list(signature[1])
     result = signature[2].removeprefix(PREFIX)
 
-    if operator.is_scaled:
+    if operator.has_segments:
         attributes.pop(SEGMENT_SIZES, None)
     if name == "literal":
         head, tail = f"({attributes.pop('value', '').removeprefix('value = ')})", result

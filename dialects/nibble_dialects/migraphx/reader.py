@@ -92,7 +92,7 @@ class _Reader:
         operator = self.operator()
         entries = [self.bracketed("(", "value = ")] if operator.name == "literal" else []
         operands = self.operands(operator, self.value)
-        if operator.is_scaled:
+        if operator.has_segments:
             entries.append(_Entries(f"{SEGMENT_SIZES} = array<i32: {str(_present(operands))[1:-1]}>", start, start))
         entries += self.dictionary()
         self.expect(":", f"':' and the types of 'migraphx.{operator.name}'")

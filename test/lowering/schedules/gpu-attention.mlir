@@ -14,11 +14,11 @@
 // NVIDIA:      mma.sync
 // CHECK:       scf.yield
 
-// The total divides at the end, and one lane of each query stores its log-sum-exp.
-// CHECK:     arith.divf
-// CHECK:     vector.store {{.*}} : memref<512xf32>, vector<8xf32>
+// One lane of each query stores its log-sum-exp, and the total divides at the end.
 // CHECK:     scf.if
 // CHECK:       memref.store {{.*}} : memref<16xf32>
+// CHECK:     arith.divf
+// CHECK:     vector.store {{.*}} : memref<512xf32>, vector<8xf32>
 
 func.func @rows(%x: memref<4096xf16>, %out: memref<512xf32>, %lse: memref<16xf32>, %batch: index, %row: index, %k: index) -> f16 {
   %at = affine.apply affine_map<(row, k) -> (row * 32 + k)>(%row, %k)

@@ -44,7 +44,11 @@ EDITS = [
     ("nvidia-pipelined", "sm_90", "row * 256", "row * 255", "strides of whole 16 bytes for TMA"),
     ("nvidia-pipelined", "sm_90", "along_k = true", "along_k = false", "a.along_k to say how it lies"),
     ("nvidia-skinny", "sm_90", "k = 256", "k = 64", "multiples of 8 by 16 by 128, not 8 by 16 by 64"),
-    ("gpu-attention", V3, "", "", "that has none for this form"),
+    ("gpu-attention", V3, "", "", "that has cpu.attention"),
+    ("cpu-attention", V3, "k = 64", "k = 72", "tile.k to be a multiple of tile.part_n = 16, not 72"),
+    ("cpu-attention", V3, "@first, @end", "@end", "takes two functions in limits or none, not 1"),
+    ("nvidia-attention", "sm_90", "row * 32", "row * 31", "q to be an argument with strides of whole 16 bytes"),
+    ("nvidia-attention", "sm_90", "m = 128, n = 32, k = 64", "m = 192, n = 32, k = 256", "fit in the registers"),
     ("gpu-attention", "sm_90", "width = 32", "width = 40", "tile.n to be a multiple of 32, and 40 or more, not 32"),
     ("gpu-attention", "gfx942", "depth = 32", "depth = 4096", "at most the 65536 bytes of shared memory"),
 ]

@@ -145,7 +145,11 @@ class RandomGraph:
                 return [self.source(F32, (1, 5, 4)), *scores, literal([3]), self.source(F32, (1,))]
             case "masked_attention" | "attention_lse" if x.rank >= 2:
                 keys, scores = x.transpose((*range(x.rank - 2), x.rank - 1, x.rank - 2)), (*x.lens[:-1], x.lens[-2])
-                return [x, keys, rng.choice(kin), self.source(F32, scores), self.source(ElementType.BOOL, scores)]
+                rest = [self.source(type, (*x.lens[:-1], 1)) for type in (ElementType.I64, ElementType.I64, F32)]
+                mask = self.source(F32, scores), self.source(ElementType.BOOL, scores)
+                return [x, keys, rng.choice(kin), *mask, *rng.choice([[], rest, [*rest, mask[0]]])]
+            case "merge_attention":
+                return [self.source(F32, x.lens), self.source(F32, (*x.lens[:-1], 1))]
             case "pack_mxfp4" | "mxfp4_elements" | "mxfp4_scales":
                 return [self.source(F32, (*x.lens[:1], ops.MX_BLOCK))]
             case "where":

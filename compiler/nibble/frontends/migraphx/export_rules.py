@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nibble.builders.basic import at_least_f32, concat, equal, less, maximum, move_axis, where
-from nibble.builders.reductions import log_sum_exp
+from nibble.builders.fused_attention import FusedAttention, merged_parts
 from nibble.graph import Array, ElementType, Op, Value, ops
 from nibble.graph.value import broadcast, literal
 from nibble_runtime.errors import Error
@@ -30,11 +30,10 @@ def respelt(value: Value, inputs: list[Value]) -> Value | None:
             return x * _power_of_two(count)
         case ops.ShiftRight(), [x, count]:
             return _shifted_right(x, count)
-        case ops.Attention(scale), [q, k, v, bias, keep]:
-            scores = where(keep, ops.Dot()(at_least_f32(q), at_least_f32(k)).convert(F32) * scale + bias, bias)
-            if isinstance(value.op, ops.AttentionLse):
-                return log_sum_exp(scores, (scores.rank - 1,))
-            return ops.Dot()(ops.Softmax(-1)(scores).convert(at_least_f32(v).type), at_least_f32(v)).convert(value.type)
+        case ops.Attention() as op, _:
+            return FusedAttention.of(op(*inputs)).spelt_out(at_least_f32)
+        case ops.MergeAttention(), [outputs, lse]:
+            return merged_parts(outputs, lse)
         case ops.Windows() as windows, [x]:
             return _gathered_windows(windows, x)
         case ops.Pad(ops.PadMode.constant) as pad, [x] if not _is_float_attribute(pad, x.type):

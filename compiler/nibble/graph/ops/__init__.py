@@ -1,5 +1,6 @@
 """The operators. Each is defined once, with its attributes, its shape rule and its meaning in NumPy."""
 
+from nibble.graph.ops.attention import *  # noqa: F403
 from nibble.graph.ops.elementwise import *  # noqa: F403
 from nibble.graph.ops.movement import *  # noqa: F403
 from nibble.graph.ops.products import *  # noqa: F403

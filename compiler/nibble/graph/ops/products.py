@@ -7,7 +7,7 @@ import numpy as np
 
 from nibble.graph.operator import Op
 from nibble.graph.ops.elementwise import check_computable, check_same_lens, check_same_type, precise
-from nibble.graph.ops.reductions import PaddingMode, Softmax, spatial_pad, window_padding
+from nibble.graph.ops.reductions import PaddingMode, spatial_pad, window_padding
 from nibble.graph.ops.views import Windows
 from nibble.graph.shape import LengthsDiffer, Shape, ShapeError, braces, paired
 from nibble_runtime.element_type import Array, ElementType
@@ -37,7 +37,7 @@ def _quantized_result(a: Shape, b: Shape) -> ElementType:
     return ElementType.F32 if a.type.is_float else ElementType.I32
 
 
-def _product_lens(a: Shape, b: Shape) -> tuple[int, ...]:
+def product_lens(a: Shape, b: Shape) -> tuple[int, ...]:
     if min(a.rank, b.rank) < 2 or a.lens[:-2] != b.lens[:-2] or a.lens[-1] != b.lens[-2]:
         rule = f"{braces(a.lens)} and {braces(b.lens)} must be [batch..., M, K] and [batch..., K, N]"
         raise LengthsDiffer(rule, paired(a.lens[:-2] + a.lens[-1:], b.lens[:-1]))
@@ -50,7 +50,7 @@ class Product(Op):
 
 class Dot(Product, name="dot"):
     def shape(self, a: Shape, b: Shape) -> Shape:
-        return Shape(_plain_result(a, b), _product_lens(a, b))
+        return Shape(_plain_result(a, b), product_lens(a, b))
 
     def evaluate(self, a: Array, b: Array) -> Array:
         return _multiply(a, b)
@@ -62,54 +62,19 @@ class QuantDot(Product, name="quant_dot"):
     def shape(self, a: Shape, b: Shape, scale_a: Shape | None = None, scale_b: Shape | None = None) -> Shape:
         result = _quantized_result(a, b)
         if scale_a is None:
-            return Shape(result, _product_lens(a, b))
+            return Shape(result, product_lens(a, b))
         if scale_b is None:
             raise ShapeError("takes both scales or neither")
         for data, scale in ((a, scale_a), (b, scale_b)):
             check_same_lens(data, scale)
             if not scale.type.is_float:
                 raise ShapeError(f"a scale must be a float, not {scale.type}")
-        return Shape(ElementType.F32, _product_lens(a, b))
+        return Shape(ElementType.F32, product_lens(a, b))
 
     def evaluate(self, a: Array, b: Array, *scales: Array) -> Array:
         return (
             _multiply(precise(a) * precise(scales[0]), precise(b) * precise(scales[1])) if scales else _multiply(a, b)
         )
-
-
-class Attention(Product, name="masked_attention"):
-    """`softmax(scores) · v`, where a score is `q · k * scale + bias`, or just `bias` where `keep` is false. Ours."""
-
-    scale: float = 1.0
-
-    def shape(self, q: Shape, k: Shape, v: Shape, bias: Shape, keep: Shape) -> Shape:
-        check_same_type(q, k, v)
-        check_same_lens(Shape(q.type, _product_lens(q, k)), bias, keep)
-        if not q.type.is_float or (bias.type, keep.type) != (ElementType.F32, ElementType.BOOL):
-            raise ShapeError(f"takes floats, an f32 bias and a boolean mask, not {q.type}, {bias.type} and {keep.type}")
-        return Shape(q.type, _product_lens(bias, v))
-
-    def evaluate(self, q: Array, k: Array, v: Array, bias: Array, keep: Array) -> Array:
-        return _multiply(Softmax(-1).evaluate(self._scores(q, k, bias, keep)), v)
-
-    def _scores(self, q: Array, k: Array, bias: Array, keep: Array) -> Array:
-        return np.where(keep, _multiply(q, k) * self.scale + bias, bias).astype(np.float32)
-
-    def twin(self) -> Op:
-        return AttentionLse(self.scale)
-
-
-class AttentionLse(Attention, name="attention_lse"):
-    """The log-sum-exp of each query's scores in the `masked_attention` of the same inputs, in f32. Ours."""
-
-    def shape(self, q: Shape, k: Shape, v: Shape, bias: Shape, keep: Shape) -> Shape:
-        return Shape(ElementType.F32, (*super().shape(q, k, v, bias, keep).lens[:-1], 1))
-
-    def evaluate(self, q: Array, k: Array, v: Array, bias: Array, keep: Array) -> Array:
-        return np.logaddexp.reduce(self._scores(q, k, bias, keep).astype(np.float64), -1, keepdims=True)
-
-    def twin(self) -> Op:
-        return Attention(self.scale)
 
 
 class Convolution(Product, name="convolution"):

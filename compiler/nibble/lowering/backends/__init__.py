@@ -6,6 +6,7 @@ from nibble.lowering.backends.amd.direct import Direct
 from nibble.lowering.backends.amd.frame import AmdFrame
 from nibble.lowering.backends.amd.matrix import AmdMatrixUnit
 from nibble.lowering.backends.amd.staged import AmdStaged
+from nibble.lowering.backends.cpu.attention import CpuAttention
 from nibble.lowering.backends.cpu.fp4 import Fp4Weights
 from nibble.lowering.backends.cpu.frame import CpuFrame, CpuMapping
 from nibble.lowering.backends.cpu.panels import Panels
@@ -20,6 +21,7 @@ from nibble.lowering.backends.gpu.scan import GpuScan
 from nibble.lowering.backends.gpu.suppression import GpuSuppression
 from nibble.lowering.backends.gpu.transpose import Transpose
 from nibble.lowering.backends.gpu.window import GpuWindow
+from nibble.lowering.backends.nvidia.attention import PipelinedAttention
 from nibble.lowering.backends.nvidia.frame import NvidiaFrame
 from nibble.lowering.backends.nvidia.matrix_unit import MmaUnit
 from nibble.lowering.backends.nvidia.pipelined import Pipelined
@@ -47,7 +49,7 @@ def backend_for(target: Machine) -> Backend:
     if isinstance(target, Cpu):
         fp4 = [Fp4Weights(target)] if target.shuffles_bytes else []
         loops = [*_common(CpuMapping(target)), CpuWindow(target), CpuSuppression()]
-        return Backend(CpuFrame, [*loops, *fp4, Panels(target)], _CPU_ROWS)
+        return Backend(CpuFrame, [*loops, *fp4, Panels(target), CpuAttention(target)], _CPU_ROWS)
     assert isinstance(target, Gpu)
     mapping = GpuMapping(target)
     schedules = [*_common(mapping), GpuScan(mapping), Bitonic(mapping), Merge(mapping), GpuSuppression()]
@@ -58,7 +60,9 @@ def backend_for(target: Machine) -> Backend:
             AmdFrame, [*schedules, *direct, AmdStaged(target), FlashAttention(target, AmdMatrixUnit)], _GPU_ROWS
         )
     products = [Skinny(target), Pipelined(target), NvidiaStaged(target)]
-    return Backend(NvidiaFrame, [*schedules, *products, FlashAttention(target, MmaUnit)], _GPU_ROWS)
+    return Backend(
+        NvidiaFrame, [*schedules, *products, PipelinedAttention(target), FlashAttention(target, MmaUnit)], _GPU_ROWS
+    )
 
 
 def _common(mapping: ThreadMapping) -> list[Schedule]:

@@ -6,13 +6,15 @@ from mlir import ir
 from mlir.dialects.func import FuncOp
 
 from nibble.graph import Module, ops
+from nibble.lowering.kernel.attention import attention_tilings
 from nibble.lowering.kernel.contractions import check_epilogue, tilings
 from nibble.lowering.kernel.loops import map_form, row_form
-from nibble.lowering.kernel.perf_configs import perf_config_of, problem_key, spelling
+from nibble.lowering.kernel.perf_configs import attention_key, perf_config_of, problem_key, spelling
 from nibble.lowering.kernel.serial import serial_form
 from nibble.lowering.kernel.variants import write_product
 from nibble.lowering.kernel.writer import KernelWriter
 from nibble.lowering.module_attributes import STAGE, set_attribute, target_of
+from nibble.lowering.schedules.attention import AttentionProblem
 from nibble.lowering.translate.from_mlir import raise_function
 from nibble.lowering.translate.function_attributes import constant_arguments
 from nibble.passes import decompose
@@ -42,9 +44,13 @@ def migraphx_to_kernel(module: ir.Module) -> None:
 def choices(function: FuncOp, target: Machine) -> Choices | None:
     """Lists what a `perf_config` may choose for a function that fits one form; None unless that is a fixed product."""
     writer = writer_for(function, target)
-    products = [value for value in writer.graph.values if isinstance(value.op, ops.Dot | ops.QuantDot)]
+    products = [value for value in writer.graph.values if isinstance(value.op, ops.Product)]
+    products = [value for value in products if not isinstance(value.op, ops.AttentionLse)]
     if not products or writer.graph.symbols:
         return None
+    if isinstance(products[-1].op, ops.Attention):
+        tiles = [x.tile for x in attention_tilings(writer, products[-1])]
+        return Choices(attention_key(AttentionProblem.of(products[-1])), tuple(map(spelling, tiles)))
     offered = tilings(writer, products[-1])
     return Choices(problem_key(offered[0].matmul), tuple(dict.fromkeys(spelling(x.tile) for x in offered)))
 

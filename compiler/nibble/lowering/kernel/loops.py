@@ -70,7 +70,8 @@ def map_form(writer: KernelWriter) -> forms.Map:
         return loaded((x, unravel(position, x.lens)) for x in values), footprint(main, unravel(position, main.lens))
 
     period, reordered = _transposed_axis(_outer_lens(main.lens, outer), footprints(Index.of)[0])
-    problem = MapProblem(outer, inner, main.type, _stores_mxfp4(writer), period, *footprints(reordered))
+    is_heavy = any(isinstance(value.op, ops.MergeAttention) for value in writer.graph.values)
+    problem = MapProblem(outer, inner, main.type, _stores_mxfp4(writer), period, *footprints(reordered), is_heavy)
     chosen: MapCandidate = writer.backend.candidates(forms.Map, problem)[0]
 
     def body(scalars: Scalars, i: Index, j: Index) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
+from typing import TypeVar
 
 from mlir import ir
 from mlir.dialects.func import FuncOp
@@ -10,6 +11,7 @@ from mlir.dialects.func import FuncOp
 from nibble.graph import ops
 from nibble.graph.module import in_order
 from nibble.lowering.emit.ssa import element_name
+from nibble.lowering.schedules.attention import AttentionProblem, AttentionTiling
 from nibble.lowering.schedules.matmul import Factor, Matmul, Tiling
 from nibble_dialects import Diagnostic
 from nibble_dialects.attributes import attributes_of, to_attribute
@@ -18,9 +20,18 @@ from nibble_runtime.errors import Error
 
 ATTRIBUTE = "perf_config"
 
+_Tiling = TypeVar("_Tiling", bound=Tiling | AttentionTiling)
+
 _PRODUCTS = {
     f"migraphx.{name}"
-    for name in ("dot", "quant_dot", "convolution", "quant_convolution", "backwards_data_convolution")
+    for name in (
+        "dot",
+        "quant_dot",
+        "convolution",
+        "quant_convolution",
+        "backwards_data_convolution",
+        "masked_attention",
+    )
 }
 _OF_ROCMLIR = re.compile(r"((gemm|attn):.*|(v[0-9]+:)?[-0-9,]*)")
 """Matches rocMLIR's own strings, which describe another compiler's kernels and choose nothing here."""
@@ -30,7 +41,7 @@ def spelling(tile: Tile) -> str:
     return "tile:" + ",".join(f"{name}={value}" for name, value in asdict(tile).items())
 
 
-def chosen_tiling(tilings: Sequence[Tiling], perf_config: str) -> Tiling:
+def chosen_tiling(tilings: Sequence[_Tiling], perf_config: str) -> _Tiling:
     """Picks the cheapest tiling with the tile that `perf_config` names, or with no `perf_config` the first."""
     if not perf_config:
         return tilings[0]
@@ -80,3 +91,16 @@ def problem_key(matmul: Matmul) -> str:
     fused = {x.op.name for x in in_order([matmul.a.data, matmul.b.data]) if not isinstance(x.op, hidden)}
     words = [f"-{name} {value}" for name, value in settings.items()]
     return " ".join([*words, f"-inputFusions={','.join(sorted(fused))}"] if fused else words)
+
+
+def attention_key(problem: AttentionProblem) -> str:
+    """Names an attention as rocMLIR's keys do."""
+    sides = {"transQ": problem.q, "transK": problem.k, "transV": problem.v}
+    settings = {
+        "t": element_name(problem.type),
+        **{name: str(x.runs_along_k({}) == (name != "transQ")).lower() for name, x in sides.items()},
+        "causal": str(problem.is_limited).lower(),
+        "split_kv": problem.parts,
+        **dict(zip(("g", "seq_len_q", "seq_len_k", "head_dim_qk", "head_dim_v"), problem.extents, strict=True)),
+    }
+    return " ".join(f"-{name} {value}" for name, value in settings.items())

@@ -44,9 +44,8 @@ def write_product(writer: KernelWriter, products: Sequence[Value]) -> None:
 
 def ranked_candidates(writer: KernelWriter, product: Value) -> Sequence[Tiling | AttentionTiling]:
     """Lists the candidates for a product of either kind, the best first; with a `perf_config`, only what that names."""
-    if isinstance(product.op, ops.Attention):
-        return attention_tilings(writer, product)
-    offered = tilings(writer, product)
+    offered: Sequence[Tiling | AttentionTiling]
+    offered = (attention_tilings if isinstance(product.op, ops.Attention) else tilings)(writer, product)
     return [chosen_tiling(offered, writer.perf_config)] if writer.perf_config else offered
 
 

@@ -9,6 +9,7 @@ from nibble.lowering.schedules.footprints import Footprint
 from nibble.lowering.schedules.schedule import Candidate, Functions, Inliners, Schedule, require
 from nibble.lowering.schedules.threads import MOST_LANES, ThreadMapping
 from nibble_dialects.kernel import forms
+from nibble_runtime.sizes import hint
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class MapProblem:
     loads: tuple[Footprint, ...]
     store: Footprint
     """These count `outer` with the period's axis last."""
+    is_heavy: bool = False
+    """Whether an element takes so many loads that it should have a thread of its own, while there are idle ones."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class MapSchedule(Schedule):
 
     def candidates(self, problem: MapProblem) -> list[MapCandidate]:
         lanes = self.mapping.mx_lanes if problem.stores_mxfp4 else self.mapping.lanes(problem.inner, problem.type)
+        if problem.is_heavy and not problem.stores_mxfp4:
+            lanes = 1 if hint(problem.outer * problem.inner) <= self.mapping.resident_threads else lanes
         return [MapCandidate(self.name, self.mapping.cycles(problem.outer * ceil_div(problem.inner, lanes), 1), lanes)]
 
     def verify(self, form: forms.Map, functions: Functions) -> None:

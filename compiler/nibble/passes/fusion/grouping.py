@@ -265,9 +265,11 @@ def _reduction_obstacle(group: Group) -> Obstacle:
 def _visits(user: Value, x: Value, access: Access) -> float:
     """How many elements of its input `x` a kernel asks for, to compute `user` at `access`."""
     match user.op:
-        case ops.Attention() if x in user.inputs[3:]:
-            return hint(x.shape.elements)
-        case ops.Product():
+        case ops.Attention() if x in user.inputs[5:8]:
+            return 0  # Beside a query's scores, its limits and its sink cost nothing.
+        case ops.Attention(partial=in_parts) if x in user.inputs[3:]:
+            return hint(x.shape.elements) / (hint(x.lens[0]) if in_parts else 1)
+        case ops.Product() | ops.MergeAttention():
             return inf
         case ops.Gather() if x is user.inputs[0]:
             return inf

@@ -10,7 +10,7 @@ from nibble.graph.index import Index
 from nibble.lowering.backends.gpu.frame import GpuFrame
 from nibble.lowering.backends.gpu.multipliers import Fragment, FromRegisters, LaneLayout, MatrixUnit, SharedOperand
 from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, StagedTile
-from nibble.lowering.emit.ssa import Val, concatenate, constant, from_lanes, select
+from nibble.lowering.emit.ssa import Val, concatenate, constant, from_lanes, intrinsic, select
 from nibble.targets import Gpu
 from nibble.targets.description import Family, MatrixInstruction
 
@@ -111,6 +111,9 @@ class AmdMatrixUnit(MatrixUnit):
 
     def chunk_of(self, group: Index, step: int) -> Index:
         return group + step * self.groups
+
+    def uniform(self, value: Val) -> Val:
+        return intrinsic("llvm.amdgcn.readfirstlane", value)
 
     def read(self, tile: StagedTile, memory: ir.Value, stage: Index, row: Index, step: int) -> Val:
         groups = map(Index.of, range(self.groups)) if self.is_doubled else [self.group]

@@ -7,30 +7,41 @@ They are then, as they stand, the lane's fragment for the product with V.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
-from math import e, inf, log2
+from math import e, gcd, inf, log2
 
 from nibble.graph.index import Index
 from nibble.lowering.backends.gpu import staging
 from nibble.lowering.backends.gpu.frame import GpuFrame, require_workgroup
 from nibble.lowering.backends.gpu.multipliers import MatrixUnit, require_accumulators
 from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, ROW_BYTES, STAGES, OperandSource, StagedTile
-from nibble.lowering.emit import numerics
+from nibble.lowering.emit import numerics, ssa
 from nibble.lowering.emit.frame import lane, lanes_of, window
-from nibble.lowering.emit.inlining import apply, maximum
-from nibble.lowering.emit.ssa import Val, bits_of, concatenate, constant, element_name, intrinsic, select
+from nibble.lowering.emit.inlining import maximum
+from nibble.lowering.emit.ssa import Val, bits_of, concatenate, constant, element_name, intrinsic
 from nibble.lowering.integers import ceil_div, round_up
-from nibble.lowering.schedules.attention import AttentionProblem, AttentionTiling
+from nibble.lowering.schedules.attention import (
+    AttentionProblem,
+    AttentionTiling,
+    KeyBlocks,
+    KeyRange,
+    finish_query,
+    shift_for,
+)
 from nibble.lowering.schedules.checks import require_loads
 from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
 from nibble.targets import Gpu
 from nibble.targets.description import MatrixInstruction
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load, Tile
-from nibble_runtime.sizes import hint
+from nibble_runtime.sizes import upper_bound
 
 WAVES = 4
+
+_START_CYCLES = 2500
+_SHARE_OF_PEAK = 0.25
+"""The share of the time in which the matrix units work, as nothing here overlaps them with the softmax."""
 
 MatrixUnits = Callable[[GpuFrame, MatrixInstruction, Index], MatrixUnit]
 Queries = list[tuple[StagedTile, int, list[Val]]]
@@ -55,16 +66,24 @@ class FlashAttention(Schedule):
 
     def candidates(self, problem: AttentionProblem) -> list[AttentionTiling]:
         """Gives a wave 32 queries if its registers have room and every compute unit has work, and otherwise 16."""
-        target, type = self.target, problem.v.data.type
+        target, type, (*_, depth, width) = self.target, problem.type, problem.extents
         if type not in target.attention_types or not (instruction := target.matrix_instruction(type)):
             return []
-        (batch, queries, depth), (_, width, keys) = (map(hint, x.extents) for x in (problem.q, problem.v))
-        is_large = width <= 64 and batch * ceil_div(queries, WAVES * 32) >= 2 * target.compute_units
-        rows, columns = 32 if is_large else 16, round_up(width, 32)
-        tile = Tile(WAVES * rows, columns, ROW_BYTES // type.size, rows, columns)
-        instructions = rows * round_up(keys, tile.k) * (depth + columns) / (16 * 16 * instruction.k)
-        cycles = ceil_div(batch * ceil_div(queries, tile.m), target.compute_units) * instructions * instruction.cycles
-        return [AttentionTiling(self.name, cycles, tile, (Load.IN_PLACE, Load.STAGED, Load.STAGED))]
+        columns, keys = round_up(width, 32), ROW_BYTES // type.size
+        if not (stages := min(target.shared_memory // _stage_bytes(columns, depth, keys), STAGES)):
+            return []
+
+        def tiling(waves: int, rows: int) -> AttentionTiling:
+            tile = Tile(waves * rows, columns, keys, rows, columns)
+            instructions = tile.m * problem.blocks(tile.m, keys) * keys * (depth + columns) / (16 * 16 * instruction.k)
+            rounds = ceil_div(problem.tile_count(tile.m), target.compute_units)
+            cycles = rounds * (instructions * instruction.cycles / target.simd.count / _SHARE_OF_PEAK + _START_CYCLES)
+            return AttentionTiling(self.name, cycles, type, tile, (Load.IN_PLACE, Load.STAGED, Load.STAGED), stages)
+
+        is_large = width <= 64 and problem.tile_count(WAVES * 32) >= 2 * target.compute_units
+        heights = (32, 16) if is_large else (16, 32) if width <= 128 else (16,)
+        crews = [n for n in (WAVES, 2 * WAVES) if gcd(columns, keys) % (n * target.wave // CHUNKS) == 0]
+        return [tiling(waves, rows) for waves in crews for rows in heights]
 
     def verify(self, form: forms.Attention, functions: Functions) -> None:
         require_loads({"q": form.q}, (Load.IN_PLACE,))
@@ -80,7 +99,8 @@ class FlashAttention(Schedule):
         require(tile.part_n == tile.n, f"tile.part_n = {tile.n}", tile.part_n)
         require_accumulators(tile.part_m * tile.n // wave)
         threads = tile.m // tile.part_m * wave
-        require_workgroup(self.target, threads, STAGES * (tile.n + round_up(form.depth, keys)) * ROW_BYTES)
+        require(form.stages <= STAGES, f"at most {STAGES} stages", form.stages)
+        require_workgroup(self.target, threads, form.stages * _stage_bytes(tile.n, form.depth, keys))
         staging.require_whole_rows(threads, tile.n, keys)
 
     def write(self, frame: GpuFrame, form: forms.Attention, functions: Inliners) -> None:
@@ -89,6 +109,32 @@ class FlashAttention(Schedule):
 
 def _instructions(target: Gpu) -> dict[str, MatrixInstruction]:
     return {element_name(x.operand): x for x in target.matrix_instructions if x.operand in target.attention_types}
+
+
+def _stage_bytes(columns: int, depth: int, keys: int) -> int:
+    return (columns + round_up(depth, keys)) * ROW_BYTES
+
+
+def key_blocks(
+    frame: GpuFrame,
+    form: forms.Attention,
+    functions: Inliners,
+    corner: tuple[Index, Index],
+    lane: Index,
+    uniform: Callable[[Val], Val],
+) -> KeyBlocks:
+    """Finds the blocks for the tile that starts at this batch and query. Each wave looks at all the tile's queries."""
+    (batch, first), wave = corner, frame.target.wave
+
+    def extremes() -> list[Val]:
+        rows = [
+            (lane + i).clamp(0, form.tile.m - 1) for i in range(0, min(form.tile.m, upper_bound(form.queries)), wave)
+        ]
+        own = [KeyRange.of_query(frame, form, functions, batch, first + row).extremes() for row in rows]
+        largest = (reduce(ssa.maximum, numbers) for numbers in zip(*own, strict=True))
+        return [uniform(frame.combine_across(x, wave, ssa.maximum)) for x in largest]
+
+    return KeyBlocks.of(frame, form, extremes)
 
 
 class AttentionLoops:
@@ -104,18 +150,26 @@ class AttentionLoops:
         workgroup = frame.grouped_by_die(workgroup)  # The blocks of a head share its keys.
         self.batch = workgroup // blocks
         self.unit = unit(frame, _instructions(target)[self.element], thread % target.wave)
-        first = workgroup % blocks * tile.m + thread // target.wave * tile.part_m + self.unit.row
+        top = (blocks - 1 - workgroup % blocks if form.limits else workgroup % blocks) * tile.m  # The longest first.
+        first = top + thread // target.wave * tile.part_m + self.unit.row
         self.rows = [first + i for i in range(0, tile.part_m, self.unit.size)]
+        self.ranges = [KeyRange.of_query(frame, form, functions, self.batch, row) for row in self.rows]
+        self.blocks = key_blocks(frame, form, functions, (self.batch, top), self.unit.lane, self.unit.uniform)
 
         keys = OperandSource(functions(form.k.element), self.batch, Index(), form.keys, form.depth, form.k.along_k)
         values = OperandSource(functions(form.v.element), self.batch, Index(), form.width, form.keys, form.v.along_k)
-        self.values = StagedTile(frame, values, tile.n, CHUNK_BYTES, 0, thread)
+        self.values = StagedTile(frame, values, tile.n, CHUNK_BYTES, 0, thread, stages=form.stages)
         self.keys: list[StagedTile] = []  # One for each 128 bytes of a key.
         for _ in range(0, form.depth, tile.k):
-            self.keys.append(StagedTile(frame, keys, tile.k, CHUNK_BYTES, [self.values, *self.keys][-1].end, thread))
+            start = [self.values, *self.keys][-1].end
+            self.keys.append(StagedTile(frame, keys, tile.k, CHUNK_BYTES, start, thread, stages=form.stages))
         self.memory = frame.shared(self.keys[-1].end)
 
-    def _fetch(self, block: Index) -> list[Val]:
+    def _fetch(self, step: Index) -> list[Val]:
+        block, count = step, self.blocks.count
+        if self.form.limits:  # Past the last block that is needed, that one is fetched again.
+            inside = ssa.minimum(self.frame.emit(step), self.frame.emit(count - 1))
+            block = self.blocks.block(self.frame.variable(inside, count.high))
         moved = [replace(tile, source=replace(tile.source, first=block * tile.rows)) for tile in self.keys]
         return [*self.values.fetch(block), *(x for slab, tile in enumerate(moved) for x in tile.fetch(Index.of(slab)))]
 
@@ -134,19 +188,27 @@ class AttentionLoops:
     def _inside(self, row: Index) -> Index:
         return row.clamp(0, self.form.queries - 1)
 
-    def _scores(self, queries: Queries, block: Index, step: int) -> list[Val]:
+    def _first_key(self, block: Index, step: int) -> Index:
+        return block * self.form.tile.k + self.unit.chunk_of(self.unit.group, step) * self.unit.chunk
+
+    def _scores(self, queries: Queries, block: Index, stage: Index, step: int) -> list[Val]:
         """Computes, for each of this lane's queries, the scores of a chunk of neighbouring keys."""
         form, unit, runs = self.form, self.unit, []
         for key in unit.rows_for(unit.chunk_of(unit.receiver, step)):
             sums = [constant(0, "f32", unit.run)] * len(self.rows)
             for tile, along, fragments in queries:
-                sums = unit.multiply(fragments, unit.read(tile, self.memory, block % STAGES, key, along), sums)
+                sums = unit.multiply(fragments, unit.read(tile, self.memory, stage, key, along), sums)
             runs.append(sums)
-        first = block * form.tile.k + unit.chunk_of(unit.group, step) * unit.chunk
-        score, keys = self.functions(form.score), window(first, unit.chunk, form.keys)
+        score, keys = self.functions(form.score), window(self._first_key(block, step), unit.chunk, form.keys)
         pairs = zip(self.rows, zip(*runs, strict=True), strict=True)
-        scores = [score(self.batch, self._inside(row), keys, concatenate(products)) for row, products in pairs]
-        return [self.frame.unless_past(first + lane(unit.chunk), form.keys, x, -inf).splat(unit.chunk) for x in scores]
+        return [score(self.batch, self._inside(row), keys, concatenate(x)).splat(unit.chunk) for row, x in pairs]
+
+    def _masked(self, block: Index, scores: list[Val]) -> list[Val]:
+        """Hides the keys that a query does not see, in the chunks of every step."""
+        places = product(range(self.unit.steps), self.ranges)
+        lanes = self.frame.emit(lane(self.unit.chunk)).cast("i32")
+        pairs = zip(places, scores, strict=True)
+        return [seen.masker(self.frame.emit(self._first_key(block, step)))(lanes, x) for (step, seen), x in pairs]
 
     def _over_groups(self, value: Val, combine: Callable[[Val, Val], Val]) -> Val:
         return self.frame.combine_across(value, self.unit.groups, combine, self.unit.spacing)
@@ -164,7 +226,7 @@ class AttentionLoops:
             return [x[i] for x in vectors for i in range(self.unit.chunk)]
 
         largest = self._over_groups(reduce(larger, lanes(scores), query.largest), larger)
-        shift = select(largest.equals(-inf), 0, largest)  # Every key so far is masked.
+        shift = shift_for(largest)
         decay = self.frame.exp2((query.largest - shift) * log2(e))
         exponents = [(x - shift) * log2(e) for x in scores]
         weights = [self.frame.exp2(x + self.boost if self.boost else x) for x in exponents]
@@ -172,53 +234,55 @@ class AttentionLoops:
         query.outputs = [x * decay for x in query.outputs]
         return [x if self.element == "f32" else numerics.narrow(x, self.element, self.frame.target) for x in weights]
 
-    def _attend(self, queries: Queries, block: Index, state: list[Query]) -> None:
+    def _attend(self, queries: Queries, block: Index, stage: Index, state: list[Query]) -> None:
         unit = self.unit
-        scores = zip(*(self._scores(queries, block, step) for step in range(unit.steps)), strict=True)
-        weights = [list(map(unit.operand, self._weights(x, list(own)))) for x, own in zip(state, scores, strict=True)]
-        chunks = range(0, self.form.tile.n // unit.chunk, unit.groups)
-        columns = [row for first in chunks for row in unit.rows_for(unit.receiver + first)]
+        chunks = [x for step in range(unit.steps) for x in self._scores(queries, block, stage, step)]
+        if self.blocks.common:
+            chunks = self.blocks.masked(block, unit.pinned(chunks), partial(self._masked, block))
+        scores = [chunks[i :: len(state)] for i in range(len(state))]
+        weights = [list(map(unit.operand, self._weights(x, own))) for x, own in zip(state, scores, strict=True)]
+        firsts = range(0, self.form.tile.n // unit.chunk, unit.groups)
+        columns = [row for first in firsts for row in unit.rows_for(unit.receiver + first)]
         for step, (place, column) in product(range(unit.steps), enumerate(columns)):
-            values = unit.read(self.values, self.memory, block % STAGES, column, step)
+            values = unit.read(self.values, self.memory, stage, column, step)
             sums = unit.multiply([own[step] for own in weights], values, [query.outputs[place] for query in state])
             for query, total in zip(state, sums, strict=True):
                 query.outputs[place] = total
 
     def write(self) -> None:
-        frame, unit, blocks = self.frame, self.unit, ceil_div(self.form.keys, self.form.tile.k)
-        outputs = [constant(0, "f32", unit.run)] * (self.form.tile.n // unit.size)
+        frame, form, unit, blocks = self.frame, self.form, self.unit, self.blocks
+        outputs = [constant(0, "f32", unit.run)] * (form.tile.n // unit.size)
         empty = [constant(-inf, "f32"), constant(0, "f32"), *outputs]
 
         def unpacked(carried: list[Val]) -> list[Query]:
             own = [carried[i * len(empty) :][: len(empty)] for i in range(len(self.rows))]
             return [Query(largest, total, rest) for largest, total, *rest in own]
 
-        def advance(block: Index, carried: list[Val]) -> list[Val]:
-            state = unpacked(carried)
-            self._attend(queries, block, state)
-            if fetched := buffer.advance(block, carried[len(self.rows) * len(empty) :]):
+        def advance(step: Index, carried: list[Val]) -> list[Val]:
+            state, fetched = unpacked(carried), carried[len(self.rows) * len(empty) :]
+            self._attend(queries, blocks.block(step), step % form.stages, state)
+            if fetched and form.stages == 1:
+                frame.barrier()
+            if fetched := buffer.advance(step, fetched):
                 frame.barrier()
             return [x for query in state for x in (query.largest, query.total, *query.outputs)] + fetched
 
-        buffer = staging.DoubleBuffer(self.memory, [self.values, *self.keys], blocks, self._fetch)
+        tiles = [self.values, *self.keys]
+        buffer = staging.DoubleBuffer(self.memory, tiles, ceil_div(form.keys, form.tile.k), self._fetch)
         queries, ahead = self._queries(), buffer.start()
         frame.barrier()
-        finished = unpacked(frame.fold(blocks, empty * len(self.rows) + ahead, advance))
+        finished = unpacked(frame.fold(blocks.count, empty * len(self.rows) + ahead, advance))
         for row, query in zip(self.rows, finished, strict=True):
             self._store(row, query)
 
     def _store(self, row: Index, query: Query) -> None:
         frame, form, unit = self.frame, self.form, self.unit
-        total = self._over_groups(query.total, Val.__add__)
-        reciprocal, runs = 1 / total, unit.chunk // unit.run
-        outputs = unit.pinned(query.outputs)
+        outputs, runs = unit.pinned(query.outputs), unit.chunk // unit.run
+        total = self._over_groups(query.total, Val.__add__) * 2.0**-self.boost
+        factor = finish_query(frame, form, self.functions, (self.batch, row), query.largest, total, (unit.group, 1))
+        factor *= 2.0**-self.boost
         for _ in frame.when_below((row, form.queries)):
             for number, first in enumerate(range(0, len(outputs), runs)):
-                result = concatenate(outputs[first : first + runs]) * reciprocal
+                result = concatenate(outputs[first : first + runs]) * factor
                 for columns in frame.vectors(unit.group + number * unit.groups, unit.chunk, form.width):
                     self.functions(form.body).store(self.batch, row, columns, result.first(lanes_of(columns)))
-        for name in form.per_row:
-            for _ in frame.when_below((row, form.queries), (unit.group, 1)):
-                finite = apply("math.log", total * 2.0**-self.boost) + query.largest
-                lse = select(abs(query.largest).equals(inf), query.largest, finite)
-                self.functions(name).store(self.batch, row, lse)

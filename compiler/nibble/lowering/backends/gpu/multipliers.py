@@ -221,6 +221,10 @@ class MatrixUnit(ABC):
     def multiply(self, rows: list[Val], b: Val, sums: list[Val]) -> list[Val]:
         """Adds the product of each of `rows` with `b` to its accumulator."""
 
+    @abstractmethod
+    def uniform(self, value: Val) -> Val:
+        """Tells the compiler that every lane has the same `value`."""
+
     def rows_for(self, chunk: Index) -> list[Index]:
         """Lists the rows of B that this lane supplies, so that the results of the group `receiver` are `chunk`."""
         return [chunk * self.chunk + first + self.position for first in range(0, self.chunk, self.run)]

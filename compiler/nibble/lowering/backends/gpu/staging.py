@@ -180,4 +180,4 @@ class DoubleBuffer:
     def _commit(self, fetched: list[Val], step: Index) -> None:
         values = iter(fetched)
         for tile in self.tiles:
-            tile.commit(self.memory, list(islice(values, tile.loads)), step % STAGES)
+            tile.commit(self.memory, list(islice(values, tile.loads)), step % tile.stages)

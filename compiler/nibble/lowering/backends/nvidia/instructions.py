@@ -183,3 +183,42 @@ def mma(element: str, a: Sequence[Val], b: Sequence[Val], sums: Sequence[Val]) -
     registers = "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$0,$1,$2,$3}"
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
     return _assembly(text, "=f,=f,=f,=f,r,r,r,r,r,r,0,1,2,3", [*a, *b, *sums], like=sums)
+
+
+def chained_wgmma(
+    element: str, a: Sequence[Val | Sequence[Val]], b: Sequence[Val], b_along_k: bool, sums: list[Val] | int
+) -> list[Val]:
+    """Starts one group of 16-bit products. A step of `a` is a descriptor, or four words; `sums` may be their number.
+
+    Given a number, the sums start from nothing. `nvvm.wgmma.mma_async` can neither do that nor take A from registers.
+    """
+    count, given = (sums, []) if isinstance(sums, int) else (len(sums), sums)
+    operands: list[Val] = []
+
+    def named(x: Val | Sequence[Val]) -> str:
+        if not isinstance(x, Val):
+            return "{" + ",".join(map(named, x)) + "}"
+        operands.append(x)
+        return f"${count + len(operands) - 1}"
+
+    results = ",".join(f"${i}" for i in range(count))
+    head = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{element}.{element} {{{results}}}"
+    lines = ["wgmma.fence.sync.aligned;"]
+    for step, (left, right) in enumerate(zip(a, b, strict=True)):
+        transposed = f"{'0, ' if isinstance(left, Val) else ''}{int(not b_along_k)}"
+        lines.append(f"{head}, {named(left)}, {named(right)}, {int(bool(step or given))}, 1, 1, {transposed};")
+    lines.append("wgmma.commit_group.sync.aligned;")
+    letters = ["=f"] * count + ["l" if x.bits == 64 else "r" for x in operands] + list(map(str, range(len(given))))
+    return _assembly("\n".join(lines), ",".join(letters), [*operands, *given], like=[constant(0, "f32")] * count)
+
+
+def rounded_pair(element: str, low: Val, high: Val) -> Val:
+    """Rounds two f32 to a word of f16 or bf16, here: LLVM would move it above the wait for a `wgmma`."""
+    text = f"cvt.rn.{element}x2.f32 $0, $2, $1;"
+    return Val(llvm.inline_asm(type_of("i32"), [low.ir, high.ir], text, "=r,f,f", has_side_effects=True))
+
+
+def named_barrier(number: Val, threads: int, *, wait: bool) -> None:
+    """Arrives at one of the barriers from 1 to 15, which opens once so many threads have."""
+    text = f"bar.{'sync' if wait else 'arrive'} $0, {threads};"
+    llvm.inline_asm(None, [_word(number)], text, "r", has_side_effects=True)

@@ -17,6 +17,9 @@ class MmaUnit(MatrixUnit):
     def chunk_of(self, group: Index, step: int) -> Index:
         return group * self.steps + step
 
+    def uniform(self, value: Val) -> Val:
+        return instructions.uniform(value)
+
     def multiply(self, rows: list[Val], b: Val, sums: list[Val]) -> list[Val]:
         results, words = [], b.bitcast("i32")
         for i in range(0, len(rows), 2):
