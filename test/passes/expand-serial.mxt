@@ -15,10 +15,10 @@
 // GPU: sort_runs[keep=50,run=2048,presorted=1]{{.*}} -> int64_type, {1, 750, 1}
 // GPU: sort_runs[keep=50,run=nullopt,presorted=1]
 
-// A whole sort merges four runs at a time.
+// A whole sort merges several runs at a time.
 // GPU: sort_runs[keep=2048,run=2048,presorted=1]
-// GPU: sort_runs[keep=8192,run=8192,presorted=2048]
-// GPU: sort_runs[keep=30000,run=nullopt,presorted=8192]
+// GPU: sort_runs[keep=16384,run=16384,presorted=2048]
+// GPU: sort_runs[keep=30000,run=nullopt,presorted=16384]
 
 // Many updates are put in the order of their rows.
 // GPU: sort_runs[keep=100,

@@ -38,8 +38,8 @@ def test_sorts(target):
     cases = [
         ("half", (70, 11), None),  # Several rows in a wave, and entries of 32 bits.
         ("uint32", (3, 600), 599),  # Several waves for a row.
-        ("float", (1, 9000), 50),  # Streamed in two steps.
-        ("double", (1, 2100), 1100),  # Merged, with entries of two words.
+        ("float", (1, 9000), 300),  # The best of five runs are merged.
+        ("double", (1, 2100), 1100),  # Two runs are merged, with entries of two words.
     ]
     inputs = {type: with_ties(type, *lens) for type, lens, _ in cases}
     orders = [ops.Argsort(i % 2 == 0, k)(tensor(type, type, *lens)) for i, (type, lens, k) in enumerate(cases)]
@@ -58,8 +58,8 @@ def test_every_type_keeps_its_order_as_a_sort_key(type):
 @on_every_target
 def test_selection_from_a_row_that_keeps_improving(target):
     """Every entry passes the bound, so the buffer or the heap never rests."""
-    x = tensor("x", "int32", 1, 5000)
-    assert_matches_reference(target, ops.Argsort(True, 5)(x), x=np.arange(5000, dtype=np.int32)[None])
+    rising = -np.arange(5000, dtype=np.int32).reshape(1, -1, 1)
+    assert_matches_reference(target, ops.SortRuns(5)(tensor("x", "int32", *rising.shape)), x=rising)
 
 
 @on_every_target

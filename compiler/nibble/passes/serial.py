@@ -25,7 +25,7 @@ FEW_UPDATES = 32
 _WORKGROUPS_EACH = 4
 """The workgroups that keep a compute unit busy, each of 256 threads."""
 
-_MOST_SYMBOLIC_MERGES = 4
+_MOST_SYMBOLIC_MERGES, _SYMBOLIC_WAYS = 4, 16
 """Every merge is launched at every length, so a symbolic length gets few and wide ones."""
 
 
@@ -91,7 +91,7 @@ def _sort_updates(value: Value) -> Value | None:
     rows, last = wrap_negative(indices, data.lens[0]), data.lens[0] - 1
     rows = where(less(rows, 0), last, minimum(rows, last)).convert(ElementType.I32)  # As a kernel clamps an index.
     order = ops.Argsort()(rows)
-    return ops.SortedScatter(value.op.reduction)(data, ops.Gather()(rows, order), ops.Gather()(updates, order))
+    return ops.SortedScatter(value.op.reduction)(data, ops.Gather()(indices, order), ops.Gather()(updates, order))
 
 
 def _expand_argsort(workgroups: int, value: Value) -> Value | None:
@@ -99,39 +99,38 @@ def _expand_argsort(workgroups: int, value: Value) -> Value | None:
         return None
     [x], count = value.inputs, value.lens[-1]
     entries = sort_entries(x.reshape((prod(x.lens[:-1]), x.lens[-1])), value.op.descending)
-    longest = LONGEST_RUN // entries.lens[2]
-    if not workgroups or proved(x.lens[-1] <= longest):
-        least = ops.SortRuns(count)(entries)
-    elif proved(count <= longest // 2):
-        least = _selected(entries, count, workgroups)
-    else:
-        least = _merge_sorted(entries, count, longest)
-    return entry_positions(least).reshape(value.lens)
+    return entry_positions(_least(entries, count, workgroups)).reshape(value.lens)
 
 
-def _selected(entries: Value, count: int, workgroups: int) -> Value:
-    """Selects the least of each row. If rows are few, several workgroups each narrow down a part first."""
-    rows, length, _ = entries.lens
-    keep, wanted = upper_bound(count), workgroups // hint(rows)
-    shortest = max(SHORTEST_PIECE, 4 * keep)
-    if wanted >= 4 and not proved(length <= 4 * shortest):
-        balanced = isqrt(hint(length) * keep)  # The second step then reads as much as a workgroup of the first.
-        run = _power_of_two_above(max(shortest, balanced, hint(length) // wanted))
-        entries = ops.SortRuns(keep, run)(entries)
-    return ops.SortRuns(count)(entries)
-
-
-def _merge_sorted(entries: Value, count: int, longest: int) -> Value:
-    """Sorts runs that fit a workgroup, and then merges them, several at a time."""
-    length = entries.lens[1]
-    if is_fixed(length):
-        run, ways, merges = longest // 2, 4, length
-    else:
-        run, ways, merges = min(max(_power_of_two_above(hint(length)), 256), longest), 16, _MOST_SYMBOLIC_MERGES
+def _least(entries: Value, count: int, workgroups: int) -> Value:
+    """Sorts the least `count` of each row: in one step, or in runs whose least are then merged."""
+    rows, length, words = entries.lens
+    longest, keep, wanted = LONGEST_RUN // words, upper_bound(count), workgroups // hint(rows)
+    if not workgroups or proved(length <= (longest if wanted < 4 else SHORTEST_PIECE)):
+        return ops.SortRuns(count)(entries)
+    if keep <= longest // 2:
+        if wanted < 4:
+            return ops.SortRuns(count)(entries)
+        run = _power_of_two_above(max(SHORTEST_PIECE, hint(length) // wanted))
+        best = ops.SortRuns(keep, run)(entries)
+        return _merged(best, count, keep) if is_fixed(length) else ops.SortRuns(count)(best)
+    run = min(max(_power_of_two_above(hint(length)), 256), SHORTEST_PIECE)
     entries = ops.SortRuns(run, run)(entries)
-    for _ in range(merges - 1):
-        if proved(entries.lens[1] <= (ways + ways // 2) * run):
-            break
-        keep = min(upper_bound(count), ways * run) if is_fixed(length) else ways * run
-        entries, run = ops.SortRuns(keep, ways * run, run)(entries), keep
+    if is_fixed(length):
+        return _merged(entries, count, run)
+    for _ in range(_MOST_SYMBOLIC_MERGES - 1):
+        if not proved(length <= _SYMBOLIC_WAYS * run):
+            entries, run = ops.SortRuns(_SYMBOLIC_WAYS * run, _SYMBOLIC_WAYS * run, run)(entries), _SYMBOLIC_WAYS * run
     return ops.SortRuns(count, presorted=run)(entries)
+
+
+def _merged(entries: Value, count: int, part: int) -> Value:
+    """Merges the sorted parts of rows of fixed length. Merging two at a time is the least work, but the most steps."""
+    while (length := entries.lens[1]) > SHORTEST_PIECE // 2:
+        total = hint(entries.lens[0]) * length
+        ways = 2 if total >= 1 << 19 and part >= 512 else 4 if total >= 1 << 16 else 8
+        if length <= (2 if ways == 2 else ways + ways // 2) * part:
+            return ops.SortRuns(count, presorted=part)(entries)
+        keep = min(upper_bound(count), ways * part)
+        entries, part = ops.SortRuns(keep, ways * part, part)(entries), keep
+    return ops.SortRuns(count)(entries)

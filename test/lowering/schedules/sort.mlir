@@ -22,6 +22,13 @@
 // CHECK:         %[[KEPT:.*]] = arith.cmpi slt, %{{.*}}, %c8 :
 // CHECK-NEXT:    scf.if %[[KEPT]]
 
+// A wave finds its place by counting across its lanes, and merges without shared memory.
+// CHECK-LABEL: gpu.func @two_parts(
+// CHECK:         scf.while
+// CHECK-COUNT-6:   gpu.shuffle xor
+// CHECK:           scf.yield
+// CHECK-NOT:     barrier
+
 func.func @word(%x: memref<4096xi32>, %out: memref<8xi32>, %row: index, %column: index) -> i32 {
   %word = memref.load %x[%column] : memref<4096xi32>
   return %word : i32
@@ -60,6 +67,15 @@ func.func @merged(%x: memref<4096xi32>, %out: memref<8xi32>) {
   %1 = "kernel.write"(%out) : (memref<8xi32>) -> !kernel.buffer
   "kernel.sort"(%0, %1) {schedule = "gpu.merge", rows = 1, length = 4096, run = 4096, keep = 8, presorted = 1024,
     threads = 1, lanes = 3, words = [@word], stored = [@stored], body = @body}
+    : (!kernel.buffer, !kernel.buffer) -> ()
+  return
+}
+
+func.func @two_parts(%x: memref<4096xi32>, %out: memref<8xi32>) {
+  %0 = "kernel.read"(%x) : (memref<4096xi32>) -> !kernel.buffer
+  %1 = "kernel.write"(%out) : (memref<8xi32>) -> !kernel.buffer
+  "kernel.sort"(%0, %1) {schedule = "gpu.merge_path", rows = 1, length = 4096, run = 4096, keep = 8, presorted = 2048,
+    threads = 64, lanes = 2, words = [@word], stored = [@stored], body = @body}
     : (!kernel.buffer, !kernel.buffer) -> ()
   return
 }

@@ -54,7 +54,7 @@ class Scatter(Serial, name="scatter_rows"):
 
 
 class SortedScatter(Scatter, name="scatter_sorted_rows"):
-    """A scatter whose indices are known not to be negative, and never to fall. Ours."""
+    """A scatter whose updates are known to come in the order of their rows. Ours."""
 
 
 class PrefixScanSum(Serial, name="prefix_scan_sum"):

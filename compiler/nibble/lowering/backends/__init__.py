@@ -16,6 +16,7 @@ from nibble.lowering.backends.gpu.attention import FlashAttention
 from nibble.lowering.backends.gpu.bitonic import Bitonic
 from nibble.lowering.backends.gpu.frame import GpuMapping
 from nibble.lowering.backends.gpu.merge import Merge
+from nibble.lowering.backends.gpu.merge_path import MergePath
 from nibble.lowering.backends.gpu.row import GpuRow
 from nibble.lowering.backends.gpu.scan import GpuScan
 from nibble.lowering.backends.gpu.suppression import GpuSuppression
@@ -52,7 +53,14 @@ def backend_for(target: Machine) -> Backend:
         return Backend(CpuFrame, [*loops, *fp4, Panels(target), CpuAttention(target)], _CPU_ROWS)
     assert isinstance(target, Gpu)
     mapping = GpuMapping(target)
-    schedules = [*_common(mapping), GpuScan(mapping), Bitonic(mapping), Merge(mapping), GpuSuppression()]
+    schedules = [
+        *_common(mapping),
+        GpuScan(mapping),
+        Bitonic(mapping),
+        Merge(mapping),
+        MergePath(mapping),
+        GpuSuppression(),
+    ]
     schedules += [Transpose(target), GpuRow(target), GpuWindow(target)]
     if isinstance(target, AmdGpu):
         direct = [Direct(target)] if target.loads_to_shared else []

@@ -23,6 +23,11 @@ _MOST_TASKS = 64
 _VECTORS_PER_CHECK = 16
 """On the CPU, the least that a task moves for each index that it looks at."""
 
+_VECTORS_PER_SEARCH = 8
+
+_LEAST_STRIPS = 8
+"""On a GPU, so many neighbouring threads are to move neighbouring vectors, which then make a cache line."""
+
 
 @dataclass(frozen=True)
 class ScatterProblem:
@@ -50,24 +55,29 @@ class ScatterSchedule(Schedule):
     form = forms.Scatter
 
     def candidates(self, problem: ScatterProblem) -> list[ScatterCandidate]:
-        rows, width, updates = problem.rows, problem.width, problem.updates
+        rows, width = problem.rows, problem.width
         lanes = self.mapping.lanes(rows if width == 1 else width, problem.type)
-        least = lanes if width == 1 else 1
-        strip = width if width == 1 or self.mapping.resident_threads == 1 else lanes
-        bands = self._bands(problem, lanes, strip)
-        band = least if bands is None else round_up(ceil_div(rows, max(bands, 1)), least)
+        block = self._task_block if self.mapping.resident_threads == 1 else self._thread_block
+        band, strip = block(problem, lanes)
+        band, strip = (round_up(band, lanes), 1) if width == 1 else (band, strip)
         items = ceil_div(hint(rows), hint(band)) * ceil_div(hint(width), hint(strip))
-        cycles = self.mapping.cycles(items, ceil_div(band * strip, lanes) + (1 if problem.sorted else updates))
-        return [ScatterCandidate(self.name, cycles, band, strip, lanes)]
+        steps = ceil_div(band * strip, lanes) + (1 if problem.sorted else problem.updates)
+        return [ScatterCandidate(self.name, self.mapping.cycles(items, steps), band, strip, lanes)]
 
-    def _bands(self, problem: ScatterProblem, lanes: int, strip: int) -> int | None:
-        """Limits the bands, if each has to look at many indices."""
-        if self.mapping.resident_threads == 1:
-            moved = hint((problem.rows + problem.updates) * problem.width) // lanes
-            return min(moved // (_VECTORS_PER_CHECK * hint(problem.updates) + 1024), _MOST_TASKS)
-        if problem.sorted or proved(problem.updates <= FEW_UPDATES):
-            return None
-        return self.mapping.resident_threads // hint(ceil_div(problem.width, strip))
+    def _task_block(self, problem: ScatterProblem, lanes: int) -> tuple[int, int]:
+        """Gives a task whole rows, and so many that looking at every index is a small part of its work."""
+        moved = hint((problem.rows + problem.updates) * problem.width) // lanes
+        tasks = moved // (_VECTORS_PER_CHECK * hint(problem.updates) + 1024)
+        return ceil_div(problem.rows, min(max(tasks, 1), _MOST_TASKS)), problem.width
+
+    def _thread_block(self, problem: ScatterProblem, lanes: int) -> tuple[int, int]:
+        """Gives a thread a few vectors for each search, if that leaves enough threads."""
+        threads, in_row = self.mapping.resident_threads, ceil_div(hint(problem.width), lanes)
+        if not (problem.sorted or proved(problem.updates <= FEW_UPDATES)):
+            return ceil_div(problem.rows, max(threads // in_row, 1)), lanes
+        each = min(max(hint(problem.rows) * in_row // (16 * threads), 1), _VECTORS_PER_SEARCH)
+        along = min(max(in_row // _LEAST_STRIPS, 1), each)
+        return each // along, along * lanes
 
     def verify(self, form: forms.Scatter, functions: Functions) -> None:
         require(form.lanes <= MOST_LANES, f"at most {MOST_LANES} lanes", form.lanes)
@@ -77,14 +87,18 @@ class ScatterSchedule(Schedule):
             require(form.strip % form.lanes == 0, f"a strip that is a multiple of {form.lanes}", form.strip)
 
     def write(self, frame: Frame, form: forms.Scatter, functions: Inliners) -> None:
-        strips = 1 if form.strip == form.width else ceil_div(form.width, form.strip)
+        strips = _count_strips(form)
         for item in frame.items(ceil_div(form.rows, form.band) * strips, form.band * form.strip + form.updates):
             _Block(frame, form, functions, item // strips, item % strips).write()
 
 
+def _count_strips(form: forms.Scatter) -> int:
+    return 1 if form.strip == form.width else ceil_div(form.width, form.strip)
+
+
 @dataclass
 class _Block:
-    """The part of the result that lies in one band of rows and one strip of columns."""
+    """The part of the result in one band of rows and one strip of columns. The vectors of a row's strips alternate."""
 
     frame: Frame
     form: forms.Scatter
@@ -124,9 +138,8 @@ class _Block:
     def _columns(self) -> Iterator[Index]:
         frame, form = self.frame, self.form
         lanes = 1 if form.width == 1 else form.lanes
-        vectors = ceil_div(form.strip, lanes)
-        for step in frame.loop(vectors):
-            yield from frame.vectors(self.strip * vectors + step, lanes, form.width)
+        for step in frame.loop(ceil_div(form.strip, lanes)):
+            yield from frame.vectors(step * _count_strips(form) + self.strip, lanes, form.width)
 
     def _copy(self) -> None:
         """Copies the data. If a row is a single element, a vector holds neighbouring rows."""

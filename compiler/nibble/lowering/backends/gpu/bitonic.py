@@ -153,7 +153,7 @@ class Sorter:
         A merge first compares mirrored places of its two halves, so that every block ascends.
         """
         for level in range(self.lanes.bit_length() - 1):
-            entries = _merged(_ordered(entries, (2 << level) - 1), 1 << level)
+            entries = merged(_ordered(entries, (2 << level) - 1), 1 << level)
 
         def halve(state: list[Val]) -> list[Val]:
             distance, own = state[0], self._entries(state[1:])
@@ -163,7 +163,7 @@ class Sorter:
             half, own = state[0], self._entries(state[1:])
             own = self._traded(own, own[::-1], half * 2 - 1, half)
             _, *words = self.frame.repeat([half >> 1, *_words(own)], lambda state: state[0] > 0, halve)
-            return [half * 2, *_words(_merged(self._entries(words), self.lanes))]
+            return [half * 2, *_words(merged(self._entries(words), self.lanes))]
 
         start = [constant(1, "index"), *_words(entries)]
         return self._entries(self.frame.repeat(start, lambda state: state[0] < self.team.threads, merge)[1:])
@@ -184,8 +184,13 @@ class Sorter:
             return _words(theirs)
 
         theirs = fetch(True) if self.team.waves == 1 else frame.choose(mask < frame.target.wave, _words(own), fetch)
-        is_upper = (self.thread & bit).compare("ne", 0)
-        return [pick(precedes(a, b) ^ is_upper, a, b) for a, b in zip(own, self._entries(theirs), strict=True)]
+        return traded(own, self._entries(theirs), self.thread & bit)
+
+
+def traded(own: list[Entry], theirs: list[Entry], upper: Val) -> list[Entry]:
+    """Keeps the lesser of each pair, or the greater where the integer `upper` is not zero."""
+    is_upper = upper.compare("ne", 0)
+    return [pick(precedes(a, b) ^ is_upper, a, b) for a, b in zip(own, theirs, strict=True)]
 
 
 def _words(entries: list[Entry]) -> list[Val]:
@@ -202,6 +207,6 @@ def _ordered(entries: list[Entry], mask: int) -> list[Entry]:
     return result
 
 
-def _merged(entries: list[Entry], size: int) -> list[Entry]:
+def merged(entries: list[Entry], size: int) -> list[Entry]:
     """Sorts each bitonic block of `size` of a thread's entries."""
-    return entries if size == 1 else _merged(_ordered(entries, size // 2), size // 2)
+    return entries if size == 1 else merged(_ordered(entries, size // 2), size // 2)
