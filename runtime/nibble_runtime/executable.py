@@ -198,6 +198,11 @@ class Executable:
         return tuple({id(launch.kernel): launch.kernel for launch in self.launches}.values())
 
     @cached_property
+    def functions(self) -> tuple[Kernel, ...]:
+        """The kernels and their variants."""
+        return tuple(function for kernel in self.kernels for function in kernel.functions)
+
+    @cached_property
     def kernel_numbers(self) -> tuple[int, ...]:
         """The number of each launch's kernel. Every tool counts kernels and launches from 1."""
         numbers = {id(kernel): number for number, kernel in enumerate(self.kernels, 1)}

@@ -29,7 +29,7 @@ def test_a_counted_loop_is_one_native_call_unless_it_is_very_long(monkeypatch):
     monkeypatch.setattr(tracer, "MOST_QUEUED", 8)
     for _ in range(2):
         assert_runs_as_reference(session, module, inputs_at(module, {"n": 100}))
-    assert max(len(segment.calls) for segment in segments[1:]) < 16
+    assert max(len(segment.launches) for segment in segments[1:]) < 16
 
 
 @on_every_target

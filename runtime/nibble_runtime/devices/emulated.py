@@ -13,9 +13,10 @@ from nibble_runtime.element_type import Array
 from nibble_runtime.emulator import Counters, Fault, Gpu
 from nibble_runtime.errors import InternalError
 from nibble_runtime.executable import Executable
+from nibble_runtime.segments import ARENA, Call, Place, Segment
 from nibble_runtime.shapes import SizedTensors
 from nibble_runtime.sizes import Values
-from nibble_runtime.tracer import ARENA, Call, Place, Segment, Tracer
+from nibble_runtime.tracer import Tracer
 
 
 class Emulated:
@@ -28,7 +29,7 @@ class Emulated:
         self.constants = {storage: self.upload(data, "a constant") for storage, data in numbered}
         self.nothing = self.gpu.allocate(0, "an empty buffer")
         loaded = {code: self.gpu.load(code) for code in {kernel.code for kernel in executable.kernels}}
-        self.kernels = {id(x): loaded[x.code][x.symbol] for kernel in executable.kernels for x in kernel.functions}
+        self.kernels = {id(x): loaded[x.code][x.symbol] for x in executable.functions}
 
     def upload(self, data: Array, name: str) -> int:
         address = self.gpu.allocate(data.size, name)

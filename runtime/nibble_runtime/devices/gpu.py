@@ -99,9 +99,8 @@ class GpuDevice(ABC):
         self.launches_directly = _launches_directly()
         weakref.finalize(self, driver.close).atexit = False
         with driver.current():
-            functions = [x for kernel in executable.kernels for x in kernel.functions]
-            loaded = {kernel: driver.load(kernel) for kernel in dict.fromkeys(functions)}
-            self.functions = {id(kernel): loaded[kernel] for kernel in functions}
+            loaded = {kernel: driver.load(kernel) for kernel in dict.fromkeys(executable.functions)}
+            self.functions = {id(kernel): loaded[kernel] for kernel in executable.functions}
             self._load(executable)
 
     @abstractmethod

@@ -5,27 +5,24 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from itertools import accumulate, chain
 
 import numpy as np
 
 from nibble_runtime import buffers, processor
 from nibble_runtime.devices.device import Profile, median_seconds
-from nibble_runtime.devices.host_library import Library, load_library
+from nibble_runtime.devices.host_library import load_library
 from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import ALIGNMENT, Executable
+from nibble_runtime.segments import ARENA, NOWHERE, Place, Segment, Storages, grown
 from nibble_runtime.sizes import Values
-from nibble_runtime.tracer import ARENA, Place, Segment, Storages, Tracer, grown
+from nibble_runtime.tracer import Tracer
 
 STEP = np.dtype({"names": ["kernel", "buffers", "tasks"], "formats": ["u8"] * 3, "itemsize": 192})
 """One launch, as `nibble_run` in every library reads it. The rest of it is counters, which start at zero."""
 
 _YIELD = ctypes.CDLL(None).sched_yield
 _Scheduler = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
-
-_NOWHERE = -1
-"""The storage at address 0. A symbol's value is passed as an offset in it."""
 
 
 @cache
@@ -38,11 +35,9 @@ class _Code:
     """The loaded kernels of an executable."""
 
     def __init__(self, executable: Executable) -> None:
-        self.libraries: list[Library] = []
-        self.functions: dict[int, int] = {}  # By the `id` of the kernel, which the executable keeps alive.
-        for kernel in executable.kernels:
-            self.libraries.append(library := load_library(kernel.code))
-            self.functions |= {id(x): library.address(x.symbol) for x in kernel.functions}
+        self.libraries = [load_library(function.code) for function in executable.functions]
+        pairs = zip(self.libraries, executable.functions, strict=True)
+        self.addresses = np.array([library.address(function.symbol) for library, function in pairs], np.uint64)
         self.scheduler = _Scheduler(self.libraries[0].address("nibble_run") if self.libraries else 0)
 
 
@@ -50,17 +45,12 @@ class _Table:
     """A segment as the scheduler reads it, but for the addresses of the storages."""
 
     def __init__(self, code: _Code, segment: Segment) -> None:
-        self.code, self.needs, calls = code, segment.needs, segment.calls
-        self.launches = [x.launch for x in calls]
-        sizes = {own: tuple((_NOWHERE, n, 0) for n in own) for own in {x.sizes for x in calls}}
-        arguments = [x.places + sizes[x.sizes] for x in calls]
-        words = np.fromiter(chain.from_iterable(chain.from_iterable(arguments)), np.int64)
-        self.storages, self.offsets = words[0::3].copy(), words[1::3].copy()
-        self.steps = np.zeros(len(calls), STEP)
-        self.steps["kernel"] = [code.functions[id(x.kernel)] for x in calls]
-        self.steps["tasks"] = grids = [x.grid for x in calls]
-        self.steps["buffers"] = list(accumulate((8 * len(x) for x in arguments), initial=0))[:-1]
-        self.most_tasks = max(grids, default=0)
+        self.code, self.needs, self.launches = code, segment.needs, segment.launches
+        self.storages, self.offsets = segment.arguments.T[:2].copy()
+        self.steps = np.zeros(len(segment.launches), STEP)
+        self.steps["kernel"], self.steps["tasks"] = code.addresses[segment.functions], segment.grids
+        self.steps["buffers"] = 8 * segment.starts
+        self.most_tasks = int(segment.grids.max(initial=0))
 
     def launch(self, origins: Array, part: slice = slice(None)) -> None:
         if not self.most_tasks:
@@ -89,7 +79,7 @@ class _Memory:
         self.arrays: dict[int, Array] = {}
         self.origins = np.zeros(storages.constants.stop + 1, np.int64)
         self._hold(ARENA, buffers.allocate(max(executable.arena, ALIGNMENT)))
-        self.origins[:_NOWHERE] = self.origins[ARENA]  # Even a buffer that stays empty has an address.
+        self.origins[:NOWHERE] = self.origins[ARENA]  # Even a buffer that stays empty has an address.
         self.origins[storages.constants] = [x.ctypes.data for x in executable.constants]
 
     def _hold(self, storage: int, array: Array) -> None:

@@ -16,9 +16,10 @@ from nibble_runtime.devices.gpu import MOST_BINDINGS, Driver, GpuDevice, Work, i
 from nibble_runtime.dlpack import GpuArray
 from nibble_runtime.element_type import Array
 from nibble_runtime.executable import ALIGNMENT, Executable, Kernel
+from nibble_runtime.segments import ARENA, Call, Place, Segment, grown
 from nibble_runtime.shapes import SizedTensors
 from nibble_runtime.sizes import Values
-from nibble_runtime.tracer import ARENA, MOST_KEPT, Call, Place, Recent, Segment, Tracer, grown
+from nibble_runtime.tracer import MOST_KEPT, Recent, Tracer
 
 
 class _Owned:
