@@ -1,5 +1,6 @@
 """One executable at many sizes: what is checked, what is measured, what is kept, and what a file holds."""
 
+import gc
 import json
 import tracemalloc
 import zipfile
@@ -70,6 +71,7 @@ def test_memory_does_not_grow_with_the_sizes_met():
     def held_after(sizes):
         for n in sizes:
             session.run(inputs_at(MEASURED, {"n": n, "p": n % 7}))
+        gc.collect()  # It empties Python's free lists too.
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

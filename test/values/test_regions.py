@@ -73,3 +73,11 @@ def test_a_few_parts_keep_their_offsets_as_constants():
 def test_a_wrong_loop_is_refused_at_its_line(old, new, message):
     with pytest.raises(Error, match=rf"<text>:\d+:\d+: .*{message}"):
         parse(COUNTED.replace(old, new))
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90"])
+def test_a_profile_has_a_time_for_each_launch_that_ran(target):
+    session = session_of(parse(DECIDED).module, target)
+    profile = session.profile({"x": np.full(4, 7, np.float32)}, 2)
+    skipped = [x for x, seconds in zip(session.executable.launches, profile.launches, strict=True) if not seconds]
+    assert profile.total > 0 and 0 < len(skipped) <= 3

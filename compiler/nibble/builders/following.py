@@ -11,7 +11,6 @@ from math import isfinite, lcm
 from operator import add, mul, neg, sub
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from nibble.graph import Array, ElementType, Op, Value, ops, reference
@@ -114,6 +113,8 @@ def _typed(result: Length | Ratio | None, type: ElementType) -> object:
     if result is None or type is ElementType.BOOL:
         return None if result is None or isinstance(result, Ratio) else _truth(result)
     if isinstance(result, Ratio):
+        import ml_dtypes  # Slow to import, and a saved program runs without it.
+
         limit = 2 << ml_dtypes.finfo(type.dtype).nmant
         fits = result.denominator <= limit and _fits(result.numerator, -limit, limit)
         return result if fits and isinstance(result.numerator, Size) else None

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -52,7 +53,7 @@ class _Table:
         self.steps["buffers"] = 8 * segment.starts
         self.most_tasks = int(segment.grids.max(initial=0))
 
-    def launch(self, origins: Array, part: slice = slice(None)) -> None:
+    def launch(self, origins: Array, part: slice | list[int] = slice(None)) -> None:
         if not self.most_tasks:
             return
         addresses = origins[self.storages] + self.offsets
@@ -64,9 +65,10 @@ class _Table:
             """Runs tasks. A late thread finds none, but needs `steps` and the code even after the program has died."""
             code.scheduler(first := steps.ctypes.data, first + steps.nbytes, _YIELD)
 
-        threads = processor.thread_count()
-        for _ in range(min(threads, self.most_tasks if len(steps) > 1 else int(steps["tasks"][0])) - 1):
-            _helpers(os.getpid(), threads - 1).submit(work)
+        if (tasks := self.most_tasks if isinstance(part, slice) else int(steps["tasks"][0])) > 1:
+            threads = processor.thread_count()
+            for _ in range(min(threads, tasks) - 1):
+                _helpers(os.getpid(), threads - 1).submit(work)
         work()
 
 
@@ -112,7 +114,7 @@ class _Memory:
 
 
 class _TimedMemory(_Memory):
-    """Runs each launch alone and many times over, which leaves the same results."""
+    """Times each launch alone, many times over, which leaves the same results. A loop's first trip stands for all."""
 
     def __init__(self, executable: Executable, storages: Storages, iterations: int) -> None:
         super().__init__(executable, storages)
@@ -120,10 +122,13 @@ class _TimedMemory(_Memory):
 
     def submit(self, table: _Table) -> None:
         self.reserve(table.needs)
-        for i, launch in enumerate(table.launches):
-            self.seconds[launch] += median_seconds(
-                partial(table.launch, self.origins, slice(i, i + 1)), self.iterations
-            )
+        trips = Counter(launches := table.launches.tolist())
+        for position, launch in enumerate(launches):
+            if count := trips.pop(launch, 0):
+                repeated = partial(table.launch, self.origins, [position] * count)
+                self.seconds[launch] += median_seconds(repeated, self.iterations)
+            else:
+                table.launch(self.origins, [position])
 
 
 class Host:

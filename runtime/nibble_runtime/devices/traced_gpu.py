@@ -4,6 +4,7 @@ A segment is launched directly the first time. When it comes again, at the same 
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median
@@ -186,15 +187,20 @@ class _Run:
 
 
 class _TimedRun(_Run):
-    """Runs each launch alone and many times over, which leaves the same results."""
+    """Times each launch alone, many times over, which leaves the same results. A loop's first trip stands for all."""
 
     def __init__(self, device: TracedGpuDevice, iterations: int) -> None:
         super().__init__(device, device.allocations, device.driver.submit)
         self.iterations, self.seconds = iterations, [0.0] * len(device.executable.launches)
 
     def submit(self, segment: Segment) -> None:
+        trips = Counter(call.launch for call in segment.calls)
         for call in segment.calls:
-            alone = _Launches(self.device, [call], self.origins)
+            count = trips.pop(call.launch, 0)
+            alone = _Launches(self.device, [call] * (count or 1), self.origins)
+            if not count:
+                self.enqueue(alone.work)
+                continue
             if not self.device.launches_directly:
                 alone.record()
             self.seconds[call.launch] += median(self.device.driver.seconds(alone.work) for _ in range(self.iterations))
