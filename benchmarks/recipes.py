@@ -86,6 +86,49 @@ def resnet50(random_weights: bool) -> onnx.ModelProto:
     return _exported(ResNetForImageClassification.from_pretrained("microsoft/resnet-50"), image())
 
 
+def piper() -> onnx.ModelProto:
+    from huggingface_hub import hf_hub_download
+
+    return onnx.load(hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"))
+
+
+def smollm2() -> onnx.ModelProto:
+    """With a past that grows: each layer's keys and values come in as `past.N`, and leave as `present.N`."""
+    import torch
+    from transformers import AutoModelForCausalLM, DynamicCache
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+
+    class Step(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, ids: torch.Tensor, mask: torch.Tensor, places: torch.Tensor, *past: torch.Tensor) -> Any:
+            cache = DynamicCache(list(zip(past[::2], past[1::2], strict=True)))
+            logits = self.model(ids, mask, places, past_key_values=cache).logits
+            return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+    config, ones = model.config, partial(torch.ones, dtype=torch.int64)
+    count = 2 * config.num_hidden_layers
+    past = [torch.zeros(2, config.num_key_value_heads, 5, config.head_dim) for _ in range(count)]
+    axes = {"input_ids": {1: "new"}, "attention_mask": {1: "total"}, "position_ids": {1: "new"}}
+    axes |= {f"past.{i}": {2: "past"} for i in range(count)}
+    export = partial(
+        torch.onnx.export,
+        Step().eval(),
+        (ones(2, 3), ones(2, 8), ones(2, 3), *past),
+        input_names=list(axes),
+        output_names=["logits", *(f"present.{i}" for i in range(count))],
+        dynamic_axes={name: {0: "batch", **open_axes} for name, open_axes in axes.items()},
+        dynamo=False,
+        opset_version=17,
+    )
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        return _written_by(export)
+
+
 RECIPES = {
     "minilm-exported": Recipe(exported_minilm, sentences, 1e-4),
     "minilm": Recipe(minilm, sentences, 1e-4),

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import product
 from math import gcd, prod
-from operator import mul
+from operator import add, mul
 from typing import Literal
 
 import numpy as np
@@ -22,7 +22,7 @@ from nibble.builders.basic import along, concat
 from nibble.builders.limits import check_computed
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import literal
-from nibble_runtime.sizes import maximum
+from nibble_runtime.sizes import assume, is_fixed, maximum
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
 
@@ -129,16 +129,17 @@ def conv_transpose(
         start, length = pads[i], whole - pads[i] - pads[rank + i]
         if output_shape or mode is not ops.PaddingMode.explicit:
             length = output_shape[i - rank] if output_shape else x.lens[2 + i] * strides[i]
-            surplus = max(whole - length, 0)
+            surplus = maximum(whole - length, 0)
             start = surplus // 2 if mode is ops.PaddingMode.same_upper else surplus - surplus // 2
-        require(start >= 0 and length > 0, f"pads {list(pads)} do not fit an output of length {whole}")
+        require(assume(start >= 0) and length > 0, f"pads {list(pads)} do not fit an output of length {whole}")
         crops.append((start, length))
-    if any(start for start, _ in crops) and all(dim.dilation == 1 and dim.taps % dim.stride == 0 for dim in axes):
+    shifts = [start for start, _ in crops]
+    if any(shifts) and is_fixed(*shifts) and all(dim.dilation == 1 and dim.taps % dim.stride == 0 for dim in axes):
         y, crops = _shifted_phases(x, filters, axes, group, crops), [(0, length) for _, length in crops]
     else:
         y = _uncropped(x, filters, axes, group)
     for axis, (start, length) in enumerate(crops, 2):
-        y = y.pad_end(axis, max(start + length - y.lens[axis], 0)).slice(axis, start, start + length)
+        y = y.pad_end(axis, maximum(start + length - y.lens[axis], 0)).slice(axis, start, start + length)
     return add_bias(y, bias)
 
 
@@ -235,11 +236,23 @@ def _depth_to_space(y: Value, group: int, phases: Sequence[int]) -> Value:
 def _in_output_order(y: Value, axis: int, dim: _Axis) -> Value:
     """Moves `position * period + phase` on `axis` to `position * stride + phase * dilation`, with zeros between."""
     length = (dim.outputs - 1) * dim.stride + (dim.period - 1) * dim.dilation + 1
+    if not is_fixed(length):
+        parts = y.reshape((*y.lens[:axis], dim.outputs, dim.period, *y.lens[axis + 1 :]))
+        return reduce(add, (_spread(parts, axis, dim, phase, length) for phase in range(dim.period)))
     check_computed(length, "a table of positions")
     positions, phases = np.divmod(np.arange(y.lens[axis]), dim.period)
     sources = np.full(length, y.lens[axis])
     sources[positions * dim.stride + phases * dim.dilation] = np.arange(y.lens[axis])
     return ops.Gather(axis)(y.pad_end(axis, 1), literal(sources, ElementType.I32))
+
+
+def _spread(parts: Value, axis: int, dim: _Axis, phase: int, length: int) -> Value:
+    """One phase of `parts`, whose phases lie after `axis`, at its places among `length` zeros."""
+    spaced = parts.slice(axis + 1, phase, phase + 1).pad_end(axis + 1, dim.stride - 1)
+    spaced = spaced.reshape((*parts.lens[:axis], dim.outputs * dim.stride, *parts.lens[axis + 2 :]))
+    pads = [0] * 2 * spaced.rank
+    pads[axis], pads[spaced.rank + axis] = phase * dim.dilation, dim.period * dim.dilation
+    return ops.Pad(pads=tuple(pads))(spaced).slice(axis, 0, length)
 
 
 def _interleaved(first: Iterable[int], second: Iterable[int]) -> list[int]:

@@ -7,12 +7,12 @@ from operator import add
 from typing import Literal
 
 from nibble.builders import basic
-from nibble.builders.arguments import require
+from nibble.builders.arguments import require, require_equal
 from nibble.builders.basic import as_matrix, at_least_f32, flattened, full, iota, less, pick, positions, take, where
 from nibble.builders.folding import Folder
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.shape import row_major
-from nibble_runtime.sizes import is_fixed, maximum
+from nibble_runtime.sizes import assume, is_fixed, maximum
 
 ScatterMode = Literal["none", "add", "mul", "min", "max", "mean"]
 
@@ -32,7 +32,7 @@ def offsets(coordinates: Sequence[Value], strides: Sequence[int]) -> Value:
 def element_offsets(x: Value, indices: Value, axis: int) -> Value:
     """Offsets into the flattened `x`, where each index replaces its own position on `axis`."""
     axis = x.shape.axis(axis)
-    fits = indices.rank == x.rank and all(i == axis or n <= x.lens[i] for i, n in enumerate(indices.lens))
+    fits = indices.rank == x.rank and all(i == axis or assume(n <= x.lens[i]) for i, n in enumerate(indices.lens))
     require(fits, f"indices {list(indices.lens)} must lie within the data {list(x.lens)} on every axis but {axis}")
     chosen = wrap_negative(indices, x.lens[axis])
     return offsets([chosen if i == axis else positions(indices.lens, i) for i in range(x.rank)], row_major(x.lens))
@@ -40,9 +40,9 @@ def element_offsets(x: Value, indices: Value, axis: int) -> Value:
 
 def row_offsets(x: Value, indices: Value, batch_dims: int = 0) -> tuple[Value, int]:
     """Row numbers in `as_matrix(x, depth)` for the coordinates on the last axis of `indices`, and that depth."""
-    fits = 0 <= batch_dims < indices.rank and indices.lens[:batch_dims] == x.lens[:batch_dims]
-    fits = fits and batch_dims + indices.lens[-1] <= x.rank
-    require(fits, f"indices {list(indices.lens)} with {batch_dims} batch axes do not fit the data {list(x.lens)}")
+    rule = f"indices {list(indices.lens)} with {batch_dims} batch axes do not fit the data {list(x.lens)}"
+    require(0 <= batch_dims < indices.rank and batch_dims + indices.lens[-1] <= x.rank, rule)
+    require_equal(indices.lens[:batch_dims], x.lens[:batch_dims], rule)
     lens, depth = indices.lens[:-1], batch_dims + indices.lens[-1]
     coordinates = [positions(lens, axis) for axis in range(batch_dims)]
     coordinates += [wrap_negative(pick(indices, -1, i), n) for i, n in enumerate(x.lens[batch_dims:depth])]
@@ -113,14 +113,14 @@ def scatter_reduce(data: Value, rows: Value, updates: Value, reduction: ScatterM
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: ScatterMode = "none"
 ) -> Value:
-    require(indices.lens == updates.lens, f"updates {list(updates.lens)} must match indices {list(indices.lens)}")
+    require_equal(indices.lens, updates.lens, f"updates {list(updates.lens)} must match indices {list(indices.lens)}")
     return scatter_reduce(as_matrix(x, x.rank), element_offsets(x, indices, axis), updates, reduction).reshape(x.lens)
 
 
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: ScatterMode = "none") -> Value:
     rows, depth = row_offsets(x, indices)
     wanted = rows.lens + x.lens[depth:]
-    require(updates.lens == wanted, f"updates must have lengths {list(wanted)}, not {list(updates.lens)}")
+    require_equal(updates.lens, wanted, f"updates must have lengths {list(wanted)}, not {list(updates.lens)}")
     return scatter_reduce(as_matrix(x, depth), rows, updates, reduction).reshape(x.lens)
 
 
@@ -135,8 +135,9 @@ def tensor_scatter(
     """Writes `update` into a KV cache from `starts` on. Its positions are consecutive, so this is a gather."""
     axis = cache.shape.axis(axis)
     capacity, count = cache.lens[axis], update.lens[axis]
-    fits = axis and count <= capacity and cache.shape.with_length(axis, count).lens == update.lens
-    require(fits, f"the update {list(update.lens)} does not fit the cache {list(cache.lens)} on axis {axis}")
+    rule = f"the update {list(update.lens)} does not fit the cache {list(cache.lens)} on axis {axis}"
+    require(axis and count <= capacity, rule)
+    require_equal(cache.shape.with_length(axis, count).lens, update.lens, rule)
     if not count:
         return cache
     source = positions(cache.lens, axis) - (basic.along(starts, 0, cache.rank) if starts else 0)

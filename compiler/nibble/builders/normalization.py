@@ -2,7 +2,7 @@
 
 from math import prod
 
-from nibble.builders.arguments import Ints, require
+from nibble.builders.arguments import Ints, require, require_equal
 from nibble.builders.basic import along, at_least_f32, move_axis, squeeze
 from nibble.builders.reductions import reduce_mean
 from nibble.graph import Value, ops
@@ -33,7 +33,9 @@ def _trailing_axes(x: Value, axis: int) -> Ints:
 def per_channel(parameter: Value, x: Value) -> Value:
     """One value for each channel of `x`, in its type, ready to broadcast."""
     channels = x.lens[1] if x.rank > 1 else 1
-    require(parameter.lens == (channels,), f"{list(parameter.lens)} must be one value for each of {channels} channels")
+    require_equal(
+        parameter.lens, [channels], f"{list(parameter.lens)} must be one value for each of {channels} channels"
+    )
     return along(parameter.convert(x.type), 1, x.rank) if x.rank > 1 else parameter.convert(x.type)
 
 

@@ -6,10 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from math import prod
 
-from nibble.builders.arguments import AttributeGroup, require
+from nibble.builders.arguments import AttributeGroup, require, require_equal
 from nibble.builders.basic import as_wide_float, squeeze, unsqueeze
 from nibble.builders.quantization import product_operand
 from nibble.graph import Value, ops
+from nibble.graph.shape import LengthsDiffer
 from nibble.graph.value import common_lens
 from nibble_runtime.errors import Error
 
@@ -72,7 +73,7 @@ class LabelledTensor:
         others = [axis for axis in range(self.value.rank) if axis not in pair]
         x = self.value.transpose(others + pair)
         *lens, rows, columns = x.lens
-        require(rows == columns, f"the label {label!r} stands for lengths {rows} and {columns}")
+        require_equal([rows], [columns], f"the label {label!r} stands for lengths {rows} and {columns}")
         diagonal = ops.Step((-1,), (rows + 1,))(x.reshape((*lens, rows * rows)))
         return LabelledTensor(diagonal, [self.labels[axis] for axis in others] + [label]).without_repeats()
 
@@ -125,7 +126,8 @@ def _lengths(operands: list[LabelledTensor]) -> dict[str, int]:
         for label, length in zip(operand.labels, operand.value.lens, strict=True):
             if lengths.get(label, 1) == 1:
                 lengths[label] = length
-            require(length in (1, lengths[label]), f"the label {label!r} stands for {lengths[label]} and {length}")
+            if length not in (1, known := lengths[label]):
+                raise LengthsDiffer(f"the label {label!r} stands for {known} and {length}", [(known, length)], True)
     return lengths
 
 

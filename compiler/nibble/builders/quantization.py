@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from functools import reduce
 
-from nibble.builders.arguments import require, require_lens
+from nibble.builders.arguments import require, require_equal, require_lens
 from nibble.builders.basic import along, at_least_f32
 from nibble.graph import ElementType, Value, mx, ops, reference
 from nibble.graph.access import beneath_views
 from nibble.graph.module import in_order, with_inputs
+from nibble_runtime.sizes import upper_bound
 
 
 def quantize(
@@ -72,9 +73,10 @@ def _spread(x: Value, scale: Value, zero_point: Value | None, axis: int, block_s
     require_lens("a blocked scale", scale, (*x.lens[:axis], "blocks", *x.lens[axis + 1 :]))
     blocks = scale.lens[axis]
     block_size = block_size or _evident_block_size(length, blocks)
-    fit = block_size > 0 and -(-length // block_size) == blocks
-    require(fit, f"block_size={block_size} does not cut {length} elements into {blocks} blocks")
-    return [mx.repeat_blocks(part, axis, length, min(block_size, length)) for part in given]
+    rule = f"block_size={block_size} does not cut {length} elements into {blocks} blocks"
+    require(block_size > 0, rule)
+    require_equal([-(-length // block_size)], [blocks], rule)
+    return [mx.repeat_blocks(part, axis, length, min(block_size, upper_bound(length))) for part in given]
 
 
 def _evident_block_size(length: int, blocks: int) -> int:

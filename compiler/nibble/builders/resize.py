@@ -1,17 +1,20 @@
 """Resizing. Axis by axis, it is a gather from tables of indices and weights that are made at import."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil, isfinite
 from typing import Literal
 
 import numpy as np
 
-from nibble.builders.arguments import Floats, Ints, require
+from nibble.builders.arguments import Floats, Ints, Lens, require
 from nibble.builders.basic import along, squeeze, where
+from nibble.builders.folding import Folder
 from nibble.builders.limits import check_computed
+from nibble.builders.symbolic_resize import SymbolicStretch
 from nibble.graph import Array, ElementType, Value, ops
-from nibble.graph.value import literal
+from nibble.graph.value import literal, scalar
+from nibble_runtime.sizes import NeedsValue, assume, common_factor, is_fixed
 
 Transformation = Literal[
     "half_pixel",
@@ -42,10 +45,6 @@ class Stretch:
     new_length: int
     scale: float
     region: Floats = (0.0, 1.0)
-
-    @property
-    def changes_nothing(self) -> bool:
-        return (self.length, self.scale, self.region) == (self.new_length, 1, (0, 1))
 
     def sources(self, transformation: Transformation) -> Array:
         """The coordinate in the input of each element of the output."""
@@ -118,29 +117,51 @@ def _filtered(x: Value, stretch: Stretch, sources: Array, filter: Filter) -> Val
     return squeeze(ops.ReduceSum((stretch.axis + 1,))(taps * literal(weights, x.type)), stretch.axis + 1)
 
 
-def _stretches(x: Value, axes: Ints, scales: Floats, sizes: Ints, roi: Floats, policy: AspectPolicy) -> list[Stretch]:
+def _stretches(
+    x: Value, axes: Ints, scales: Floats, sizes: Lens, roi: Floats, policy: AspectPolicy, folder: Folder | None
+) -> list[Stretch | SymbolicStretch]:
+    """The axes that change."""
     require(bool(scales) != bool(sizes), "needs either scales or sizes")
     given = scales or sizes
     require(len(given) == len(axes), f"{list(given)} must be one scale or size for each of {len(axes)} axes")
     require(all(isfinite(scale) and scale > 0 for scale in scales), f"scales {list(scales)} must be positive")
-    require(min(sizes, default=0) >= 0, f"sizes {list(sizes)} must not be negative")
+    require(all(assume(size >= 0) for size in sizes), f"sizes {list(sizes)} must not be negative")
     require(len(roi) in (0, 2 * len(axes)), f"roi {list(roi)} must be a start and an end for each of {len(axes)} axes")
     lengths = [x.lens[axis] for axis in axes]
+    factors: Sequence[float | None] = scales or list(map(_ratio, sizes, lengths))
     if scales:
-        sizes = tuple(int(np.float32(scale) * np.float32(n)) for scale, n in zip(scales, lengths, strict=True))
-    else:
-        scales = tuple(size / n if n else 1 for size, n in zip(sizes, lengths, strict=True))
-        if policy != "stretch":
-            scales = ((min if policy == "not_larger" else max)(scales),) * len(axes)
-            sizes = tuple(int(scales[0] * n + 0.5) for n in lengths)
+        sizes = tuple(_scaled(n, scale, folder or Folder({})) for scale, n in zip(scales, lengths, strict=True))
+    elif policy != "stretch":
+        ratios = (size / n if n else 1 for size, n in zip(sizes, lengths, strict=True))
+        factors = (shared := (min if policy == "not_larger" else max)(ratios),) * len(axes)
+        sizes = tuple(int(shared * n + 0.5) for n in lengths)
     regions = [roi[i :: len(axes)] or (0.0, 1.0) for i in range(len(axes))]
-    return list(map(Stretch, axes, lengths, sizes, scales, regions))
+    return [
+        Stretch(axis, n, size, scale or 0, region) if is_fixed(n, size) else SymbolicStretch(axis, n, size, scale)
+        for axis, n, size, scale, region in zip(axes, lengths, sizes, factors, regions, strict=True)
+        if (n, scale, region) != (size, 1, (0, 1))
+    ]
+
+
+def _ratio(size: int, length: int) -> float | None:
+    """The scale that takes `length` to `size`, unless it varies."""
+    shared = 1 if is_fixed(size, length) else common_factor(size, length)
+    return None if not is_fixed(size := size // shared, length := length // shared) else size / length if length else 1
+
+
+def _scaled(length: int, scale: float, folder: Folder) -> int:
+    """The length times the scale, in f32, rounded down."""
+    if is_fixed(length):
+        return int(np.float32(scale) * np.float32(length))
+    if scale % 1 == 0:
+        return length * int(scale)
+    return folder.measured((scalar(length, ElementType.F32) * scale).convert(ElementType.I64))
 
 
 def resize(
     x: Value,
     scales: Floats = (),
-    sizes: Ints = (),
+    sizes: Lens = (),
     *,
     transformation: Transformation,
     filter: Filter | None,
@@ -149,17 +170,20 @@ def resize(
     policy: AspectPolicy = "stretch",
     region: Floats = (),
     fill: float = 0.0,
+    folder: Folder | None = None,
 ) -> Value:
     """`x` resized by `scales` or to `sizes`: interpolated with `filter`, or else from the nearest element.
 
     Interpolated integers are rounded to the nearest, and saturate. `region` and `fill` are for `tf_crop_and_resize`.
     """
-    stretches = _stretches(x, x.shape.axes(axes or range(x.rank)), scales, sizes, region, policy)
+    stretches = _stretches(x, x.shape.axes(axes or range(x.rank)), scales, sizes, region, policy, folder)
     y = for_interpolation(x) if filter else x
-    for stretch in sorted(stretches, key=lambda stretch: stretch.scale):  # Shrinking first leaves the least to do.
+    for stretch in sorted(stretches, key=lambda stretch: stretch.scale or 1):  # Shrinking first leaves less to do.
         if not stretch.new_length:
             y = y.slice(stretch.axis, 0, 0)
-        elif not stretch.changes_nothing:
+        elif isinstance(stretch, SymbolicStretch):
+            y = _stretched_symbolically(y, stretch, transformation, filter, rounding)
+        else:
             sources = stretch.sources(transformation)
             y = _filtered(y, stretch, sources, filter) if filter else _nearest(y, stretch, sources, rounding)
             if transformation == "tf_crop_and_resize":
@@ -168,16 +192,27 @@ def resize(
     return (ops.Nearbyint()(y) if y.type.is_float and not x.type.is_float else y).convert(x.type)
 
 
+def _stretched_symbolically(
+    x: Value, stretch: SymbolicStretch, transformation: Transformation, filter: Filter | None, rounding: Rounding
+) -> Value:
+    if filter is None:
+        return stretch.nearest(x, transformation, rounding)
+    if filter.antialias and (stretch.scale or 0) < 1:
+        raise NeedsValue("needs fixed lengths to shrink an axis with antialiasing")
+    return stretch.filtered(x, transformation, filter.cubic, filter.exclude_outside)
+
+
 def for_interpolation(x: Value) -> Value:
     """`x` in a float type that holds its values, and in which they can be summed."""
     return x.convert(ElementType.F32 if x.type.size < 4 or x.type is ElementType.F32 else ElementType.F64)
 
 
-def upsample(x: Value, scales: Floats, *, mode: Literal["nearest", "linear", "bilinear"] = "nearest") -> Value:
+def upsample(x: Value, scales: Floats, mode: str, folder: Folder | None = None) -> Value:
     """Resizes with asymmetric coordinates. The nearest element is the one below if an axis grows, and else above."""
     if mode != "nearest":
-        return resize(x, scales, filter=Filter(), transformation="asymmetric")
-    for stretch in _stretches(x, tuple(range(x.rank)), scales, (), (), "stretch"):
-        if not stretch.changes_nothing:
-            x = _nearest(x, stretch, stretch.sources("asymmetric"), "floor" if stretch.scale > 1 else "ceil")
+        return resize(x, scales, filter=Filter(), transformation="asymmetric", folder=folder)
+    require(len(scales) == x.rank, f"{list(scales)} must be one scale or size for each of {x.rank} axes")
+    for axis, scale in enumerate(scales):
+        way: Rounding = "floor" if scale > 1 else "ceil"
+        x = resize(x, (scale,), axes=(axis,), filter=None, rounding=way, transformation="asymmetric", folder=folder)
     return x

@@ -15,6 +15,7 @@ from nibble.graph import Array, ElementType, Value, ops, originating
 from nibble.graph.module import in_order
 from nibble.graph.shape import LengthsDiffer
 from nibble.graph.value import literal
+from nibble_runtime.errors import Error
 from nibble_runtime.sizes import (
     LONGEST,
     Condition,
@@ -92,8 +93,13 @@ class SymbolicFolder(Folder):
         return size
 
     def built(self, build: Callable[[list[Any]], list[Any]], inputs: list[Any], place: str) -> list[Any]:
-        with self.requiring(place):
-            return [self._simplified(y) if isinstance(y, Value) else y for y in self._unifying(build, inputs)]
+        try:
+            with self.requiring(place):
+                return [self._simplified(y) if isinstance(y, Value) else y for y in self._unifying(build, inputs)]
+        except Error as error:  # A list of lengths in a message shows their symbols' bounds, which only clutter it.
+            for length in {self.unifier.unified(n) for x in inputs if isinstance(x, Value) for n in x.lens}:
+                error.args = (str(error.args[0]).replace(repr(length), str(length)), *error.args[1:])
+            raise
 
     def _unifying(self, build: Callable[[list[Any]], list[Any]], inputs: list[Any], unified: int = 0) -> list[Any]:
         aligned = [self.unifier.aligned(x) if isinstance(x, Value) else x for x in inputs]

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from nibble.builders.arguments import AttributeGroup, Ints, fits, require, require_lens
+from nibble.builders.arguments import AttributeGroup, Count, Ints, fits, require, require_equal, require_lens
 from nibble.builders.attention import attend, merge_heads, split_heads
 from nibble.builders.basic import along, concat, either, less, pick, split, stack, unsqueeze
 from nibble.builders.limits import check_computed
@@ -16,6 +16,7 @@ from nibble.frontends.onnx.parsers.attention import check_past
 from nibble.frontends.onnx.parsers.integer import matmul_integer_to_float
 from nibble.graph import Array, ElementType, Value, ops
 from nibble.graph.value import literal
+from nibble_runtime.sizes import assume
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Masking:
         require_lens("attention_bias", self.bias, *((b, h, queries, keys) for b in (batch, 1) for h in (heads, 1)))
         hidden = self.mask and _hidden_keys(self.mask, batch, queries, keys)
         penalties = hidden and mask_out(hidden, penalty=given.mask_filter_value)
-        if given.unidirectional and queries > 1:
+        if given.unidirectional and queries != 1:
             later = less(query_positions(queries, past), key_positions(keys))
             penalties = mask_out(later, penalties, ElementType.F32.limits[0])
         return self.bias, penalties
@@ -58,9 +59,9 @@ def _hidden_keys(mask: Value, batch: int, queries: int, keys: int) -> Value | No
     A mask of rank 1 holds each sequence's end, and then its start if it is twice as long. The others hold flags.
     """
     require(mask.type.is_integer, f"the mask must hold integers, not {mask.type}")
-    if keys > 1 and mask.lens in ((1, 1), (batch, 1)):
+    if keys not in (0, 1) and mask.lens in ((1, 1), (batch, 1)):
         return None  # ONNX Runtime's placeholder for no mask.
-    if fits(mask, (batch, 1, "max", "max")) and mask.lens[2] == mask.lens[3] >= keys:
+    if fits(mask, (batch, 1, "max", "max")) and mask.lens[2] == mask.lens[3] and assume(mask.lens[3] >= keys):
         return less(mask.slice(2, keys - queries, keys).slice(3, 0, keys), 1)
     require_lens("the mask", mask, (batch,), (2 * batch,), (3 * batch + 2,), (batch, keys), (batch, queries, keys))
     if mask.rank > 1:
@@ -77,11 +78,12 @@ def _attend(
     """The output, the present key and value, and the scores."""
     check_past(past.key, past.value, k, v)
     start, end, queries = 0, k.lens[2], q.lens[2]
-    require(not given.unidirectional or queries in (1, end), f"unidirectional needs {queries} new keys, not {end}")
+    if given.unidirectional and queries != 1:
+        require_equal([queries], [end], f"unidirectional needs {queries} new keys, not {end}")
     if past.key and past.value:
         start = past.key.lens[2] if past.length is None else past.length
         end += start
-        fit = past.length is None or 0 <= start <= end <= past.key.lens[2]
+        fit = past.length is None or (assume(start >= 0) and end <= past.key.lens[2])
         require(fit, f"places {start} to {end} lie outside a shared buffer of {past.key.lens[2]}")
         k, v = _written(past.key, k, start), _written(past.value, v, start)
     biases = masking.biases((*q.lens[:3], end), start, given)
@@ -122,7 +124,7 @@ def attention(
     mask_index: Value | None = None,
     past: Value | None = None,
     attention_bias: Value | None = None,
-    past_sequence_length: int | None = None,
+    past_sequence_length: Count | None = None,
     *,
     given: AttentionAttributes,
     do_rotary: Literal[0] = 0,
@@ -169,7 +171,7 @@ def multi_head_attention(
     attention_bias: Value | None = None,
     past_key: Value | None = None,
     past_value: Value | None = None,
-    past_sequence_length: int | None = None,
+    past_sequence_length: Count | None = None,
     cache_indirection: Value | None = None,
     *,
     given: AttentionAttributes,

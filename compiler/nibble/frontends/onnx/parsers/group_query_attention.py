@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from nibble.builders.arguments import require, require_lens
+from nibble.builders.arguments import Count, require, require_lens
 from nibble.builders.attention import apply_rotary, attend, cos_sin_at, merge_heads, split_heads
 from nibble.builders.basic import both, clamp, flattened, full, less, maximum, minimum, split, where
 from nibble.builders.indexing import gather_elements
@@ -11,6 +11,7 @@ from nibble.frontends.onnx.parser import parses_contrib
 from nibble.frontends.onnx.parsers.attention import check_past
 from nibble.frontends.onnx.parsers.fused_layers import simplified_layer_normalization
 from nibble.graph import ElementType, Value
+from nibble_runtime import sizes
 from nibble_runtime.errors import Error
 
 
@@ -22,7 +23,7 @@ def group_query_attention(
     past_key: Value | None,
     past_value: Value | None,
     seqlens_k: Value,
-    total_sequence_length: int,
+    total_sequence_length: Count,
     cos_cache: Value | None = None,
     sin_cache: Value | None = None,
     position_ids: Value | None = None,
@@ -64,14 +65,14 @@ def group_query_attention(
     require_lens("seqlens_k", seqlens_k, (batch,), (batch, 1), () if batch == 1 else (batch,))
     require_lens("head_sink", head_sink, (num_heads,))
     require(length <= total_sequence_length, f"{length} queries exceed the total length of {total_sequence_length}")
-    capacity = max(total_sequence_length, past_key.lens[2] if past_key else 0)
+    capacity = sizes.maximum(total_sequence_length, past_key.lens[2] if past_key else 0)
     last = per_batch(seqlens_k)
     first = maximum(last + 1 - length, 0)
     queries, keys = query_positions(length, first), key_positions(capacity)
 
     q, k = _normalized(q, q_norm_weight, qk_norm_epsilon), _normalized(k, k_norm_weight, qk_norm_epsilon)
     if do_rotary:
-        token_positions = _positions(position_ids, queries.reshape((batch, length)), length == total_sequence_length)
+        token_positions = _positions(position_ids, queries.reshape((batch, length)), total_sequence_length - length)
         if not (cos_cache and sin_cache):
             raise Error("do_rotary needs cos_cache and sin_cache")
         cos, sin = cos_sin_at(cos_cache, sin_cache, token_positions)
@@ -83,7 +84,7 @@ def group_query_attention(
     before = max(local_window_size - 1, -1)  # The window counts the query's own position.
     filled = mask_out(less(last, keys))
     mask = window_mask(minimum(queries, last), keys, filled, before=before, after=0 if causal else -1)
-    bias = attention_bias and attention_bias.pad_end(-1, max(capacity - attention_bias.lens[-1], 0))
+    bias = attention_bias and attention_bias.pad_end(-1, sizes.maximum(capacity - attention_bias.lens[-1], 0))
     sinks = head_sink or (full((1,), 0, ElementType.F32) if smooth_softmax == 1 else None)
     steps = attend(q, k, v, bias, mask, scale=scale or None, softcap=softcap, sinks=sinks)
     return merge_heads(steps.output), k, v
@@ -107,12 +108,20 @@ def _normalized(x: Value, weight: Value | None, epsilon: float) -> Value:
     return simplified_layer_normalization(x, weight, epsilon=epsilon)[0] if weight else x
 
 
-def _positions(given: Value | None, default: Value, is_first_prompt: bool) -> Value:
-    """The rotary positions. A first prompt counts on from the first of those given, and reads none of the others."""
-    if given and is_first_prompt:
-        return default + flattened(given).slice(0, 0, 1).convert(default.type)
+def _positions(given: Value | None, default: Value, earlier: int) -> Value:
+    """The rotary positions. A first prompt counts on from the first of those given, and reads none of the others.
+
+    `earlier` counts the positions before the queries'.
+    """
+    if not given:
+        return default
+    counted = default + flattened(given).slice(0, 0, 1).convert(default.type)
+    if earlier == 0:
+        return counted
     require_lens("position_ids", given, default.lens)
-    return given or default
+    if sizes.proved(earlier > 0):
+        return given
+    return where(less(0, full((), earlier, ElementType.I64)), given.convert(default.type), counted)
 
 
 def _present(past: Value | None, new: Value, first: Value, capacity: int) -> Value:

@@ -4,7 +4,7 @@ from math import prod
 from typing import Literal
 
 from nibble.builders import indexing
-from nibble.builders.arguments import Ints, require
+from nibble.builders.arguments import Ints, Lens, require, require_equal
 from nibble.builders.basic import along, as_matrix, full, iota, less, positions, take, where
 from nibble.builders.indexing import offsets, scatter_reduce
 from nibble.frontends.onnx.parser import parses
@@ -27,7 +27,7 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0) -> Value:
     require(x.rank >= 2 and batch_axis != time_axis, "the input must have a batch axis and a separate time axis")
     batch = x.lens[batch_axis]
-    require(lengths.lens == (batch,), f"sequence_lens {list(lengths.lens)} must have one length for each of {batch}")
+    require_equal(lengths.lens, [batch], f"sequence_lens {list(lengths.lens)} must have one length for each of {batch}")
     times, ends = positions(x.lens[:2], time_axis), along(lengths.convert(ElementType.I64), batch_axis, 2)
     source, sequences = where(less(times, ends), ends - 1 - times, times), positions(x.lens[:2], batch_axis)
     rows = offsets((sequences, source) if time_axis else (source, sequences), (x.lens[1], 1))
@@ -51,10 +51,11 @@ def embedding_bag(
 
 @parses("MaxUnpool")
 def max_unpool(
-    x: Value, indices: Value, output_shape: Ints = (), *, kernel_shape: Ints, pads: Ints = (), strides: Ints = ()
+    x: Value, indices: Value, output_shape: Lens = (), *, kernel_shape: Ints, pads: Ints = (), strides: Ints = ()
 ) -> Value:
     rank = len(kernel_shape)
-    require(x.rank == rank + 2 and indices.lens == x.lens, f"the input and indices must both be [N, C] and {rank} more")
+    require(x.rank == rank + 2, rule := f"the input and indices must both be [N, C] and {rank} more")
+    require_equal(indices.lens, x.lens, rule)
     pads = pads or (0,) * 2 * rank
     sizes = zip(x.lens[2:], strides or (1,) * rank, kernel_shape, pads[:rank], pads[rank:], strict=True)
     lens = output_shape or (*x.lens[:2], *((n - 1) * step + k - before - after for n, step, k, before, after in sizes))

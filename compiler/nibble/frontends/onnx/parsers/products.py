@@ -7,7 +7,7 @@ from math import prod
 from operator import add, mul
 
 from nibble.builders import products
-from nibble.builders.arguments import Ints, require
+from nibble.builders.arguments import Ints, require, require_equal
 from nibble.builders.basic import at_least_f32, both, clamp, equal, full, less, pick, positions, where
 from nibble.builders.convolution import add_bias, check_filters, conv, conv_transpose
 from nibble.builders.indexing import gather_elements, offsets
@@ -72,7 +72,7 @@ def deformable_convolution(
     result = plain(x, filters).lens
     output_lens = result[2:]
     wanted = (batch, offset_group * prod(window) * rank, *output_lens)
-    require(offset.lens == wanted, f"the offsets must have lengths {list(wanted)}, not {list(offset.lens)}")
+    require_equal(offset.lens, wanted, f"the offsets must have lengths {list(wanted)}, not {list(offset.lens)}")
 
     taps = (batch, offset_group, 1, prod(window) * prod(output_lens))
     shifts = at_least_f32(offset).reshape((batch, offset_group, *window, rank, *output_lens))

@@ -1,24 +1,36 @@
-"""Random numbers. They are drawn once, when the model is imported, so every run of a program sees the same ones."""
+"""Random numbers. They are drawn once, when the model is imported, so every run of a program sees the same ones.
 
-from math import prod
+Where a length is symbolic they cannot be stored, so a kernel computes each one from its position and the seed.
+"""
+
+from math import prod, tau
 from zlib import crc32
 
 import numpy as np
 from onnx import TensorProto
 
 from nibble.builders.arguments import Ints, require
-from nibble.builders.basic import at_least_f32, full, less, minimum, squeeze, unsqueeze, where
+from nibble.builders.basic import at_least_f32, full, iota, less, minimum, squeeze, unsqueeze, where
 from nibble.builders.limits import check_computed
 from nibble.frontends.onnx.parser import Node, parses
 from nibble.frontends.onnx.types import data_type, element_type, type_name
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import literal
+from nibble_runtime.sizes import is_fixed
 
 
 def _generator(seed: float | None, node: Node, lens: Ints) -> np.random.RandomState:
     """The node's random generator. Without a seed its output's name serves, so that two nodes draw differently."""
     check_computed(prod(lens), "a random tensor")
     return np.random.RandomState(crc32(repr(node.outputs[0]).encode()) if seed is None else int(seed) % (1 << 32))
+
+
+def _hashed(generator: np.random.RandomState, lens: Ints) -> Value:
+    """Numbers that are spread evenly over the open interval from 0 to 1, by MurmurHash3's finalizer of a counter."""
+    bits = iota(prod(lens), ElementType.U32) * 0x9E3779B9 + int(generator.randint(1 << 32))
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        bits = ops.BitwiseXor()(bits, ops.ShiftRight()(bits, bits.filled(shift))) * factor
+    return ((ops.ShiftRight()(bits, bits.filled(9)).convert(ElementType.F32) + 0.5) * 2.0**-23).reshape(lens)
 
 
 def _float_type(code: int) -> ElementType:
@@ -36,6 +48,8 @@ def uniform(
     high: float = 1.0,
     seed: float | None = None,
 ) -> Value:
+    if not is_fixed(*shape):
+        return (_hashed(_generator(seed, node, shape), shape) * (high - low) + low).convert(_float_type(dtype))
     return literal(_generator(seed, node, shape).uniform(low, high, shape), _float_type(dtype))
 
 
@@ -49,7 +63,11 @@ def normal(
     scale: float = 1.0,
     seed: float | None = None,
 ) -> Value:
-    return literal(_generator(seed, node, shape).normal(mean, scale, shape), _float_type(dtype))
+    generator = _generator(seed, node, shape)
+    if is_fixed(*shape):
+        return literal(generator.normal(mean, scale, shape), _float_type(dtype))
+    radius = ops.Sqrt()(ops.Log()(_hashed(generator, shape)) * -2)  # Box and Muller's transform.
+    return (radius * ops.Cos()(_hashed(generator, shape) * tau) * scale + mean).convert(_float_type(dtype))
 
 
 @parses("RandomUniformLike")
@@ -94,5 +112,10 @@ def dropout(
     if not training_mode or not ratio:
         return x, full(x.lens, 1, ElementType.BOOL if node.opset >= 10 else x.type)
     require(0 < ratio < 1, f"ratio must be at least 0 and below 1, not {ratio}")
-    mask = literal(_generator(seed, node, x.lens).uniform(0, 1, x.lens) >= ratio)
+    generator = _generator(seed, node, x.lens)
+    mask = (
+        literal(generator.uniform(0, 1, x.lens) >= ratio)
+        if x.shape.is_fixed
+        else less(ratio, _hashed(generator, x.lens))
+    )
     return where(mask, at_least_f32(x) / (1 - ratio), 0).convert(x.type), mask

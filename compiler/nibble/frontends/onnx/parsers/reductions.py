@@ -12,6 +12,7 @@ from nibble.builders.basic import at_least_f32, equal, maximum, squeeze, where
 from nibble.builders.reductions import Reduction
 from nibble.frontends.onnx.parser import parses
 from nibble.graph import Value, ops
+from nibble_runtime.sizes import minimum, upper_bound
 
 
 def reduce_axes(
@@ -66,8 +67,8 @@ def _log_add_exp(a: Value, b: Value) -> Value:
 
 def _running(combine: Callable[[Value, Value], Value], neutral: float, x: Value, axis: int, backwards: bool) -> Value:
     """An inclusive scan in logarithmic steps, each of which doubles the run of elements that a result covers."""
-    for step in range(max(x.lens[axis] - 1, 0).bit_length()):
-        x = combine(x, _shifted(x, axis, 1 << step, backwards, neutral))
+    for step in range(max(upper_bound(x.lens[axis]) - 1, 0).bit_length()):
+        x = combine(x, _shifted(x, axis, minimum(1 << step, x.lens[axis]), backwards, neutral))
     return x
 
 

@@ -8,21 +8,28 @@ from typing import Literal
 import numpy as np
 
 from nibble.builders import basic
-from nibble.builders.arguments import Floats, Ints, require, require_lens
+from nibble.builders.arguments import Floats, Ints, Lens, require, require_lens
 from nibble.builders.basic import along, at_least_f32, both, clamp, iota, less, minimum, pick, squeeze, unsqueeze, where
 from nibble.builders.limits import check_computed
 from nibble.builders.products import matmul
 from nibble.builders.resize import AspectPolicy, Filter, Rounding, Transformation, for_interpolation, resize, upsample
 from nibble.builders.sampling import RoiPooling, gather_pixels, roi_align
+from nibble.builders.symbolic_resize import interpolation_weights
 from nibble.frontends.onnx.parser import Node, parses, parses_contrib
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.value import literal
+from nibble_runtime.sizes import assume, maximum
 
 GridPadding = Literal["zeros", "border", "reflection"]
 
 CUBIC_COEFFICIENT = -0.75
 
-parses("Resize", "Upsample")(upsample)
+
+@parses("Resize", "Upsample")
+def parse_upsample(
+    x: Value, scales: Floats, *, node: Node, mode: Literal["nearest", "linear", "bilinear"] = "nearest"
+) -> Value:
+    return upsample(x, scales, mode, node.folder)
 
 
 def _taps(coordinate: Value, mode: str, axis: int) -> tuple[Value, Value]:
@@ -32,12 +39,8 @@ def _taps(coordinate: Value, mode: str, axis: int) -> tuple[Value, Value]:
     reach = 2 if mode.endswith("cubic") else 1
     steps = along(literal(np.arange(1 - reach, 1 + reach), coordinate.type), axis, coordinate.rank)
     below = ops.Floor()(coordinate)
-    distance, a = ops.Abs()(coordinate - below - steps), CUBIC_COEFFICIENT
-    if reach == 1:
-        return below + steps, 1 - distance
-    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * a
-    return below + steps, where(less(distance, 1), near, far)
+    distance = ops.Abs()(coordinate - below - steps)
+    return below + steps, interpolation_weights(distance, CUBIC_COEFFICIENT if reach == 2 else None)
 
 
 def _padded_indices(pixels: Value, length: int, padding: GridPadding, align_corners: bool) -> Value:
@@ -45,7 +48,7 @@ def _padded_indices(pixels: Value, length: int, padding: GridPadding, align_corn
     indices = pixels.convert(ElementType.I64)
     if padding != "reflection":
         return clamp(indices, 0, length - 1)
-    period = max(2 * (length - align_corners), 1)
+    period = maximum(2 * (length - align_corners), 1)
     phase = ops.Mod()(indices, indices.filled(period))
     return minimum(phase, period - (not align_corners) - phase)
 
@@ -84,8 +87,11 @@ def grid_sample(
 
 
 @parses("AffineGrid")
-def affine_grid(theta: Value, size: Ints, *, align_corners: bool = False) -> Value:
-    require(len(size) in (4, 5) and min(size) > 0, f"size {list(size)} must be [N, C, H, W] or [N, C, D, H, W]")
+def affine_grid(theta: Value, size: Lens, *, align_corners: bool = False) -> Value:
+    require(
+        len(size) in (4, 5) and all(assume(n > 0) for n in size),
+        f"size {list(size)} must be [N, C, H, W] or [N, C, D, H, W]",
+    )
     batch, _, *spatial = size
     rank = len(spatial)
     require_lens("theta", theta, (batch, rank, rank + 1))
@@ -117,7 +123,7 @@ def parse_resize(
     x: Value,
     roi: Value | None = None,
     scales: Floats = (),
-    sizes: Ints = (),
+    sizes: Lens = (),
     *,
     node: Node,
     antialias: bool = False,
@@ -143,4 +149,5 @@ def parse_resize(
         region=tuple(map(float, node.contents(roi).flat)) if roi and crops else (),
         policy=keep_aspect_ratio_policy,
         fill=extrapolation_value,
+        folder=node.folder,
     )
