@@ -21,7 +21,7 @@ pytorch: | $(BIN)/pip
 # Hundreds of random graphs on every target, where `make test` shares out a few. A seed takes about 7 s of one core.
 NIBBLE_RANDOM_GRAPHS ?= 500
 test-random: .venv/installed-for-tests
-	NIBBLE_RANDOM_GRAPHS=$(NIBBLE_RANDOM_GRAPHS) $(BIN)/pytest --numprocesses auto --quiet test/values/test_random_graphs.py
+	NIBBLE_RANDOM_GRAPHS=$(NIBBLE_RANDOM_GRAPHS) $(BIN)/pytest --numprocesses auto --quiet test/values/test_random_graphs.py test/values/test_random_sizes.py
 
 test-models: .venv/installed-for-tests
 	$(BIN)/pytest -m models

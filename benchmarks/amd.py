@@ -84,7 +84,7 @@ def compare_loops() -> None:
 
 def check_models(names: list[str], chips: list[str]) -> bool:
     """Whether no kernel uses scratch memory."""
-    from models import model_path
+    from model_files import model_path
     from recipes import RECIPES
 
     spills = 0

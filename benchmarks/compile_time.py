@@ -16,7 +16,7 @@ import onnx
 import psutil
 from onnx import TensorProto, helper, numpy_helper
 
-from models import model_path
+from model_files import model_path
 from recipes import RECIPES, SEED
 
 TARGET = "gfx950"

@@ -14,7 +14,7 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 import nibble
-from models import model_path
+from model_files import model_path
 from nibble.compilation.compiler import compile_module
 from nibble.graph import ElementType, Module, Shape, mx, ops, reference
 from nibble.graph.value import literal, parameter

@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import nibble
-from models import model_path
+from model_files import model_path
 from nibble.devtools.quantization.recipe import Activations, Method
 from recipes import SEQUENCE, Inputs
 

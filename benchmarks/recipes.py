@@ -129,6 +129,16 @@ def smollm2() -> onnx.ModelProto:
         return _written_by(export)
 
 
+def open_resnet18() -> onnx.ModelProto:
+    """With an open batch, height and width. Its weights are random."""
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
+    model = _seeded(ResNetForImageClassification, ResNetConfig(num_labels=1000, **sizes))
+    open_axes = {"pixel_values": {0: "batch", 2: "height", 3: "width"}}
+    return _exported(model, image(), dynamo=False, opset_version=17, dynamic_axes=open_axes)
+
+
 RECIPES = {
     "minilm-exported": Recipe(exported_minilm, sentences, 1e-4),
     "minilm": Recipe(minilm, sentences, 1e-4),
@@ -138,6 +148,9 @@ RECIPES = {
     "distilgpt2": Recipe(distilgpt2, prompt, 1e-4),
     "resnet-50": Recipe(resnet50, image, 1e-4),
 }
+
+OPEN_MODELS = {"smollm2": smollm2, "piper": piper, "resnet-18-open": open_resnet18}
+"""Models that make sense only with open lengths."""
 
 
 def _published_minilm(file: str) -> onnx.ModelProto:

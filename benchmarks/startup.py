@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import nibble
-from models import model_path
+from model_files import model_path
 from recipes import RECIPES
 
 FIRST_RESULT = """

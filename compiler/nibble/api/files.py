@@ -67,10 +67,11 @@ def _check(p: program, format: str) -> None:
 
 
 def _suits_migraphx(p: program) -> bool:
-    """Whether MIGraphX's forms keep the program's inputs and outputs as they are. They lack rank 0 and E8M0."""
+    """Whether MIGraphX's forms keep the inputs and outputs as they are. They lack rank 0, E8M0 and symbols."""
     main = p.get_main_module()._block
     ends = [*main.inputs.values(), *(() if main.waits_for else main.outputs())]
-    return all(x.rank and x.type is not ElementType.E8M0 for x in ends)
+    is_symbolic = any(x.symbols for x in (ends if main.waits_for else main.graph().values))
+    return not is_symbolic and all(x.rank and x.type is not ElementType.E8M0 for x in ends)
 
 
 def _tree(p: program) -> encodings.Tree:

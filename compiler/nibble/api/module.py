@@ -92,7 +92,7 @@ class module:
     def add_parameter(self, name: str, shape: shapes.shape, debug_symbols: Symbols = ()) -> instruction_ref:
         if not isinstance(name, str):
             raise Error(f"a parameter's name must be a string, not {name!r}")
-        parameter = ops.Parameter(name, shapes.unwrap_shape(shape))
+        parameter = ops.Parameter(name, shapes.unwrap_shape(shape, name))
         return self._ref(self._block.add(parameter, symbols=_symbols(debug_symbols)))
 
     def add_literal(self, data: ArrayLike, debug_symbols: Symbols = ()) -> instruction_ref:

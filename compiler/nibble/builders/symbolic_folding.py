@@ -11,7 +11,7 @@ from nibble.builders.basic import flattened, holding
 from nibble.builders.folding import SHAPE_SIZED, Folder
 from nibble.builders.following import Unknown, as_ratio, follow, is_number, unknown
 from nibble.builders.unifying import Unifier
-from nibble.graph import Array, ElementType, Value, ops, originating
+from nibble.graph import Array, ElementType, Op, Value, ops, originating
 from nibble.graph.module import in_order
 from nibble.graph.shape import LengthsDiffer
 from nibble.graph.value import literal
@@ -51,7 +51,9 @@ class SymbolicFolder(Folder):
         taken = {symbol.name for symbol in self.unifier.symbols}
         self._names = (name for number in count_from() if (name := f"measured_{number}") not in taken)
         self._followed: dict[Value, Array] = {}
-        self._measured: dict[tuple[Unknown, int, int], Length] = {}
+        self._measured: dict[tuple[Value, int, int, int], Length] = {}
+        self._twins: dict[Value, Value] = {}
+        self._definitions: dict[tuple[Op, tuple[Value, ...]], Value] = {}
 
     def contents(self, x: Value, progress: Sequence[Value] = ()) -> Array:
         if self.is_constant(x):
@@ -80,7 +82,7 @@ class SymbolicFolder(Folder):
     def _measure(self, element: Unknown | Length, least: int, most: int) -> Length:
         if not isinstance(element, Unknown):
             return element
-        if (key := (element, least, most)) not in self._measured:
+        if (key := (self._first_twin(element.value), element.index, least, most)) not in self._measured:
             size = Symbol(next(self._names), least, max(most, least + 1)).size  # Bounds that meet leave no symbol.
             self.guards.append(ops.Measure(size)(flattened(element.value).slice(0, element.index, element.index + 1)))
             self.unifier.add_measured(size)
@@ -91,6 +93,14 @@ class SymbolicFolder(Folder):
     def new_length(self, most: int = LONGEST) -> Length:
         self.unifier.add_measured(size := Symbol(next(self._names), 0, min(max(most, 1), LONGEST)).size)
         return size
+
+    def _first_twin(self, x: Value) -> Value:
+        """The first value met that is computed just as `x` is. Exporters repeat a NonZero for each use of its mask."""
+        for value in in_order([x], stop=self._twins.__contains__):
+            if value not in self._twins:
+                definition = value.op, tuple(self._twins[operand] for operand in value.inputs)
+                self._twins[value] = self._definitions.setdefault(definition, value)
+        return self._twins[x]
 
     def built(self, build: Callable[[list[Any]], list[Any]], inputs: list[Any], place: str) -> list[Any]:
         try:

@@ -22,7 +22,9 @@ from nibble.programs.sources import Fixed
 from nibble.targets import Gpu, Machine, Target
 from nibble_runtime.devices.choice import NoGpu, choose_gpu
 from nibble_runtime.errors import Error, InternalError
+from nibble_runtime.executable import Executable
 from nibble_runtime.session import Session
+from nibble_runtime.sizes import Values, hint
 
 ROUNDS = 3
 """Candidates take turns, so that a passing disturbance does not decide."""
@@ -111,25 +113,27 @@ def _total_seconds(kernels: Sequence[Candidates], target: Machine) -> dict[str, 
 
 
 def _seconds(candidates: Candidates, target: Machine) -> dict[str, float]:
-    """Times each candidate alone, with its own weights and made-up inputs."""
+    """Times each candidate alone, with its own weights and made-up inputs. Symbols take their likely values."""
     launch = candidates.launches[0]
+    sizes = {symbol.name: hint(symbol.size) for symbol in launch.module.symbols}
     operands = [
         x if isinstance(x.op, ops.Literal) else parameter(f"x{i}", x.shape) for i, x in enumerate(launch.inputs)
     ]
     parameters = tuple(x for x in operands if isinstance(x.op, ops.Parameter))
-    alone = Module(parameters, tuple(with_inputs(y, operands) for y in launch.results))
+    alone = Module(parameters, tuple(with_inputs(y, operands) for y in launch.results)).at(sizes)
+    body, operands = launch.module.at(sizes), list(alone.outputs[0].inputs)
     inputs = complete_inputs(Fixed(alone), {})
-    arrays = reference.evaluate(operands, dict(zip(parameters, inputs.values(), strict=True)))
-    wanted = reference.run(launch.module, arrays)
+    arrays = reference.evaluate(operands, dict(zip(alone.parameters, inputs.values(), strict=True)))
+    wanted = reference.run(body, arrays)
 
     def is_right(results: Sequence[Array]) -> bool:
-        bodies = [launch.module.returning([y]) for y in launch.module.outputs]
+        bodies = [body.returning([y]) for y in body.outputs]
         triples = zip(bodies, results, wanted, strict=True)
-        return not any(rounding.judge(body, arrays, got, want).problem for body, got, want in triples)
+        return not any(rounding.judge(own, arrays, got, want).problem for own, got, want in triples)
 
     plan = plan_graph(alone, alone, target).plan
     sessions = {
-        name: Session(assemble(plan, {plan.steps[0].kernel: kernel}, target), target.device)
+        name: Session(_general(assemble(plan, {plan.steps[0].kernel: kernel}, target), sizes), target.device)
         for name, kernel in candidates.compiled.items()
     }
     # All are held at once, so that no candidate finds another's result in its memory.
@@ -137,3 +141,12 @@ def _seconds(candidates: Candidates, target: Machine) -> dict[str, float]:
     right = {name: session for name, session in sessions.items() if is_right(results[name])}
     rounds = [{name: x.profile(inputs, ITERATIONS).total for name, x in right.items()} for _ in range(ROUNDS)]
     return {name: min(times.get(name, inf) for times in rounds) for name in candidates.compiled}
+
+
+def _general(executable: Executable, sizes: Values) -> Executable:
+    """An executable of one launch, which runs the function that is being tuned, and none of its variants."""
+    [launch] = executable.launches
+    bindings = tuple((symbol.name, sizes.get(symbol.name, symbol.min)) for symbol in launch.kernel.symbols)
+    return replace(
+        executable, launches=(replace(launch, kernel=replace(launch.kernel, variants=()), bindings=bindings),)
+    )

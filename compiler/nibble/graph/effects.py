@@ -27,3 +27,10 @@ def separate_effects(module: Module) -> tuple[list[Value], list[Value]]:
     effects = [x for x in module.values if x in waited_for and isinstance(x.op, ops.HostOp)]
     bare = module.returning([*effects, *module.outputs]).mapped(lambda _, new: beneath_after(new)).outputs
     return list(bare[: len(effects)]), list(bare[len(effects) :])
+
+
+def effects_before(module: Module, values: Sequence[Value]) -> list[Value]:
+    """The effects of a module that come before the last of these values, and so give all the symbols that they use."""
+    waited_for = {x for value in module.values if isinstance(value.op, ops.After) for x in value.inputs[:-1]}
+    earlier = module.values[: max(map(module.values.index, values))] if waited_for else []
+    return [x for x in earlier if x in waited_for]

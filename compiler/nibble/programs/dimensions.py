@@ -1,11 +1,13 @@
 """Which axes of a model's inputs stay open, and which of those is the batch."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
 from nibble.frontends.onnx.options import Dims, ImportOptions, Range
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import symbols_in
 
 Declared = Mapping[str, tuple[int | str, ...] | None]
 """Input shapes as a model declares them: a name, possibly empty, for each open axis, and None for an open rank."""
@@ -42,6 +44,9 @@ def open_dims(declared: Declared, options: ImportOptions) -> Dims:
     if unknown := [name for name in options.input_ranges if name not in declared]:
         raise Error(f"there is no input {unknown[0]!r}; the inputs are {', '.join(map(repr, declared)) or 'none'}")
     dims = {name: _input_dims(name, lens, options) for name, lens in declared.items()}
+    stated = symbols_in([n.length for lens in dims.values() for n in lens or () if isinstance(n, Range)])
+    if twice := [name for name, count in Counter(symbol.name for symbol in stated).items() if count > 1]:
+        raise Error(f"the symbol {min(twice)} is given several ranges")
     if not options.batch_sizes:
         return dims
     batch = _batch(options)

@@ -145,6 +145,9 @@ class Varying(Source):
             raise Error(f"the model has no graph until it is run: {self}, and it is not symbolic: {self._outcome}")
         return self._outcome
 
+    def reference_for(self, inputs: Mapping[str, Array]) -> Module:
+        return self.graph_for(inputs) if self.obstacle else self.graph()
+
     def admits(self, inputs: Mapping[str, object]) -> bool:
         """Whether inputs that the graph refuses have shapes that the user's options allow."""
         return False

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import nibble
@@ -13,6 +14,7 @@ from nibble_runtime.devices import installed_gpu
 from nibble_runtime.devices.device import Profile
 from nibble_runtime.session import Session
 from support.command_line import refusal, succeed
+from support.samples import dense, dense_model
 
 CPU = nibble.get_target("cpu")
 X, WEIGHTS = (np.random.default_rng(0).standard_normal(lens, np.float32) for lens in [(2, 8), (8, 5)])
@@ -164,3 +166,12 @@ def test_kernels_compile_on_a_dask_cluster(monkeypatch):
 def test_an_executor_must_be_one():
     with pytest.raises(nibble.Error, match="executor must be"):
         product().compile(CPU, executor=4)
+
+
+def test_a_symbolic_product_is_tuned_and_keeps_its_variants(path, tmp_path):
+    onnx.save(dense_model(), model := tmp_path / "m.onnx")
+    words = [model, "--cpu", "--dim-param", "@batch", "{min:1,max:64}"]
+    assert "winner" in succeed("tune", *words).text and path.exists()
+    succeed("compile", *words, "-o", saved := tmp_path / "m.nib")
+    assert (program := nibble.load(saved))._runner.executable.launches[0].kernel.variants
+    np.testing.assert_allclose(program.run({"x": X})[0], dense(X), atol=1e-5)

@@ -15,7 +15,7 @@ from nibble.graph import Array, Module
 from nibble.plan.ir import Plan
 from nibble.programs import documents
 from nibble.programs.dispatch import compile_source, runs_as_written
-from nibble.programs.documents import Document, OnnxDocument
+from nibble.programs.documents import Document, DynamicDocument, OnnxDocument
 from nibble.programs.runners import Native, Runner
 from nibble.programs.sources import Fixed, Mlir, Source
 from nibble.targets import Target
@@ -131,7 +131,7 @@ def _right_outputs(arguments: Namespace, document: Document, verifier: Verifier)
         output.say(f"the reference's first NaN appears at {label(first_nan, module)}{_nodes(nodes_of(first_nan))}")
     if arguments.against == "ref":
         return right
-    if not isinstance(document, OnnxDocument):
+    if not isinstance(document, OnnxDocument | DynamicDocument):
         raise Error("--against onnxruntime needs an ONNX model, whole and with its literals")
     return oracles.onnxruntime_outputs(document.content, verifier.inputs)
 

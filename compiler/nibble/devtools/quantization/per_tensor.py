@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nibble.builders.basic import at_least_f32, equal, where
-from nibble.builders.folding import Folder
+from nibble.builders.symbolic_folding import SymbolicFolder
 from nibble.graph import ElementType, Module, Value, ops, reference
 from nibble.graph.access import beneath_views, under_views
+from nibble.graph.effects import after, effects_before
 from nibble.graph.module import with_inputs
 from nibble.graph.value import broadcast, literal
 from nibble.programs.runners import compile_graph
@@ -60,10 +61,10 @@ def _calibrated(
     """Each operand's largest magnitude as a literal, where it is known. The float graph runs on the host."""
     if not isinstance(calibration, list | tuple) or not all(isinstance(batch, Mapping) for batch in calibration):
         raise Error("calibration must be a list of dicts from input names to arrays")
-    folder = Folder({})
+    folder = SymbolicFolder()
     found = {x: reference.evaluate([_largest(x)])[0] for x in operands if folder.is_constant(x)}
     if calibration and (varying := [x for x in operands if x not in found]):
-        probe = Module(module.parameters, tuple(map(_largest, varying)))
+        probe = Module(module.parameters, tuple(after(effects_before(module, varying), map(_largest, varying))))
         runner = compile_graph(probe, target if target is REFERENCE else get_target("cpu"), fast_math=True)
         runs = [[output.array for output in runner.run(batch)] for batch in calibration]
         found |= zip(varying, map(np.max, zip(*runs, strict=True)), strict=True)

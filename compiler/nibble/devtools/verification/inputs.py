@@ -14,7 +14,7 @@ from nibble.graph.module import in_order
 from nibble.graph.shape import laid_out
 from nibble.passes.decompose import inline_kernel
 from nibble.passes.rewriting import rewrite
-from nibble.programs.sources import Dependent, Mlir, Precompiled, Source, Varying
+from nibble.programs.sources import Dependent, Mlir, Precompiled, Source
 from nibble_runtime.errors import Error
 from nibble_runtime.sizes import Values, evaluate, hint, solve
 
@@ -53,8 +53,7 @@ def _uses(source: Source, given: Mapping[str, Array], sizes: Values) -> _Uses:
         for name in sorted(source.model.deciding - given.keys()):
             if source.obstacle or not source.inputs[name].type.is_float:
                 raise Error(f"input {name!r} decides a shape, so it cannot be made up; give it with --input")
-    module = source.graph() if isinstance(source, Varying) and not source.obstacle else source.reference_for(given)
-    module = rewrite(module, inline_kernel)
+    module = rewrite(source.reference_for(given), inline_kernel)
     if module.symbols:
         module = _at_likely_sizes(module, sizes)
     ranges = Ranges.of(module)

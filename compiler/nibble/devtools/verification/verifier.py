@@ -10,6 +10,7 @@ from nibble.devtools.verification.comparison import Tolerance, Verdict, compare,
 from nibble.devtools.verification.isolation import Counterpart, counterparts, isolated
 from nibble.devtools.verification.oracles import bind
 from nibble.graph import Array, Module, Value, ops, reference
+from nibble.graph.effects import after, effects_before
 from nibble.graph.module import with_inputs
 from nibble.graph.ops.regions import evaluated
 from nibble.graph.value import Origins, parameter
@@ -130,8 +131,9 @@ class Verifier:
         return [value for value in self.module.values if _computes(value)]
 
     def _prefix(self, last: Value) -> Finding:
-        prefix = replace(self.module, outputs=(last,), output_names=())
-        right = reference.evaluate([last], bind(prefix, self.inputs))
+        outputs = after(effects_before(self.module, [last]), [last])
+        prefix = replace(self.module, outputs=tuple(outputs), output_names=())
+        right = reference.evaluate(prefix.outputs, bind(prefix, self.inputs))
         [finding] = replace(self, module=prefix, written=None).outputs(right)
         return Finding(f"up to {label(last, self.module)}", finding.verdict, nodes_of(last))
 

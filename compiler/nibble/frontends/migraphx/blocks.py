@@ -10,20 +10,23 @@ import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 
 import numpy as np
 
 from nibble.builders.folding import Folder, Undecided
 from nibble.builders.limits import MAX_NESTING
+from nibble.builders.unifying import Unifier
 from nibble.frontends.migraphx import rules
 from nibble.frontends.migraphx.operators import BuildContext, Composite, Operator, as_result, described, tensors_of
 from nibble.frontends.migraphx.tensors import as_scalar, scalar_shape
 from nibble.graph import Array, Module, Op, Shape, ShapeError, Value, ops, originating
 from nibble.graph.module import in_order
+from nibble.graph.shape import LengthsDiffer
 from nibble.graph.value import parameter
 from nibble.text.parser import Result
 from nibble_runtime.errors import Error
+from nibble_runtime.sizes import symbols_in
 
 MAIN = "main"
 
@@ -103,13 +106,21 @@ class InstructionBlock:
         modules: Iterable[InstructionBlock] = (),
         symbols: Iterable[str] = (),
     ) -> MigraphxInstruction:
-        if isinstance(op, ops.Parameter) and op.parameter in self.parameters:
-            raise Error(f"the module already has a parameter {op.parameter!r}")
+        if isinstance(op, ops.Parameter):
+            self._check_parameter(op)
         instruction = self._built(MigraphxInstruction(op, tuple(inputs), tuple(modules), tuple(symbols)))
         self.instructions[instruction] = None
         if isinstance(op, ops.Parameter):
             self.parameters[op.parameter] = instruction
         return instruction
+
+    def _check_parameter(self, op: ops.Parameter) -> None:
+        if op.parameter in self.parameters:
+            raise Error(f"the module already has a parameter {op.parameter!r}")
+        if op.symbols:
+            symbols = sorted(op.symbols | symbols_in([x.shape for x in self.inputs.values()]), key=str)
+            if twice := [a.name for a, b in pairwise(symbols) if a.name == b.name]:
+                raise Error(f"parameter {op.parameter!r} gives the symbol {twice[0]} a second range")
 
     def set_return(self, outputs: Iterable[MigraphxInstruction], symbols: Iterable[str] = ()) -> MigraphxInstruction:
         self.returned = self._built(MigraphxInstruction(RETURN, tuple(outputs), symbols=tuple(symbols)))
@@ -168,12 +179,29 @@ class InstructionBlock:
         self._admit(instruction.inputs, instruction.modules)
         try:
             instruction.result = _build(instruction, {}, self.context)
+        except LengthsDiffer as error:
+            if not self._unify(error):
+                raise
+            return self._built(instruction)
         except Undecided as undecided:
             instruction.waits_for = undecided.inputs
             instruction.result = _outline(instruction, self.context)
         for module in instruction.modules:
             module.sealed_because = f"module {module.name!r} is in use by {op.name}, so it"
         return instruction
+
+    def _unify(self, error: LengthsDiffer) -> bool:
+        """Makes one symbol of the parameters' stand for the length that it must equal, if one can."""
+        shapes = [x.shape for x in self.inputs.values()]
+        unifier = Unifier(dict.fromkeys(symbol for shape in shapes for symbol in sorted(symbols_in(shape), key=str)))
+        if self.waits_for or not (unifier.unify(error, ()) and unifier.solved):
+            return False
+        for x in self.instructions:
+            x.op = x.op.at(unifier.solved) if isinstance(x.op, Op) else x.op
+            x.result = _build(x, {}, self.context)
+        if self.returned:
+            self.returned.result = _build(self.returned, {}, self.context)
+        return True
 
     @property
     def _returning(self) -> tuple[MigraphxInstruction, ...]:

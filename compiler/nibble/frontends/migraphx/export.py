@@ -34,7 +34,11 @@ def portable(main: InstructionBlock) -> InstructionBlock:
 
 def _is_portable(instruction: MigraphxInstruction) -> bool:
     op, results = instruction.op, tensors_of(instruction.result)
-    if instruction.is_native or (isinstance(op, Op) and op.name not in SHARED_OPERATORS):
+    if (
+        instruction.is_native
+        or any(x.symbols for x in results)
+        or (isinstance(op, Op) and op.name not in SHARED_OPERATORS)
+    ):
         return False
     if isinstance(op, ops.Convert | ops.BitCast) and op.target_type is ElementType.E8M0:
         return False
@@ -46,6 +50,8 @@ def _is_portable(instruction: MigraphxInstruction) -> bool:
 
 def exported(graph: Module) -> InstructionBlock:
     """`graph` as MIGraphX's instructions. Raises `Error` if it cannot be put in those."""
+    if graph.symbols:
+        raise Error("a graph with symbolic lengths cannot be written in MIGraphX's forms; save it as a .nib or a .mxt")
     for name, value in graph.named_parameters.items():
         check_type(value.type, f"input {name!r}")
     for position, value in enumerate(graph.outputs):

@@ -1,6 +1,5 @@
 """Imports a model as one graph for all the lengths in its ranges, and for all that its data decides."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import count
@@ -11,6 +10,7 @@ from nibble.frontends.onnx.options import Dims, ImportOptions, Range
 from nibble.frontends.onnx.report import Refusal
 from nibble.frontends.onnx.source import ModelFile
 from nibble.graph import Module
+from nibble_runtime.shapes import given_symbols
 from nibble_runtime.sizes import (
     Condition,
     Length,
@@ -27,6 +27,8 @@ Lens = Mapping[str, tuple[Length, ...]]
 def symbolic_graph(file: ModelFile, options: ImportOptions, dims: Dims) -> Module:
     """The graph for inputs of `dims`. Raises `NeedsValue`, with the node and the reason, if there is no such graph."""
     declared = lens = symbolic_lens(dims)
+    if hidden := {x.name for x in symbols_in(list(lens.values()))} - given_symbols(list(lens.values())):
+        raise NeedsValue(f"symbol {min(hidden)}: no axis of an input gives its value")
     while True:
         axes = [length for each in lens.values() for length in each]
         folder = SymbolicFolder(dict.fromkeys(x for n in axes for x in sorted(symbols_in(n), key=str)))
@@ -48,10 +50,7 @@ def symbolic_lens(dims: Dims) -> Lens:
     """A symbol for each range. Axes share one if they have the same name and range."""
     lengths: dict[object, Length] = {}
     stated = [n.length for each in dims.values() for n in each or () if isinstance(n, Range)]
-    names = Counter(symbol.name for symbol in symbols_in(stated))
-    if twice := sorted(name for name, ranges in names.items() if ranges > 1):
-        raise NeedsValue(f"symbol {twice[0]}: it is given several ranges")
-    taken = set(names)
+    taken = {symbol.name for symbol in symbols_in(stated)}
 
     def length(n: int | Range, unnamed: str) -> Length:
         if not isinstance(n, Range):

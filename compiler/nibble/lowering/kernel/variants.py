@@ -29,12 +29,13 @@ def write_product(writer: KernelWriter, products: Sequence[Value]) -> None:
     with expecting(largest):
         general = chosen = ranked_candidates(writer, products[0])[0]
     variants: list[Variant] = []
-    for up_to, values in () if writer.perf_config else reversed(smaller):
+    untuned = replace(writer, perf_config="")  # A `perf_config` is for the general kernel alone.
+    for up_to, values in reversed(smaller):
         with expecting(values):
-            fitting = (x for x in ranked_candidates(writer, products[0]) if _packings(x) == _packings(general))
+            fitting = (x for x in ranked_candidates(untuned, products[0]) if _packings(x) == _packings(general))
             if (tiling := next(fitting, chosen)).choice == chosen.choice:
                 continue
-        own = replace(writer, graph=replace(writer.graph, name=f"{writer.graph.name}_up_to_{up_to}"), tables={})
+        own = replace(untuned, graph=replace(writer.graph, name=f"{writer.graph.name}_up_to_{up_to}"), tables={})
         function = own.finish(product_form(own, products, chosen := tiling))
         variants.insert(0, Variant(records.SymbolRef(function.name.value), up_to))
     function = writer.finish(product_form(writer, products, general))

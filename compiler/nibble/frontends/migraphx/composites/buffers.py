@@ -3,7 +3,7 @@
 import numpy as np
 
 from nibble.builders.arguments import Ints, require
-from nibble.builders.basic import flattened, full, positions
+from nibble.builders.basic import flattened, full, holding, positions
 from nibble.builders.indexing import arange, offsets
 from nibble.builders.limits import check_computed
 from nibble.frontends.migraphx.operators import BuildContext, composite
@@ -106,7 +106,7 @@ def broadcast_with_dims(x: Value, lens: Value, *, context: BuildContext) -> Valu
 @composite("dimensions_of")
 def dimensions_of(x: Value, *, start: int = 0, end: int = 0) -> Value:
     require(0 <= start < end <= x.rank, f"start={start} and end={end} must rise within the {x.rank} axes")
-    return literal(x.lens[start:end], ElementType.I64)
+    return holding(x.lens[start:end])
 
 
 @composite("dynamic_range")
