@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from functools import reduce
 
-from nibble.builders.arguments import require, require_equal, require_lens
+from nibble.builders.arguments import require, require_lens
 from nibble.builders.basic import along, at_least_f32
 from nibble.graph import ElementType, Value, mx, ops, reference
 from nibble.graph.access import beneath_views
 from nibble.graph.module import in_order, with_inputs
-from nibble_runtime.sizes import upper_bound
+from nibble_runtime.sizes import assume, upper_bound
 
 
 def quantize(
@@ -75,7 +75,7 @@ def _spread(x: Value, scale: Value, zero_point: Value | None, axis: int, block_s
     block_size = block_size or _evident_block_size(length, blocks)
     rule = f"block_size={block_size} does not cut {length} elements into {blocks} blocks"
     require(block_size > 0, rule)
-    require_equal([-(-length // block_size)], [blocks], rule)
+    require(assume(length <= blocks * block_size) and length > (blocks - 1) * block_size, rule)
     return [mx.repeat_blocks(part, axis, length, min(block_size, upper_bound(length))) for part in given]
 
 

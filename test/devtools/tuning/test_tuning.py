@@ -173,5 +173,6 @@ def test_a_symbolic_product_is_tuned_and_keeps_its_variants(path, tmp_path):
     words = [model, "--cpu", "--dim-param", "@batch", "{min:1,max:64}"]
     assert "winner" in succeed("tune", *words).text and path.exists()
     succeed("compile", *words, "-o", saved := tmp_path / "m.nib")
-    assert (program := nibble.load(saved))._runner.executable.launches[0].kernel.variants
+    program = nibble.load(saved)
+    assert program._runner.executable.launches[0].kernel.variants
     np.testing.assert_allclose(program.run({"x": X})[0], dense(X), atol=1e-5)

@@ -42,6 +42,7 @@ from nibble.targets.description import AmdGpu
 
 _CPU_ROWS = 1, 32, 256, 2048
 _GPU_ROWS = 16, 128, 1024, 8192
+_WAVE_ROWS = 256, *range(512, 8192, 512), *range(8192, 16385, 2048)
 
 
 @cache
@@ -68,9 +69,8 @@ def backend_for(target: Machine) -> Backend:
             AmdFrame, [*schedules, *direct, AmdStaged(target), FlashAttention(target, AmdMatrixUnit)], _GPU_ROWS
         )
     products = [Skinny(target), Pipelined(target), NvidiaStaged(target)]
-    return Backend(
-        NvidiaFrame, [*schedules, *products, PipelinedAttention(target), FlashAttention(target, MmaUnit)], _GPU_ROWS
-    )
+    attention = [PipelinedAttention(target), FlashAttention(target, MmaUnit)]
+    return Backend(NvidiaFrame, [*schedules, *products, *attention], _GPU_ROWS, _WAVE_ROWS)
 
 
 def _common(mapping: ThreadMapping) -> list[Schedule]:

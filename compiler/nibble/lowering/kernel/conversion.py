@@ -42,17 +42,18 @@ def migraphx_to_kernel(module: ir.Module) -> None:
 
 
 def choices(function: FuncOp, target: Machine) -> Choices | None:
-    """Lists what a `perf_config` may choose for a function that fits one form; None unless that is a fixed product."""
+    """Lists what a `perf_config` may choose for a function that fits one form; None unless that is a product."""
     writer = writer_for(function, target)
     products = [value for value in writer.graph.values if isinstance(value.op, ops.Product)]
     products = [value for value in products if not isinstance(value.op, ops.AttentionLse)]
-    if not products or writer.graph.symbols:
+    if not products or (writer.graph.symbols and isinstance(products[-1].op, ops.Attention)):
         return None
     if isinstance(products[-1].op, ops.Attention):
         tiles = [x.tile for x in attention_tilings(writer, products[-1])]
         return Choices(attention_key(AttentionProblem.of(products[-1])), tuple(map(spelling, tiles)))
     offered = tilings(writer, products[-1])
-    return Choices(problem_key(offered[0].matmul), tuple(dict.fromkeys(spelling(x.tile) for x in offered)))
+    key = problem_key(offered[0].matmul) + " -symbolic" * bool(writer.graph.symbols)
+    return Choices(key, tuple(dict.fromkeys(spelling(x.tile) for x in offered)))
 
 
 def writer_for(function: FuncOp, target: Machine) -> KernelWriter:

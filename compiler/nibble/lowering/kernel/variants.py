@@ -1,8 +1,9 @@
 """Writes a product's kernel. One whose rows are symbolic gets variants, as no tile suits both one row and thousands."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from math import prod
 
 from nibble.graph import Value, ops
@@ -15,32 +16,67 @@ from nibble.lowering.schedules.matmul import Tiling
 from nibble_dialects import records
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.operations import VARIANTS, Variant, Variants
-from nibble_runtime.sizes import Values, evaluate, expecting, is_fixed, symbols_in, upper_bound
+from nibble_runtime.sizes import Values, evaluate, expecting, hint, is_fixed, lower_bound, symbols_in, upper_bound
 
 MOST_OPTIMALS = 4
 """How many of the symbols' optimal values get a variant of their own, counting from the largest."""
 
+LEAST_GAIN = 1.04
+"""How much faster another tile must be estimated to be, for it to take over a part of a class of rows."""
+
+AnyTiling = Tiling | AttentionTiling
+
 
 def write_product(writer: KernelWriter, products: Sequence[Value]) -> None:
-    """Writes the kernel that takes every size, after the variants that take its place at small ones."""
+    """Writes the kernel that takes every size, after the variants that take its place at some."""
     *batch, m, _ = products[0].lens
     rows = prod(batch) if is_fixed(m) else m
     *smaller, (_, largest) = [(0, {})] if is_fixed(rows) else _classes(rows, writer.backend.row_classes)
+    if writer.perf_config:  # It is for the likely number of rows, and for any more.
+        smaller, largest = [x for x in smaller if x[0] < hint(rows)], {}
     with expecting(largest):
-        general = chosen = ranked_candidates(writer, products[0])[0]
-    variants: list[Variant] = []
-    untuned = replace(writer, perf_config="")  # A `perf_config` is for the general kernel alone.
-    for up_to, values in reversed(smaller):
+        general = ranked_candidates(writer, products[0])[0]
+    untuned = replace(writer, perf_config="")
+
+    def fitting(values: Values) -> list[AnyTiling]:
         with expecting(values):
-            fitting = (x for x in ranked_candidates(untuned, products[0]) if _packings(x) == _packings(general))
-            if (tiling := next(fitting, chosen)).choice == chosen.choice:
-                continue
-        own = replace(untuned, graph=replace(writer.graph, name=f"{writer.graph.name}_up_to_{up_to}"), tables={})
-        function = own.finish(product_form(own, products, chosen := tiling))
-        variants.insert(0, Variant(records.SymbolRef(function.name.value), up_to))
+            return [x for x in ranked_candidates(untuned, products[0]) if _packings(x) == _packings(general)]
+
+    chosen = {up_to: found[0] for up_to, values in smaller if (found := fitting(values))}
+    if isinstance(general, Tiling) and not (is_fixed(rows) or writer.perf_config):
+        limits = [n for n in writer.backend.wave_rows if lower_bound(rows) <= n <= upper_bound(rows)]
+        chosen = _refined({n: fitting(_values_for(rows, n, exactly=True)) for n in limits}, chosen, general)
+    names: dict[object, records.SymbolRef] = {}
+    variants: list[Variant] = []
+    for (_, above), (up_to, tiling) in pairwise([(0, general), *sorted(chosen.items(), reverse=True)]):
+        if tiling.choice != above.choice:
+            if tiling.choice not in names:
+                graph = replace(writer.graph, name=f"{writer.graph.name}_up_to_{up_to}")
+                own = replace(untuned, graph=graph, tables={})
+                names[tiling.choice] = records.SymbolRef(own.finish(product_form(own, products, tiling)).name.value)
+            variants.insert(0, Variant(names[tiling.choice], up_to))
     function = writer.finish(product_form(writer, products, general))
     if variants:
         function.attributes[VARIANTS] = records.write(Variants(rows, tuple(variants)))
+
+
+def _refined(
+    ranked: Mapping[int, Sequence[AnyTiling]], chosen: Mapping[int, AnyTiling], general: AnyTiling
+) -> dict[int, AnyTiling]:
+    """Splits the classes by the candidates at more numbers of rows. It uses their tiles, and the best one besides."""
+    at_hand = {x.choice for x in (general, *chosen.values())}
+    gains: defaultdict[object, float] = defaultdict(float)
+    for found in ranked.values():
+        least = min((x.cycles for x in found if x.choice in at_hand), default=0)
+        for x in found:
+            gains[x.choice] += least / x.cycles - 1 if least > LEAST_GAIN * x.cycles else 0
+    at_hand.update(sorted(filter(gains.get, gains), key=gains.__getitem__)[-1:])
+    refined = dict(chosen)
+    for rows, found in ranked.items():
+        usual = refined[rows] = next((chosen[n] for n in sorted(chosen) if n >= rows), general)
+        cycles = next((x.cycles for x in found if x.choice == usual.choice), 0)
+        refined[rows] = next((x for x in found if x.choice in at_hand and LEAST_GAIN * x.cycles < cycles), usual)
+    return refined
 
 
 def ranked_candidates(writer: KernelWriter, product: Value) -> Sequence[Tiling | AttentionTiling]:
@@ -75,11 +111,15 @@ def _classes(rows: int, limits: Sequence[int]) -> list[tuple[int, Values]]:
     ]
 
 
-def _values_for(rows: int, limit: int) -> Values:
-    """Doubles the symbols in turn, for as long as `rows` stays within `limit`."""
+def _values_for(rows: int, limit: int, exactly: bool = False) -> Values:
+    """Doubles the symbols in turn while `rows` stays within `limit`. If `exactly`, each then grows all it can."""
     symbols = sorted(symbols_in(rows), key=str)
     values = {x.name: max(x.min, 1) for x in symbols}
     for symbol in symbols * limit.bit_length():
         larger = values | {symbol.name: min(2 * values[symbol.name], symbol.max)}
         values = larger if evaluate(rows, larger) <= limit else values
+    for symbol in sorted(symbols, key=lambda x: -values[x.name]) if exactly else ():
+        for step in (1 << power for power in reversed(range(limit.bit_length()))):
+            larger = values | {symbol.name: min(values[symbol.name] + step, symbol.max)}
+            values = larger if evaluate(rows, larger) <= limit else values
     return values

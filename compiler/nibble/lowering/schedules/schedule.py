@@ -60,6 +60,8 @@ class Backend:
     schedules: Sequence[Schedule]
     row_classes: tuple[int, ...]
     """The numbers of rows for which a product with symbolic rows chooses a tile. Each serves up to so many."""
+    wave_rows: tuple[int, ...] = ()
+    """More such numbers, where it matters how the tiles fill their last wave. These add at most one tile."""
 
     def candidates(self, form: type, problem: object) -> list[Any]:
         """Lists every schedule's candidates for a problem of this form, the cheapest first."""
