@@ -12,7 +12,7 @@ from math import inf
 import numpy as np
 
 from nibble.builders.basic import along, full, less, maximum, minimum, where
-from nibble.builders.fused_attention import FusedAttention
+from nibble.builders.fused_attention import NO_END, FusedAttention
 from nibble.graph import Array, ElementType, Module, Value, ops, reference
 from nibble.graph.access import splat, through_views, under_views
 from nibble.graph.index import Index, Point, variables
@@ -165,9 +165,10 @@ class _Splitter:
         return ops.Where()(*broadcast(rest, *((shown, penalty) if truth else (penalty, shown)))) if rest else shown
 
     def _table(self, x: Value, point: Point, data: Array) -> Value:
-        is_hidden = data.astype(np.float64) <= self.threshold
-        penalties = np.unique(data[is_hidden].astype(np.float64))
-        if len(penalties) != 1 or (is_exact := self._rows_of_table(~is_hidden, point)) is None:
+        penalties = data[is_hidden := data <= np.float32(self.threshold)]
+        if not penalties.size or (penalties != penalties[0]).any():
+            return x
+        if (is_exact := self._rows_of_table(~is_hidden, point)) is None:
             return x
         self.penalties.append(float(penalties[0]))
         return x.filled(0) if is_exact and not data[~is_hidden].any() else x
@@ -181,8 +182,8 @@ class _Splitter:
         limits = [self._aligned(literal(x, I64), (*point[:-1], Index())) for x in (first, end)]
         if not (limits[0] and limits[1]):
             return None
-        self.firsts.append(limits[0] - shift.constant if shift.constant else limits[0])
-        self.ends.append(limits[1] - shift.constant if shift.constant else limits[1])
+        self.firsts.append(_minus(limits[0], scalar(shift.constant, I64)))
+        self.ends.append(_minus(limits[1], scalar(shift.constant, I64)))
         return bool((shown.sum(-1, keepdims=True) == end - first).all())
 
     def _unproved(self, condition: Value, point: Point, truth: bool) -> Value | None:
@@ -213,7 +214,7 @@ class _Splitter:
         if not (left and right) or abs(slope := left[0] - right[0]) != 1:
             return False
         # `key + x < y` holds below `y - x`, and `x < key + y` from `x - y + 1` on.
-        limit = right[1] - left[1] if slope == 1 else left[1] - right[1] + 1
+        limit = _minus(right[1], left[1]) if slope == 1 else minimum(_minus(left[1], right[1]), NO_END - 1) + 1
         (self.ends if truth == (slope == 1) else self.firsts).append(limit)
         return True
 
@@ -227,18 +228,18 @@ class _Splitter:
         match x:
             case Value(ops.Iota(start)) if not (shift := point[0] - self.key).terms:
                 return 1, scalar(start + shift.constant, I64)
-            case Value(ops.Literal(data)) if not (shift := point[-1] - self.key).terms:
+            case Value(ops.Literal(data)) if x.lens[-1] > 1 and not (shift := point[-1] - self.key).terms:
                 slope = int(data.flat[1]) - int(data.flat[0])
                 starts = data.astype(np.int64) - slope * np.arange(data.shape[-1])
                 rest = self._aligned(literal(starts[..., :1]), (*point[:-1], Index()))
                 if rest and (starts == starts[..., :1]).all():
-                    return slope, rest + slope * shift.constant
+                    return slope, _minus(rest, scalar(-slope * shift.constant, I64))
             case Value(ops.Convert(), [inner]) if {x.type, inner.type} <= {I64, ElementType.I32}:
                 return self._linear(inner, point)
             case Value(ops.Add() | ops.Sub() as op, inputs):
                 a, b = (self._linear(operand, point) for operand in inputs)
                 if a and b:
-                    return (a[0] + b[0], a[1] + b[1]) if isinstance(op, ops.Add) else (a[0] - b[0], a[1] - b[1])
+                    return (a[0] + b[0], a[1] + b[1]) if isinstance(op, ops.Add) else (a[0] - b[0], _minus(a[1], b[1]))
         return None
 
     def _aligned(self, x: Value, point: Point) -> Value | None:
@@ -253,6 +254,10 @@ class _Splitter:
                 lens[last] = self.lens[last]
             x = x.slice(axis, index.constant, index.constant + (lens[last] if follows else 1))
         return x.reshape(lens)
+
+
+def _minus(a: Value, b: Value) -> Value:
+    return a if splat(b) == 0 else a - b
 
 
 def _two_valued(x: Value, reach: int = MOST_DEPTH) -> tuple[Value, float, float] | None:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from nibble.graph import Module, Value, ops
+from nibble.builders.fused_attention import FusedAttention
+from nibble.graph import Module, Value, ops, reference
+from nibble.graph.module import in_order
 from nibble.targets.description import AmdGpu, Cpu, Gpu, Machine
 from nibble_runtime.devices.device import Usage
 from nibble_runtime.element_type import ElementType
@@ -136,5 +138,14 @@ def _product_operations(product: Value) -> int:
         case ops.AttentionLse():
             return 0  # It comes of the attention's own scores.
         case ops.Attention():
-            return 2 * (a.shape.elements + product.shape.elements) * b.lens[-1]
+            return round(2 * (a.shape.elements + product.shape.elements) * _keys_seen(FusedAttention.of(product)))
     return 2 * product.shape.elements * a.lens[-1]
+
+
+def _keys_seen(attention: FusedAttention) -> float:
+    """The keys of an average query. Limits that are data are taken to leave all of them."""
+    keys, limits = attention.k.lens[-1], attention.per_query[:2]
+    if any(isinstance(x.op, ops.Parameter) for x in in_order(limits)):
+        return keys / (attention.k.lens[0] if attention.op.partial else 1)
+    first, end = (x.clip(0, keys) for x in reference.evaluate(limits))
+    return float((end - first).clip(0).mean())

@@ -93,7 +93,7 @@ def test_a_depthwise_convolution_counts_as_a_product():
 def test_attention_is_judged_by_its_own_kernel():
     q, k, v = (tensor(name, "half", 32, 32) for name in "qkv")
     found = judged("sm_90", ops.Dot()(ops.Softmax(1)(ops.Dot()(q, k)), v))
-    assert found.matrix.mnemonics[0].startswith("mma.sync")
+    assert found.matrix.mnemonics[0].startswith("wgmma")
     assert found.multiplied == (ElementType.F16,)
 
 

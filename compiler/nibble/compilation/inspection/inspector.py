@@ -62,7 +62,9 @@ def _plan(form: forms.Form) -> dict[str, str]:
                 "batch × queries × keys": _times(batch, queries, keys),
                 "depth, width": f"{depth}, {width}",
                 "tile, queries × keys": _times(tile.m, tile.k),
-                "queries a wave": str(tile.part_m),
+                "queries a part": str(tile.part_m),
+                "keys met": "those within each tile's limits" if form.limits else "all",
+                "perf_config": spelling(tile),
             }
         case forms.Scan(_, outer, inner, length, piece, threads, lanes, across):
             return {

@@ -10,6 +10,7 @@ from nibble.compilation.inspection.wording import listed, type_name
 from nibble.graph import ElementType, Module, Value, mx, ops
 from nibble.graph.module import in_order
 from nibble.graph.mx import data_and_scale
+from nibble.lowering.kernel.attention import attention_tilings
 from nibble.lowering.kernel.contractions import tilings
 from nibble.lowering.kernel.writer import KernelWriter
 from nibble.lowering.schedules.matmul import Factor
@@ -32,7 +33,7 @@ def judge(kernel: Module, writer: KernelWriter, assembly: str) -> ProductFacts |
         )
     multiplied: tuple[ElementType, ...]
     if isinstance((product := products[-1]).op, ops.Attention):
-        multiplied = (product.inputs[0].type,)
+        multiplied = (attention_tilings(writer, product)[0].operand,)
         how = f"Both products run in {type_name(*multiplied)}."
         without_mx = "The attention kernel takes no block scales."
     else:

@@ -20,7 +20,7 @@ from nibble.lowering.schedules.matmul import Factor
 from nibble.lowering.schedules.schedule import Candidate, Inliners
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load, Tile
-from nibble_runtime.sizes import hint
+from nibble_runtime.sizes import hint, is_fixed
 
 NO_EXTREME = 1 - (1 << 31)
 """Less than any of `KeyRange.extremes`."""
@@ -55,7 +55,10 @@ class AttentionProblem:
         return batch, queries, keys, depth, width
 
     def tile_count(self, rows: int) -> int:
-        return hint(self.extents[0]) * ceil_div(hint(self.extents[1]), rows)
+        """Estimates the tiles of `rows` queries. A symbolic number of queries seldom fills the last."""
+        batch, queries, *_ = self.extents
+        ragged = 0 if is_fixed(queries) or hint(queries) <= rows else hint(batch) // 4
+        return hint(batch) * ceil_div(hint(queries), rows) + ragged
 
     def blocks(self, rows: int, keys: int) -> float:
         """Estimates how many blocks of `keys` a tile of `rows` queries meets. Limits are taken to be causal."""
