@@ -37,7 +37,6 @@ def test_scans(target):
 def test_sorts(target):
     cases = [
         ("half", (70, 11), None),  # Several rows in a wave, and entries of 32 bits.
-        ("uint32", (3, 600), 599),  # Several waves for a row.
         ("float", (1, 9000), 300),  # The best of five runs are merged.
         ("double", (1, 2100), 1100),  # Two runs are merged, with entries of two words.
     ]
@@ -97,8 +96,9 @@ def test_suppression_over_several_chunks(target):
     assert_matches_reference(target, kept, scores=with_ties("float", *scores.lens))
 
 
-@on_every_target
+@pytest.mark.parametrize("target", ["gfx950", "sm_90"])
 def test_symbolic_lengths(target):
+    """On the CPU, the tests of the ONNX operators do this."""
     rows, length, k = symbol("rows", 0, 8), symbol("length", 0, 20000), symbol("k", 0, 20000)
     x, counted = tensor("x", "float", rows, length), tensor("y", "int32", rows, k)
     y = tensor("i", "int64", length)

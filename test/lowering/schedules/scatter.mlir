@@ -7,12 +7,11 @@
 // CHECK:           scf.if
 // CHECK:             memref.store
 
-// If they are sorted, it bisects to its first, and goes on while they are its own.
+// If they are sorted, it bisects to both ends of its own at once.
 // CHECK-LABEL: gpu.func @sorted(
 // CHECK-NOT:     scf.for
-// CHECK:         scf.while
-// CHECK:           arith.shrui
-// CHECK:         scf.while
+// CHECK:         scf.while {{.*}} -> (index, vector<2xindex>)
+// CHECK:         scf.for
 // CHECK:           memref.store
 
 func.func @target(%x: memref<20xi64>, %out: memref<100xi64>, %step: index) -> i64 {

@@ -10,7 +10,7 @@ from nibble.graph import ElementType
 from nibble.graph.index import Index
 from nibble.lowering.emit.entries import bisect
 from nibble.lowering.emit.frame import Frame
-from nibble.lowering.emit.ssa import Val
+from nibble.lowering.emit.ssa import Val, from_lanes
 from nibble.lowering.integers import ceil_div, round_up
 from nibble.lowering.schedules.schedule import Candidate, Functions, Inliners, Schedule, require
 from nibble.lowering.schedules.threads import MOST_LANES, ThreadMapping
@@ -110,27 +110,16 @@ class _Block:
         frame, form = self.frame, self.form
         self._copy()
         low, high = frame.emit(self.band * form.band), frame.emit((self.band + 1) * form.band)
-        count = frame.emit(Index.of(form.updates))
-        if not form.sorted:
-            for step in frame.loop(form.updates):
-                row = self._target(frame.emit(step))
-                for _ in frame.when((row >= low) & (row < high)):
-                    self._update(row, step)
+        if form.sorted:
+            count, bounds = frame.emit(Index.of(form.updates)), from_lanes([low, high])
+            ends = bisect(frame, count.splat(2), count, lambda steps: self._target(steps) < bounds)
+            for step in frame.stepping(ends[0], ends[1]):  # With one row, LLVM can keep the sum in registers.
+                self._update(low if form.band == 1 else self._target(step), step)
             return
-
-        def before(row: Val) -> Val:
-            return bisect(frame, count, count, lambda step: self._target(step) < row)
-
-        def is_own(state: list[Val]) -> Val:
-            exists = state[0] < count
-            return frame.choose(exists, [exists], lambda yes: [self._target(state[0]) < high if yes else exists])[0]
-
-        def apply(state: list[Val]) -> list[Val]:
-            [step] = state
-            self._update(self._target(step), frame.variable(step, form.updates))
-            return [step + 1]
-
-        frame.repeat([before(low)], is_own, apply)
+        for step in map(frame.emit, frame.loop(form.updates)):
+            row = self._target(step)
+            for _ in frame.when((row >= low) & (row < high)):
+                self._update(row, step)
 
     def _target(self, step: Val) -> Val:
         return self.functions(self.form.target)(self.frame.variable(step, self.form.updates)).cast("index")
@@ -150,6 +139,9 @@ class _Block:
                 for columns in self._columns():
                     self.functions(form.copy).store(rows, columns)
 
-    def _update(self, row: Val, step: Index) -> None:
+    def _update(self, row: Val, step: Val) -> None:
+        frame, form = self.frame, self.form
         for columns in self._columns():
-            self.functions(self.form.update).store(self.frame.variable(row, self.form.rows), columns, step)
+            self.functions(form.update).store(
+                frame.variable(row, form.rows), columns, frame.variable(step, form.updates)
+            )
