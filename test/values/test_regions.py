@@ -1,5 +1,7 @@
 """Loops and branches as steps of the plan, on every target."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from nibble.compilation.compiler import compile_module
 from nibble.targets import get_target
 from nibble.text import parse
 from nibble_runtime import Error, tracer
+from support.command_line import succeed
 from support.regions import COUNTED, DECIDED
 from support.running import assert_matches_reference, module_of, on_every_target, tensor
 from support.symbolic import assert_runs_as_reference, inputs_at, session_of
@@ -81,3 +84,11 @@ def test_a_profile_has_a_time_for_each_launch_that_ran(target):
     profile = session.profile({"x": np.full(4, 7, np.float32)}, 2)
     skipped = [x for x, seconds in zip(session.executable.launches, profile.launches, strict=True) if not seconds]
     assert profile.total > 0 and 0 < len(skipped) <= 3
+
+
+@pytest.mark.usefixtures("in_empty_folder")
+def test_the_tools_take_a_program_whose_data_decides_its_loop():
+    Path("d.mxt").write_text(DECIDED)
+    assert "PASSED" in succeed("verify", "d.mxt", "--target", "cpu").text
+    assert "Estimate: at least" in succeed("perf", "d.mxt", "--target", "gfx950").text
+    assert "grown" in succeed("explain", "d.mxt", "--target", "cpu", "-o", "-").text

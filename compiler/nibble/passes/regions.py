@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 
-from nibble.builders.basic import flattened, stack
+from nibble.builders.basic import flattened, scatter_rows, speculating, stack, take, where
 from nibble.builders.limits import check_steps
-from nibble.graph import Module, Shape, Value, ops
+from nibble.graph import ElementType, Module, Shape, Value, ops
 from nibble.graph.effects import separate_effects
 from nibble.graph.index import numeric_factor
 from nibble.graph.value import empty
+from nibble.passes.decompose import inline_kernel
+from nibble.passes.rewriting import rewrite
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import LEAST_ALIGNMENT
 from nibble_runtime.sizes import is_fixed
@@ -99,26 +101,53 @@ def _padded_row(y: Value) -> Value:
     return flattened(y).pad_end(0, -y.shape.elements % (LEAST_ALIGNMENT // y.type.size))
 
 
-def unroll_loops(module: Module) -> Module:
-    """Replaces each loop by copies of its body. Raises `Error` for a branch, or a loop whose trips a run decides."""
+def unroll_regions(module: Module) -> Module:
+    """Replaces each loop by copies of its body, and each branch by both its sides and a `where`.
+
+    Raises `Error` if one decides a length. What may not run is computed all the same, with its indices clamped.
+    """
 
     @cache
     def results(op: ops.Region, operands: Operands) -> list[Value]:
-        if not isinstance(op, ops.Loop) or op.conditional or op.sizes or not is_fixed(op.count):
-            raise Error(f"this {op.name} cannot be unrolled, as a run decides what it does")
-        if separate_effects(op.body)[0]:
-            raise Error("a loop that measures or checks lengths cannot be unrolled")
-        check_steps(op.count * len(op.body.values))
-        state, steps = list(operands[: op.carried]), []
-        for trip in range(op.count):
-            body = unroll_loops(op.body.at({op.counter_symbol.name: trip}))
-            outputs = body.inline(*state, *operands[op.carried :])
-            state = outputs[: op.carried]
-            steps.append(outputs[op.carried :])
-        nothing = map(empty, op.shapes([x.shape for x in operands])[op.carried :])
-        return [*state, *(map(stack, zip(*steps, strict=True)) if steps else nothing)]
+        is_open = isinstance(op, ops.Loop) and not is_fixed(op.count)
+        if is_open or op.defined or any(separate_effects(body)[0] for body in op.modules):
+            raise Error(f"this {op.name} decides or checks a length, so it cannot be unrolled; save it in a .nib")
+        if isinstance(op, ops.Loop):
+            return _unrolled(op, operands)
+        then, otherwise = (_speculative(unroll_regions(side)).inline(*operands[1:]) for side in op.modules)
+        return _selected(operands[0], then, otherwise)
 
     def unrolled(_: Value, value: Value) -> Value:
         return results(value.op.whole, value.inputs)[value.op.result] if isinstance(value.op, ops.Region) else value
 
     return module.mapped(unrolled) if module.regions else module
+
+
+def _unrolled(op: ops.Loop, operands: Operands) -> list[Value]:
+    check_steps(op.count * len(op.body.values))
+    state, steps = list(operands[: op.carried]), []
+    for trip in range(op.count):
+        body = unroll_regions(op.body.at({op.counter_symbol.name: trip}))
+        outputs = (_speculative(body) if op.conditional else body).inline(*state, *operands[op.carried :])
+        state = _selected(state[0], outputs[: op.carried], state) if op.conditional else outputs[: op.carried]
+        steps.append(outputs[op.carried :])
+    nothing = map(empty, op.shapes([x.shape for x in operands])[op.carried :])
+    return [*state, *(map(stack, zip(*steps, strict=True)) if steps else nothing)]
+
+
+def _selected(flag: Value, then: list[Value], otherwise: list[Value]) -> list[Value]:
+    condition = flag.reshape(()).convert(ElementType.BOOL)
+    return [where(condition, a, b) for a, b in zip(then, otherwise, strict=True)]
+
+
+def _speculative(module: Module) -> Module:
+    def clamped(_: Value, value: Value) -> Value:
+        match value:
+            case Value(ops.Gather(axis), [x, indices]):
+                return take(x, indices, axis)
+            case Value(ops.Scatter(reduction), [data, rows, updates]):
+                return scatter_rows(data, rows, updates, reduction)
+        return value
+
+    with speculating():
+        return rewrite(module, inline_kernel).mapped(clamped)

@@ -13,6 +13,7 @@ from nibble.targets.description import AmdGpu, Cpu, Gpu, Machine
 from nibble_runtime.devices.device import Usage
 from nibble_runtime.element_type import ElementType
 from nibble_runtime.executable import Launch
+from nibble_runtime.sizes import hint, is_fixed, upper_bound
 
 _MATRIX = re.compile(r"v_(?:mfma|wmma)_\w*16x16x\d+_?([a-z0-9]+)\w*")
 _OPERANDS = {"f32": "float", "f16": "half", "bf16": "bf16", "i8": "int8", "iu8": "int8", "f8f6f4": "fp4x2"}
@@ -33,8 +34,11 @@ class Bound:
 def bound(target: AmdGpu, launch: Launch, usage: Usage) -> Bound:
     """A launch's least time. Each byte moves once, whatever the caches hold, and a SIMD without a wave is idle."""
     counters, simds = usage.counters, min(usage.counters.waves, target.compute_units * target.simd.count)
-    read = min(counters.bytes_read["global"], sum(buffer.size for buffer in set(launch.reads)))
-    moved = read + sum(buffer.size for buffer in launch.writes)
+    if not simds:  # It was skipped.
+        return Bound(0, "memory")
+    operands, results = (sum(buffer.size for buffer in own) for own in (set(launch.reads), launch.writes))
+    moved = min(counters.bytes_read["global"], upper_bound(operands))
+    moved += results if is_fixed(results) else counters.bytes_written["global"]
     matrix = sum(count * _cycles(target, opcode) for opcode, count in counters.opcodes.items())
     vector = counters.instructions["valu"] * target.wave // target.simd.lanes
     return max(
@@ -107,13 +111,16 @@ def roof(target: Machine, operands: Sequence[ElementType] = ()) -> Roof:
 
 
 def place(target: Machine, kernel: Module, operands: Sequence[ElementType], grid: int, block: int) -> RooflinePoint:
-    """Places a kernel whose matrix instructions take `operands`. Beside a product, no other operator is counted."""
+    """Places a kernel whose matrix instructions take `operands`. Beside a product, no other operator is counted.
+
+    A symbolic length is taken at its likely value.
+    """
     needed, busy = _needed_elements(kernel), 1.0
     products = [_product_operations(value) for value in kernel.values if isinstance(value.op, ops.Product)]
     elementwise = [needed[value] for value in kernel.values if isinstance(value.op, ops.Elementwise)]
     sums = [needed[value.inputs[-1]] for value in kernel.values if isinstance(value.op, ops.Reduce | ops.Serial)]
-    moved = sum(min(needed[x], x.shape.span) * x.type.size for x in kernel.parameters)
-    moved += sum(y.shape.span * y.type.size for y in kernel.outputs)
+    moved = sum(min(needed[x], hint(x.shape.span)) * x.type.size for x in kernel.parameters)
+    moved += sum(hint(y.shape.span) * y.type.size for y in kernel.outputs)
     if isinstance(target, Gpu):
         waves = min(-(-block // target.wave), target.simd.count)
         busy = min(grid * waves / (target.compute_units * target.simd.count), 1)
@@ -122,11 +129,11 @@ def place(target: Machine, kernel: Module, operands: Sequence[ElementType], grid
 
 def _needed_elements(kernel: Module) -> Counter[Value]:
     """At most how many of each value go into the result. A slice or a gather reads only a part of its input."""
-    needed = Counter({value: value.shape.elements for value in kernel.outputs})
+    needed = Counter({value: hint(value.shape.elements) for value in kernel.outputs})
     for value in reversed(kernel.values):
         reads_one = isinstance(value.op, ops.View | ops.Elementwise | ops.Gather | ops.Pad | ops.Concat)
         for x in value.inputs:
-            needed[x] = min(needed[x] + needed[value], x.shape.elements) if reads_one else x.shape.elements
+            needed[x] = min(needed[x] + needed[value], hint(x.shape.elements)) if reads_one else hint(x.shape.elements)
     return needed
 
 
@@ -134,18 +141,18 @@ def _product_operations(product: Value) -> int:
     a, b, *_ = product.inputs
     match product.op:
         case ops.Convolution():
-            return 2 * product.shape.elements * prod(b.lens[1:])
+            return 2 * hint(product.shape.elements) * hint(prod(b.lens[1:]))
         case ops.AttentionLse():
             return 0  # It comes of the attention's own scores.
         case ops.Attention():
-            return round(2 * (a.shape.elements + product.shape.elements) * _keys_seen(FusedAttention.of(product)))
-    return 2 * product.shape.elements * a.lens[-1]
+            return round(2 * hint(a.shape.elements + product.shape.elements) * _keys_seen(FusedAttention.of(product)))
+    return 2 * hint(product.shape.elements) * hint(a.lens[-1])
 
 
 def _keys_seen(attention: FusedAttention) -> float:
-    """The keys of an average query. Limits that are data are taken to leave all of them."""
-    keys, limits = attention.k.lens[-1], attention.per_query[:2]
-    if any(isinstance(x.op, ops.Parameter) for x in in_order(limits)):
-        return keys / (attention.k.lens[0] if attention.op.partial else 1)
+    """The keys of an average query. Limits that are data or symbolic are taken to leave all of them."""
+    keys, limits = hint(attention.k.lens[-1]), attention.per_query[:2]
+    if any(isinstance(x.op, ops.Parameter) or x.symbols for x in in_order(limits)):
+        return keys / (hint(attention.k.lens[0]) if attention.op.partial else 1)
     first, end = (x.clip(0, keys) for x in reference.evaluate(limits))
     return float((end - first).clip(0).mean())

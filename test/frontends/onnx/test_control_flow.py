@@ -266,3 +266,18 @@ def test_what_no_trip_changes_is_computed_once_and_weights_stay_constants():
     [loop] = module.regions
     assert not module.symbols and ops.Exp() in [x.op for x in module.values]
     assert [x.lens for x in loop.body.values if isinstance(x.op, ops.Literal)] == [(8, 8)]
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs"),
+    [
+        (written(GUARDED_GATHER), {"i": np.array(7), "x": gaussian(3)}),
+        (doubling(9), {"x": np.full(80, 0.1, np.float32)}),
+    ],
+    ids=["branch", "exit"],
+)
+def test_loops_and_branches_are_unrolled_for_migraphxs_files(model, inputs, tmp_path):
+    assert load(model).module().regions
+    nibble.save(nibble.parse_onnx_buffer(model.SerializeToString()), path := str(tmp_path / "m.mxr"))
+    (program := nibble.load(path)).compile(nibble.get_target("ref"))
+    np.testing.assert_allclose(np.ravel(program.run(inputs)[0]), run_onnxruntime(model, inputs)[0].ravel(), 1e-6)

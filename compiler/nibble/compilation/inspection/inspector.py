@@ -15,6 +15,7 @@ from nibble.lowering.translate.from_mlir import raise_function
 from nibble_dialects import to_text
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.operations import form_of, form_ops
+from nibble_runtime.sizes import hint
 
 
 def inspect(module: ir.Module) -> Inspection:
@@ -26,12 +27,12 @@ def inspect(module: ir.Module) -> Inspection:
         lower(module, stage)
         stages[stage] = to_text(module)
         if stage == "kernel":
-            [form] = map(form_of, form_ops(module))
-    [launch], code = launch_sizes(module).values(), Code(module)
+            *_, form = map(form_of, form_ops(module))  # Any before it are variants.
+    launch, code = launch_sizes(module)[kernel.name], Code(module)
     stages |= {"llvmir": code.llvmir(), "asm": code.asm()}
     name, product = type(form).__name__.lower(), verdicts.judge(kernel, writer, stages["asm"])
     plan = {"schedule": form.schedule} | _plan(form)
-    return Inspection(name, plan, product, launch.grid, launch.block, launch.shared, stages)
+    return Inspection(name, plan, product, hint(launch.grid), launch.block, launch.shared, stages)
 
 
 def _plan(form: forms.Form) -> dict[str, str]:
@@ -52,7 +53,7 @@ def _plan(form: forms.Form) -> dict[str, str]:
                 "batch × M × N × K": _times(batch, m, n, k * pack),
                 "tile, M × N × K": _times(tile.m, tile.n, tile.k * pack),
                 "part, M × N": _times(tile.part_m, tile.part_n),
-                "tiles filled": f"{m * n * k / padded:.0%}",
+                "tiles filled": f"{hint(m * n * k) / hint(padded):.0%}",
                 "A": _operand(a),
                 "B": _operand(b),
                 "perf_config": spelling(tile),

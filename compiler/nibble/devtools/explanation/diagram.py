@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nibble.devtools.explanation.report import Explanation, LaunchReport
 from nibble.graph import Value
+from nibble.graph.effects import beneath_after
 
 WIDTH, HEIGHT, GAP = 264, 40, 14
 LANE, WIDEST_MARGIN = 10, 90
@@ -70,7 +71,7 @@ def _boxes(report: Explanation) -> list[Box]:
     """An input stands just above its first user, and an output just below its launch, so that edges stay short."""
     fused, boxes = report.fused, list[Box]()
     inputs = {value: name for name, value in fused.named_parameters.items()}
-    outputs = dict(zip(fused.outputs, fused.output_labels, strict=True))
+    outputs = dict(zip(map(beneath_after, fused.outputs), fused.output_labels, strict=True))
 
     def add(value: Value, role: str, names: dict[Value, str]) -> None:
         if value in names:

@@ -115,7 +115,8 @@ def report_on(module: Module, target: Machine, options: Options = DEFAULTS) -> E
         launches.append(launch := LaunchReport(number, meaning, kernels[step.kernel], reasons))
         launch.kernel.launches.append(launch)
     named = {"", *(name for launch in launches for name in launch.nodes)}
-    vanished = dict.fromkeys(value.origin for value in module.values if value.inputs and value.origin not in named)
+    computed = (value for value in module.values if value.inputs and not isinstance(value.op, ops.HostOp))
+    vanished = dict.fromkeys(value.origin for value in computed if value.origin not in named)
     return Explanation(target, planned.fused, reports, launches, list(vanished))
 
 

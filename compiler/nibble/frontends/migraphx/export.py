@@ -10,7 +10,7 @@ from nibble.graph import ElementType, Module, Op, Value, ops, originating
 from nibble.graph.module import in_order, with_inputs
 from nibble.passes.decompose import inline_kernel
 from nibble.passes.mx_packing import expand_mx_packing
-from nibble.passes.regions import unroll_loops
+from nibble.passes.regions import unroll_regions
 from nibble.passes.rewriting import rewrite
 from nibble_runtime.errors import Error
 
@@ -56,7 +56,7 @@ def exported(graph: Module) -> InstructionBlock:
         check_type(value.type, f"input {name!r}")
     for position, value in enumerate(graph.outputs):
         check_type(value.type, f"output {position}")
-    graph, block = _respelt(_unfused(unroll_loops(graph))), InstructionBlock()
+    graph, block = _respelt(_unfused(unroll_regions(graph))), InstructionBlock()
     added: dict[Value, MigraphxInstruction] = {}
     for value in graph.values:
         added[value] = _ValueExporter(block, value).add([added[x] for x in value.inputs])
