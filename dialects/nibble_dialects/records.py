@@ -41,7 +41,9 @@ def write(value: Any) -> ir.Attribute:
 
 
 def write_fields(record: Any) -> dict[str, ir.Attribute]:
-    return {field.name: write(getattr(record, field.name)) for field in fields(record)}
+    """Converts each field, but for those that are marked `optional` and have their default."""
+    shown = (x for x in fields(record) if not x.metadata.get("optional") or getattr(record, x.name) != x.default)
+    return {field.name: write(getattr(record, field.name)) for field in shown}
 
 
 def references_in(value: Any) -> list[str]:

@@ -16,6 +16,7 @@ from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
 
+from nibble.plan.interleaving import Interleaving
 from nibble.plan.kernels import Choices, CompiledKernel, KernelSource, KernelText
 from nibble.plan.packing import Packing
 from nibble.targets import Machine
@@ -96,7 +97,7 @@ def load(key: str) -> CompiledKernel | None:
         return None
     line, _, code = body.partition(b"\n")
     header = json.loads(line)
-    packings = [packing and Packing(*map(tuple, packing)) for packing in header["packings"]]
+    packings = [x and Packing(tuple(x[0]), tuple(x[1]), Interleaving(x[2])) for x in header["packings"]]
     choices = header["choices"] and Choices(header["choices"][0], tuple(header["choices"][1]))
     return CompiledKernel(read_kernel(Field(header["kernel"]), code), tuple(packings), choices)
 

@@ -65,7 +65,7 @@ def operand_points(value: Value, point: Point) -> list[tuple[Value, Point]]:
         case ops.MergeAttention(), [outputs, lse]:
             part = Index.below("part", lse.lens[0])
             return [(outputs, (part, *point)), (lse, (part, *point[:-1], Index()))]
-        case ops.UnpackFp4(axis), [x]:
+        case ops.Unpack(axis), [x]:
             return [(x, replaced(point, axis, point[axis] // 2))]
         case ops.PackFp4(axis), [x]:
             return [(x, replaced(point, axis, point[axis] * 2 + half)) for half in (0, 1)]
@@ -169,3 +169,12 @@ def viewed(value: Value, views: Sequence[Op]) -> Value:
     for view in reversed(views):
         value = view(value)
     return value
+
+
+def inputs_as_viewed(value: Value) -> list[Value]:
+    """The inputs of the elementwise operator beneath the views of `value`, each under those same views."""
+
+    def as_viewed(x: Value) -> Value:
+        return under_views(value, lambda _: x)
+
+    return list(map(as_viewed, beneath_views(value).inputs))

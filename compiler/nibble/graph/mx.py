@@ -90,11 +90,16 @@ def is_fp4(value: Value) -> bool:
 
 def is_block_scale(scale: Value, axis: int) -> bool:
     """Whether `scale` is a power of two that is the same for each 32 elements along `axis`."""
-    length, point = scale.lens[axis], list(variables("i", scale.lens))
+    return scale.type is ElementType.E8M0 and repeats_in_blocks(scale, axis)
+
+
+def repeats_in_blocks(x: Value, axis: int) -> bool:
+    """Whether `x` is a view that has the same element for each 32 along `axis`."""
+    length, point = x.lens[axis], list(variables("i", x.lens))
     within = Index.below("within", min(ops.MX_BLOCK, upper_bound(length)))
     point[axis] = Index.below("block", -(-length // ops.MX_BLOCK)) * ops.MX_BLOCK + within
-    _, source = through_views(scale, tuple(point))
-    return scale.type is ElementType.E8M0 and not any(within.variables & index.variables for index in source)
+    _, source = through_views(x, tuple(point))
+    return not any(within.variables & index.variables for index in source)
 
 
 def data_and_scale(operand: Value) -> tuple[Value, Value] | None:

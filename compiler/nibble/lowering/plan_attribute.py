@@ -13,6 +13,7 @@ from mlir import ir
 from nibble.graph import ElementType, Shape
 from nibble.lowering.translate.element_types import HOLDERS, NIBBLES
 from nibble.plan.checks import BUFFER_LISTS, check_plan, within
+from nibble.plan.interleaving import Interleaving
 from nibble.plan.ir import Constant, DeclaredType, Plan, PlanBuffer, Port, Row, Step, Temporary
 from nibble.plan.memory import plan_arena
 from nibble.plan.packing import Packing
@@ -128,7 +129,7 @@ def _describe_buffer(buffer: PlanBuffer) -> dict[str, object]:
             described |= {"label": None if label == buffer.name else label, "index_limit": limit}
             described["declared"] = declared and asdict(declared)
         case Constant(data=data, offset=offset, packing=packing):
-            described |= {"offset": offset, "packing": packing and asdict(packing)}
+            described |= {"offset": offset, "packing": packing and _packing_fields(packing)}
             described["values"] = None if data is None else ", ".join(format_elements(data, shape.type))
         case Temporary(offset=offset, slot=slot, row=row):
             described |= {"offset": offset, "slot": slot, "row": row and vars(row)}
@@ -228,8 +229,18 @@ def _constant(field: Field) -> Constant:
     if (offset is None) == (values is None):
         raise Error(f"{field.path} needs either its values or their offset in the side file")
     data = None if values is None else parse_elements(values.replace(",", " ").split(), shape)
-    packing = field["packing"].optional(lambda packing: Packing(_counts(packing["tiles"]), _counts(packing["order"])))
-    return Constant(field["name"].text(), shape, data, offset, packing)
+    return Constant(field["name"].text(), shape, data, offset, field["packing"].optional(_packing))
+
+
+def _packing(field: Field) -> Packing:
+    name = field["interleaving"].optional(Field.text) or Interleaving.NONE
+    if name not in list(Interleaving):
+        raise Error(f"{field.path} needs one of the interleavings {', '.join(Interleaving)}, not {name[:200]!r}")
+    return Packing(_counts(field["tiles"]), _counts(field["order"]), Interleaving(name))
+
+
+def _packing_fields(packing: Packing) -> dict[str, object]:
+    return {name: value for name, value in asdict(packing).items() if value is not Interleaving.NONE}
 
 
 def _temporary(symbols: Sequence[Symbol], field: Field) -> Temporary:

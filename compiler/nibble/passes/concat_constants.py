@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from nibble.graph import Value, ops, reference
+from nibble.graph.access import splat
 from nibble.graph.value import literal
 
 MOST_STEPS = 12
@@ -18,6 +19,9 @@ def joined(parts: Sequence[Value], axis: int, reach: int = MOST_STEPS) -> Value 
         return None
     if isinstance(first.op, ops.Literal):
         return literal(np.concatenate(reference.evaluate(parts), axis), first.type)
+    lens = (*first.lens[:axis], sum(x.lens[axis] for x in parts), *first.lens[axis + 1 :])
+    if (number := splat(first)) and all(splat(x) == number for x in parts):  # Not 0, as it equals -0.
+        return literal(number, first.type).broadcast_to(lens)
     inner = _input_axis(first, axis)
     if inner is None or not reach or any(_input_axis(x, axis) != inner for x in parts):
         return None
@@ -26,7 +30,6 @@ def joined(parts: Sequence[Value], axis: int, reach: int = MOST_STEPS) -> Value 
         if (operand := joined(operands, inner, reach - 1)) is None:
             return None
         inputs.append(operand)
-    lens = (*first.lens[:axis], sum(x.lens[axis] for x in parts), *first.lens[axis + 1 :])
     match first.op:
         case ops.Reshape():
             return inputs[0].reshape(lens)
@@ -38,7 +41,7 @@ def joined(parts: Sequence[Value], axis: int, reach: int = MOST_STEPS) -> Value 
 def _input_axis(value: Value, axis: int) -> int | None:
     """The axis of its inputs that the operator passes on, whole and in order, as `axis`."""
     match value:
-        case Value(ops.Elementwise() | ops.UnpackFp4()):
+        case Value(ops.Elementwise() | ops.Unpack()):
             return axis
         case Value(ops.Transpose(permutation)):
             return permutation[axis]

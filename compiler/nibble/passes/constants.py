@@ -44,4 +44,4 @@ def _is_foldable(value: Value) -> bool:
 
 
 def _widens(value: Value) -> bool:
-    return isinstance(value.op, ops.UnpackFp4 | ops.DequantizeLinear)
+    return isinstance(value.op, ops.Unpack | ops.DequantizeLinear)

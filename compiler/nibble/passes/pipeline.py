@@ -5,6 +5,7 @@ from functools import partial
 
 from nibble.graph import Module
 from nibble.passes import tracing
+from nibble.passes.align_channels import align_channels
 from nibble.passes.attention import fuse_attention
 from nibble.passes.batch_norm import fold_batch_norm
 from nibble.passes.constants import propagate_constant
@@ -14,6 +15,7 @@ from nibble.passes.fusion import fuse
 from nibble.passes.horizontal import fuse_horizontal
 from nibble.passes.layout import layout_convolution
 from nibble.passes.mx_packing import expand_mx_packing, fuse_mx_packing
+from nibble.passes.pack_weights import pack_weights
 from nibble.passes.precision import quantize_bf16, quantize_fp16
 from nibble.passes.qdq import simplify_qdq
 from nibble.passes.regions import prepare_regions
@@ -25,11 +27,11 @@ from nibble.passes.split_k import split_k
 from nibble.passes.split_reductions import split_reductions
 from nibble.passes.widen_weights import widen_weights
 from nibble.targets import Cpu, Gpu, Target
-from nibble.targets.description import AmdGpu
 
 PASSES: dict[str, Callable[..., Module]] = {
     run.__name__: run
     for run in (
+        align_channels,
         decompose,
         expand_mx_packing,
         expand_serial,
@@ -40,6 +42,7 @@ PASSES: dict[str, Callable[..., Module]] = {
         fuse_mx_packing,
         group_query_heads,
         layout_convolution,
+        pack_weights,
         prepare_regions,
         propagate_constant,
         quantize_bf16,
@@ -63,8 +66,10 @@ def graph_passes(target: Target, fast_math: bool) -> list[Pass]:
 def passes_before_fusion(target: Target, fast_math: bool, may_add_launches: bool) -> list[Pass]:
     """Lists the passes that prepare a graph for `fuse`. Some gain speed by adding launches, and can be left out."""
     simplify = partial(simplify_algebra, fast_math=fast_math)
-    may_split_k = may_add_launches and fast_math
     units_to_fill = target.compute_units if may_add_launches and isinstance(target, Gpu) else 0
+    may_split_k, splitting = may_add_launches and fast_math, []
+    if may_split_k and isinstance(target, Gpu):
+        splitting = [partial(split_k, compute_units=target.compute_units, in_kernel=target.largest_cluster)]
     return [
         partial(decompose, keep_softmax=True),
         expand_mx_packing,
@@ -84,11 +89,13 @@ def passes_before_fusion(target: Target, fast_math: bool, may_add_launches: bool
         decompose,
         *([fold_batch_norm] if fast_math else []),
         fuse_horizontal,
+        *([pack_weights] if target.has_tma else []),
         *([partial(widen_weights, skinny_rows=target.skinny_rows)] if may_add_launches and target.has_tma else []),
+        *([align_channels] if may_add_launches and target.has_tma else []),
         *([partial(layout_convolution, copy_padded=isinstance(target, Cpu))] if may_add_launches else []),
         partial(split_reductions, compute_units=units_to_fill),
         fuse_mx_packing,
-        *([partial(split_k, compute_units=target.compute_units)] if may_split_k and isinstance(target, AmdGpu) else []),
+        *splitting,
     ]
 
 

@@ -5,6 +5,7 @@ from math import prod
 
 from nibble.graph import Module, Value, ops
 from nibble.passes.rewriting import rewrite
+from nibble.passes.widen_weights import is_dequantized
 from nibble_runtime.sizes import hint
 
 TILE = 32
@@ -19,22 +20,27 @@ STEP = 256
 MOST_PARTS = 8
 
 
-def split_k(module: Module, compute_units: int = 256) -> Module:
-    """Splits K where tiles are few. The partial sums, in f32 or wider, are added by the kernel with the epilogue."""
-    return rewrite(module, partial(_split, compute_units))
+def split_k(module: Module, compute_units: int = 256, in_kernel: int = 1) -> Module:
+    """Splits K where tiles are few. The partial sums, in f32 or wider, are added by the kernel with the epilogue.
+
+    If a kernel can itself split K into `in_kernel` parts, this takes only products for which that is too few.
+    """
+    return rewrite(module, partial(_split, compute_units, in_kernel))
 
 
-def _parts(product: Value, compute_units: int) -> int:
+def _parts(product: Value, compute_units: int, in_kernel: int) -> int:
     *batch, m, n = map(hint, product.lens)
     k, tiles = product.inputs[0].lens[-1], prod(batch) * -(-m // TILE) * -(-n // TILE)
-    most = min(compute_units // max(tiles, 1), hint(k) // LEAST_DEPTH, MOST_PARTS)
+    if in_kernel > 1 and (tiles * in_kernel > compute_units or is_dequantized(product.inputs[1])):
+        return 1  # Cutting quantised weights would hide the layout in which they are widened.
+    most = min(compute_units // max(tiles, 1), hint(k) // (LEAST_DEPTH * in_kernel), MOST_PARTS)
     return next((parts for parts in range(most, 1, -1) if k % (parts * STEP) == 0), 1)
 
 
-def _split(compute_units: int, value: Value) -> Value | None:
+def _split(compute_units: int, in_kernel: int, value: Value) -> Value | None:
     if not isinstance(value.op, ops.Dot | ops.QuantDot) or _is_split(value):
         return None
-    if (parts := _parts(value, compute_units)) == 1:
+    if (parts := _parts(value, compute_units, in_kernel)) == 1:
         return None
     operands = [_cut(x, parts, x.rank - 1 - place % 2) for place, x in enumerate(value.inputs)]
     if isinstance(value.op, ops.Dot):

@@ -1,20 +1,23 @@
-"""Widens MXFP4 weights once, ahead of a product that would otherwise widen them again for every tile of rows."""
+"""Widens quantised weights once, ahead of a product that would otherwise widen them again for every tile of rows."""
 
 from functools import partial
 
-from nibble.graph import Module, Value, ops
-from nibble.graph.mx import data_and_scale, is_fp4
+from nibble.graph import Module, Value, int4, mx, ops
+from nibble.graph.access import beneath_views
+from nibble.passes.pack_weights import is_constant
 from nibble.passes.rewriting import rewrite
 from nibble.targets.chips import GPUS
 from nibble_runtime.sizes import hint
 
 _MOST_SKINNY_ROWS = max(gpu.skinny_rows for gpu in GPUS)
+_TMA_ELEMENTS = 8
+"""TMA copies rows of 16-bit numbers only if they start at multiples of so many."""
 
 
 def widen_weights(module: Module, skinny_rows: int = _MOST_SKINNY_ROWS) -> Module:
-    """Adds a launch that widens the packed weights of each 16-bit product of more than `skinny_rows` rows.
+    """Adds a launch that widens the quantised weights of each 16-bit product of more than `skinny_rows` rows.
 
-    It is for a target whose fastest such product only copies its operands.
+    It is for a target whose fastest such products only copy their operands, or widen constant 4-bit weights themselves.
     """
     return rewrite(module, partial(_widen, skinny_rows))
 
@@ -24,6 +27,21 @@ def _widen(skinny_rows: int, value: Value) -> Value | None:
         case Value(ops.Dot(), [_, Value(ops.Transpose(), [Value(ops.Layout())])]):
             return None
         case Value(ops.Dot() as dot, [a, b]) if a.type.size == 2 and hint(a.lens[-2]) > skinny_rows:
-            if (found := data_and_scale(b)) and is_fp4(found[0]):
+            if is_dequantized(b) and (_is_mxfp4(b) or not is_dequantized(a)) and not _widens_in_registers(a, b):
                 return dot(a, ops.Layout(tuple(range(b.rank)))(b.swapped).swapped)
     return None
+
+
+def is_dequantized(x: Value) -> bool:
+    source = beneath_views(x)
+    source = beneath_views(source.inputs[0]) if isinstance(source.op, ops.Convert) else source
+    return isinstance(source.op, ops.DequantizeLinear)
+
+
+def _is_mxfp4(b: Value) -> bool:
+    return bool((found := mx.data_and_scale(b)) and mx.is_fp4(found[0]) and mx.is_block_scale(found[1], -2))
+
+
+def _widens_in_registers(a: Value, b: Value) -> bool:
+    is_copied = a.lens[-1] % _TMA_ELEMENTS == 0 and not is_dequantized(a)
+    return is_copied and is_constant(b) and (_is_mxfp4(b) or bool(int4.block_quantized(b, -2)))

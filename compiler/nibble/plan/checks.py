@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from nibble.graph import ElementType
 from nibble.passes.regions import is_aligned_row
+from nibble.plan.interleaving import BLOCK_BYTES, Interleaving
 from nibble.plan.ir import Constant, Plan, PlanBuffer, Port, Row, Step, Temporary
 from nibble.plan.memory import needing_slots
 from nibble_runtime.control import (
@@ -122,6 +123,9 @@ def _check_buffer(buffer: PlanBuffer, plan: Plan, needs_slot: bool) -> None:
             rank = buffer.shape.rank
             if len(packing.tiles) != rank or 0 in packing.tiles or sorted(packing.order) != list(range(2 * rank)):
                 raise Error(f"needs a packing of {rank} positive tiles and an order of {2 * rank} axes, not {packing}")
+            is_whole = buffer.shape.type.size == 1 and buffer.size % BLOCK_BYTES == 0
+            if packing.interleaving is not Interleaving.NONE and not is_whole:
+                raise Error(f"can be interleaved only if it is whole blocks of {BLOCK_BYTES} one-byte elements")
 
 
 class _Memory:

@@ -1,12 +1,13 @@
 """How a constant is rearranged, at compile time, to suit the kernel that reads it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
 import numpy as np
 
 from nibble.graph import Array
 from nibble.graph.index import Index, Point, ravel
+from nibble.plan.interleaving import Interleaving
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,12 @@ class Packing:
 
     tiles: tuple[int, ...]
     order: tuple[int, ...]
+    interleaving: Interleaving = field(default=Interleaving.NONE, metadata={"optional": True})
+    """How the bits of each 16 bytes are moved after that."""
 
     def __str__(self) -> str:
-        return f"tiles {list(self.tiles)} in the order {list(self.order)}"
+        bits = "" if self.interleaving is Interleaving.NONE else f", interleaved as {self.interleaving}"
+        return f"tiles {list(self.tiles)} in the order {list(self.order)}{bits}"
 
     @staticmethod
     def in_panels(rank: int, axis: int, width: int) -> "Packing":
@@ -47,4 +51,4 @@ class Packing:
         padding = [(0, -n % tile) for n, tile in zip(array.shape, self.tiles, strict=True)]
         bits = array.view(f"u{array.itemsize}")
         padded = np.pad(bits, padding) if any(after for _, after in padding) else bits
-        return padded.reshape(self._split(array.shape)).transpose(self.order)
+        return self.interleaving.apply(padded.reshape(self._split(array.shape)).transpose(self.order))

@@ -101,6 +101,7 @@ GPUS = (
         banks=32,
         matrix_instructions=_wgmma(16, 8, F16, BF16) + _wgmma(32, 8, I8),
         skinny_rows=64,
+        largest_cluster=8,
     ),
 )
 

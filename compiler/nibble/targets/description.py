@@ -129,6 +129,8 @@ class Gpu(Machine):
     banks: int
     """The number of four-byte banks in shared memory."""
     matrix_instructions: tuple[MatrixInstruction, ...]
+    largest_cluster: int = field(default=1, kw_only=True, repr=False)
+    """The most workgroups that can run together and read each other's shared memory."""
 
     @property
     def multiplies_mx(self) -> bool:

@@ -5,7 +5,7 @@ then the indices and values that `holes` lists. The IRDL definition and the veri
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, get_args
 
@@ -122,6 +122,10 @@ class Load(StrEnum):
     """By AMD's buffer loads, straight into LDS."""
     TMA = "tma"
     CP_ASYNC = "cp_async"
+    INT8 = "int8"
+    """Staged on the CPU's stack as int8 numbers, one to a byte, with an f32 scale for each block."""
+    INTERLEAVED = "interleaved"
+    """From constant 4-bit weights, whose packing has moved each block's bits to where they widen fastest."""
 
 
 @dataclass(frozen=True)
@@ -136,17 +140,21 @@ class Operand:
     scales: tuple[SymbolRef, ...]
     along_k: bool
     load: Load
+    zero_points: tuple[SymbolRef, ...] = field(default=(), metadata={"optional": True})
+    """With a function here, a byte holds two uint4 numbers, and a block has a zero point below 16 and a float scale."""
 
     def holes(self, type_of: NumberType) -> Iterator[Hole]:
         yield Hole(self.element, 3, returns=(type_of(self.element),))
-        yield from (Hole(function, 3, returns=("f8E8M0FNU",)) for function in self.scales)
+        is_mx = not self.zero_points and self.load is not Load.INT8
+        yield from (Hole(x, 3, returns=("f8E8M0FNU" if is_mx else type_of(x),)) for x in self.scales)
+        yield from (Hole(function, 3, returns=("i8",)) for function in self.zero_points)
 
 
 @dataclass(frozen=True)
 class Contraction:
     """A batch of matrix products, whose epilogue `body(batch, m, n, sum)` stores one element of each result.
 
-    `k` counts the operands' elements; if both have scales, it counts pairs.
+    `k` counts the operands' elements; if both have E8M0 scales, it counts pairs.
     """
 
     schedule: str
@@ -162,6 +170,8 @@ class Contraction:
     """The number of steps along k whose tiles lie in shared memory at once."""
     paired: bool = False
     """Whether two matrix instructions share 32 columns, one the even and one the odd, so that stores are wider."""
+    splits: int = field(default=1, metadata={"optional": True})
+    """The workgroups that share a tile. Each takes a part of k, and they add up their sums ahead of the epilogue."""
 
     def holes(self, type_of: NumberType) -> Iterator[Hole]:
         yield from self.a.holes(type_of)

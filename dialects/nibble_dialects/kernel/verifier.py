@@ -157,6 +157,8 @@ def _operand_errors(operands: dict[str, forms.Operand], type_of: forms.NumberTyp
     for name, x in operands.items():
         if len(x.scales) > 1:
             yield f"takes at most one function in {name}.scales, not {len(x.scales)}"
+        if len(x.zero_points) > len(x.scales):
+            yield f"takes no more functions in {name}.zero_points than in {name}.scales"
         if x.scales and type_of(x.element) not in ("i8", *_FP8):
             yield f"needs the scaled operand {name} to be fp8 or bytes of fp4, not {type_of(x.element)}"
     unscaled = sorted({type_of(x.element) for x in operands.values() if not x.scales})

@@ -202,6 +202,21 @@ def test_matmul_n_bits(bits, zero_points, target):
     assert_agrees(*n_bits(bits, zero_points), target, 1e-4)
 
 
+@pytest.mark.parametrize("target", ["ref", "cpu"])
+def test_matmul_n_bits_rounds_its_rows_to_int8_only_at_accuracy_level_4(target):
+    """The weights are the identity, so the result shows the rows as they were multiplied."""
+    x = normal(5, 128) * np.float32([[1], [0], [1e-20], [1e20], [-1]])
+    ones = np.eye(128, dtype=np.uint8) + 8
+    weights = Fixed((ones[:, ::2] | ones[:, 1::2] << 4).reshape(128, 2, 32)), Fixed(np.ones(256, np.float32))
+    exact, rounded = (
+        run(*contrib("MatMulNBits", x, *weights, K=128, N=128, block_size=64, accuracy_level=level), target)[0]
+        for level in (3, 4)
+    )
+    steps = np.abs(x).reshape(5, 2, 64).max(-1).repeat(64, 1) / np.float32(127)
+    np.testing.assert_array_equal(exact, x)
+    np.testing.assert_allclose(rounded, np.rint(x / np.where(steps, steps, 1)) * steps, rtol=1e-6)
+
+
 def test_matmul_n_bits_in_float16():
     operands = normal(3, 32).astype(np.float16), Fixed(codes(np.uint8, 4, 2, 8)), Fixed(scales(8).astype(np.float16))
     assert_agrees(*contrib("MatMulNBits", *operands, K=32, N=4, block_size=16), "cpu", 2e-3)

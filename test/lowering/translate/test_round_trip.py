@@ -62,7 +62,7 @@ ON_THE_HOST = (ops.HostOp, ops.After)
 
 
 def test_the_two_tables_of_operators_agree():
-    spelt_otherwise = (ops.Parameter, ops.Literal, ops.KernelCall, ops.UnpackFp4, ops.Reshaping, *ON_THE_HOST)
+    spelt_otherwise = (ops.Parameter, ops.Literal, ops.KernelCall, ops.Unpack, ops.Reshaping, *ON_THE_HOST)
     namesakes = {name for name, op in OPERATORS.items() if not issubclass(op, spelt_otherwise)} | {"reshape"}
     assert namesakes == set(migraphx.OPERATORS) - {"literal", "unpack", "backwards_data_convolution"}
     assert set(SPECIAL) <= set(migraphx.OPERATORS)
@@ -174,7 +174,9 @@ class RandomGraph:
         return Module(tuple(self.parameters), (self.values[-1], self.rng.choice(self.values)))
 
 
-NAMES = sorted(set(OPERATORS) - {"@param", "@literal", "kernel", *(op.name for op in ON_THE_HOST)})
+NAMES = sorted(
+    {name for name, op in OPERATORS.items() if not issubclass(op, ON_THE_HOST)} - {"@param", "@literal", "kernel"}
+)
 AROUND_FP4 = ["transpose", "reshape", "multibroadcast", "slice", "concat", "pad", "gather", "layout", "quant_dot"]
 
 

@@ -47,7 +47,9 @@ def _plan(form: forms.Form) -> dict[str, str]:
                 "lanes": f"{lanes}, {'across rows' if across else 'along a row'}",
             }
         case forms.Contraction(_, batch, m, n, k, tile, a, b):
-            pack = 2 if a.scales else 1  # The form counts a scaled product's k in pairs.
+            pack = (
+                2 if a.scales and a.load is not forms.Load.INT8 else 1
+            )  # The form counts a scaled product's k in pairs.
             padded = round_up(m, tile.m) * round_up(n, tile.n) * round_up(k, tile.k)
             return {
                 "batch × M × N × K": _times(batch, m, n, k * pack),
@@ -56,7 +58,7 @@ def _plan(form: forms.Form) -> dict[str, str]:
                 "tiles filled": f"{hint(m * n * k) / hint(padded):.0%}",
                 "A": _operand(a),
                 "B": _operand(b),
-                "perf_config": spelling(tile),
+                "perf_config": spelling(tile, form.splits),
             }
         case forms.Attention(_, batch, queries, keys, depth, width, tile):
             return {

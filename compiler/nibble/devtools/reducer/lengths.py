@@ -39,7 +39,7 @@ def _ties(value: Value) -> Iterator[tuple[Axis, Axis]]:
             yield from _equal(x, value, value.rank - x.rank)
         case Value(ops.Reshaping(), [x]):
             yield from _leading(x, value)
-        case Value(ops.PackFp4() | ops.UnpackFp4(), [x]):
+        case Value(ops.PackFp4() | ops.Unpack(), [x]):
             yield from (((x, axis), (value, axis)) for axis in range(x.rank))
         case Value(ops.Dot() | ops.QuantDot(), [a, b, *scales]):
             m, n = value.rank - 2, value.rank - 1

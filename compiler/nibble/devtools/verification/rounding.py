@@ -31,7 +31,7 @@ _STEPS = (ops.PackFp4, ops.MxScale, ops.Floor, ops.Ceil, ops.Nearbyint, ops.Sign
 _COMPARISONS = (ops.Equal, ops.Greater, ops.Less, ops.ArgExtreme)
 _CONVERSIONS = (ops.Convert, ops.QuantizeLinear)
 _SELECTIONS = (ops.Abs, ops.Neg, ops.Relu, ops.Max, ops.Min, ops.Clip, ops.Where, ops.ReduceMax, ops.ReduceMin)
-_MOVES = (ops.Parameter, ops.Literal, ops.View, ops.Pad, ops.Concat, ops.Gather, ops.BitCast, ops.UnpackFp4)
+_MOVES = (ops.Parameter, ops.Literal, ops.View, ops.Pad, ops.Concat, ops.Gather, ops.BitCast, ops.Unpack)
 _EXACT = (*_STEPS, *_COMPARISONS, *_CONVERSIONS, *_SELECTIONS, *_MOVES, ops.DequantizeLinear)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from nibble.builders.basic import at_least_f32, concat, equal, less, maximum, move_axis, where
 from nibble.builders.fused_attention import FusedAttention, merged_parts
-from nibble.graph import Array, ElementType, Op, Value, ops
+from nibble.graph import Array, ElementType, Op, Value, int4, ops
 from nibble.graph.value import broadcast, literal
 from nibble_runtime.errors import Error
 
@@ -42,6 +42,8 @@ def respelt(value: Value, inputs: list[Value]) -> Value | None:
             return x.reshape(x.lens + (1,) * (len(lens) - axis - x.rank)).broadcast_to(lens)
         case ops.Reduce(axes=()) as op, [x]:
             return x.convert(ElementType.BOOL).convert(x.type) if isinstance(op, ops.ReduceAll | ops.ReduceAny) else x
+        case ops.UnpackUint4(axis), [x]:
+            return int4.unpack(x, axis)
         case ops.Restride(), [x]:
             return x
     return None

@@ -132,10 +132,26 @@ class PackMxfp4(Op, name="pack_mxfp4"):
         return np.concatenate([half.evaluate(x).view(np.uint8).ravel() for half in (Mxfp4Elements(), Mxfp4Scales())])
 
 
-class UnpackFp4(Op, name="unpack_fp4"):
-    """The numbers in each byte, low nibble first, as fp8, which holds them all exactly."""
+class Unpack(Op):
+    """The two numbers in each byte, low nibble first, which doubles `axis`."""
 
     axis: int = -1
+
+
+class UnpackUint4(Unpack, name="unpack_uint4"):
+    """The nibbles of each uint8, as integers from 0 to 15. Ours."""
+
+    def shape(self, x: Shape) -> Shape:
+        if x.type is not ElementType.U8:
+            raise ShapeError(f"takes {ElementType.U8}, not {x.type}")
+        return x.with_length(self.axis, x.lens[self.axis] * 2).standard()
+
+    def evaluate(self, x: Array) -> Array:
+        return np.stack([x & 0xF, x >> 4], self.axis + 1).reshape(self.shape(Shape(ElementType.U8, x.shape)).lens)
+
+
+class UnpackFp4(Unpack, name="unpack_fp4"):
+    """The numbers in each byte, low nibble first, as fp8, which holds them all exactly."""
 
     def shape(self, x: Shape) -> Shape:
         if x.type is not ElementType.FP4X2:

@@ -11,6 +11,7 @@ from nibble.lowering.backends.cpu.fp4 import Fp4Weights
 from nibble.lowering.backends.cpu.frame import CpuFrame, CpuMapping
 from nibble.lowering.backends.cpu.panels import Panels
 from nibble.lowering.backends.cpu.suppression import CpuSuppression
+from nibble.lowering.backends.cpu.uint4 import Uint4Weights
 from nibble.lowering.backends.cpu.window import CpuWindow
 from nibble.lowering.backends.gpu.attention import FlashAttention
 from nibble.lowering.backends.gpu.bitonic import Bitonic
@@ -19,6 +20,7 @@ from nibble.lowering.backends.gpu.merge import Merge
 from nibble.lowering.backends.gpu.merge_path import MergePath
 from nibble.lowering.backends.gpu.row import GpuRow
 from nibble.lowering.backends.gpu.scan import GpuScan
+from nibble.lowering.backends.gpu.sliced import Sliced
 from nibble.lowering.backends.gpu.suppression import GpuSuppression
 from nibble.lowering.backends.gpu.transpose import Transpose
 from nibble.lowering.backends.gpu.window import GpuWindow
@@ -28,6 +30,7 @@ from nibble.lowering.backends.nvidia.matrix_unit import MmaUnit
 from nibble.lowering.backends.nvidia.pipelined import Pipelined
 from nibble.lowering.backends.nvidia.skinny import Skinny
 from nibble.lowering.backends.nvidia.staged import NvidiaStaged
+from nibble.lowering.backends.nvidia.widening import Widening
 from nibble.lowering.schedules.heap import HeapSchedule
 from nibble.lowering.schedules.map import MapSchedule
 from nibble.lowering.schedules.row import RowSchedule
@@ -42,6 +45,7 @@ from nibble.targets.description import AmdGpu
 
 _CPU_ROWS = 1, 32, 256, 2048
 _GPU_ROWS = 16, 128, 1024, 8192
+_HOPPER_ROWS = 8, 16, 32, 64, 128, 512, 2048, 8192
 _WAVE_ROWS = 256, *range(512, 8192, 512), *range(8192, 16385, 2048)
 
 
@@ -51,7 +55,8 @@ def backend_for(target: Machine) -> Backend:
     if isinstance(target, Cpu):
         fp4 = [Fp4Weights(target)] if target.shuffles_bytes else []
         loops = [*_common(CpuMapping(target)), CpuWindow(target), CpuSuppression()]
-        return Backend(CpuFrame, [*loops, *fp4, Panels(target), CpuAttention(target)], _CPU_ROWS)
+        products = [*fp4, Uint4Weights(target), Panels(target)]
+        return Backend(CpuFrame, [*loops, *products, CpuAttention(target)], _CPU_ROWS)
     assert isinstance(target, Gpu)
     mapping = GpuMapping(target)
     schedules = [
@@ -65,12 +70,12 @@ def backend_for(target: Machine) -> Backend:
     schedules += [Transpose(target), GpuRow(target), GpuWindow(target)]
     if isinstance(target, AmdGpu):
         direct = [Direct(target)] if target.loads_to_shared else []
-        return Backend(
-            AmdFrame, [*schedules, *direct, AmdStaged(target), FlashAttention(target, AmdMatrixUnit)], _GPU_ROWS
-        )
-    products = [Skinny(target), Pipelined(target), NvidiaStaged(target)]
+        products = [*direct, AmdStaged(target), Sliced(target, is_fallback=False)]
+        return Backend(AmdFrame, [*schedules, *products, FlashAttention(target, AmdMatrixUnit)], _GPU_ROWS)
+    schedules += [Skinny(target), Widening(target), Pipelined(target)]
+    schedules += [NvidiaStaged(target), Sliced(target, is_fallback=True)]
     attention = [PipelinedAttention(target), FlashAttention(target, MmaUnit)]
-    return Backend(NvidiaFrame, [*schedules, *products, *attention], _GPU_ROWS, _WAVE_ROWS)
+    return Backend(NvidiaFrame, [*schedules, *attention], _HOPPER_ROWS, _WAVE_ROWS)
 
 
 def _common(mapping: ThreadMapping) -> list[Schedule]:

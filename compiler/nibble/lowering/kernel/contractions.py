@@ -13,15 +13,18 @@ from nibble.lowering.kernel.scalars import Scalars
 from nibble.lowering.kernel.writer import KernelWriter
 from nibble.lowering.schedules.matmul import ContractionProblem, Factor, Tiling
 from nibble_dialects.kernel import forms
+from nibble_dialects.records import SymbolRef
 from nibble_runtime.errors import Error
 
-_ALONG_K = (forms.Load.BUFFER, forms.Load.DIRECT, forms.Load.CP_ASYNC)
+_ALONG_K = (forms.Load.BUFFER, forms.Load.DIRECT, forms.Load.CP_ASYNC, forms.Load.INTERLEAVED)
 """The loads that move runs along k, whatever the stride between rows: a broadcast has none."""
 
 
 def tilings(writer: KernelWriter, product: Value) -> list[Tiling]:
     """Lists every way in which the target can compute the product. The first is the default."""
-    return writer.backend.candidates(forms.Contraction, ContractionProblem(product, frozenset(writer.constants)))
+    in_epilogue = frozenset(in_order(writer.results, stop=lambda value: value is product))
+    problem = ContractionProblem(product, frozenset(writer.constants), in_epilogue)
+    return writer.backend.candidates(forms.Contraction, problem)
 
 
 def contraction_form(writer: KernelWriter, product: Value, tiling: Tiling) -> forms.Contraction:
@@ -31,7 +34,8 @@ def contraction_form(writer: KernelWriter, product: Value, tiling: Tiling) -> fo
     b = write_operand(writer, "b", matmul.b, matmul.operand, tiling.loads[1])
     batch, m, n, k = matmul.extents
     body = writer.function("body", (batch, m, n), epilogue(writer, product, sums), [element_name(sums)])
-    return forms.Contraction(tiling.schedule, batch, m, n, k, tiling.tile, a, b, body, tiling.stages, tiling.paired)
+    choices = tiling.stages, tiling.paired, tiling.splits
+    return forms.Contraction(tiling.schedule, batch, m, n, k, tiling.tile, a, b, body, *choices)
 
 
 def write_operand(
@@ -42,17 +46,21 @@ def write_operand(
 
     def element(scalars: Scalars, batch: Index, row: Index, k: Index) -> Val:
         if in_pairs:
-            return scalars.fp4_pair(factor.data, factor.point(batch, row, k * 2), factor.point(batch, row, k * 2 + 1))
+            return scalars.nibble_pair(factor.data, *(factor.point(batch, row, k * 2 + half) for half in (0, 1)))
         return scalars.element(factor.data.convert(factor.type or type), factor.point(batch, row, k))
 
-    def scale(scalars: Scalars, batch: Index, row: Index, block: Index) -> Val:
-        assert factor.scale
-        return scalars.element(factor.scale, factor.point(batch, row, block * ops.MX_BLOCK))
+    def per_block(role: str, value: Value | None) -> tuple[SymbolRef, ...]:
+        def first(scalars: Scalars, batch: Index, row: Index, block: Index) -> Val:
+            assert value
+            return scalars.element(value, factor.point(batch, row, block * ops.MX_BLOCK))
+
+        extents = batch, rows, ceil_div(depth, ops.MX_BLOCK)
+        return (writer.function(f"{name}_{role}", extents, first),) if value else ()
 
     elements = writer.function(name, (batch, rows, depth // 2 if in_pairs else depth), element)
-    blocks = ceil_div(depth, ops.MX_BLOCK)
-    scales = (writer.function(f"{name}_scale", (batch, rows, blocks), scale),) if factor.scale else ()
-    return forms.Operand(elements, scales, load in _ALONG_K or factor.runs_along_k(writer.packings), load)
+    along_k = load in _ALONG_K or factor.runs_along_k(writer.packings)
+    scales, zero_points = per_block("scale", factor.scale), per_block("zero_point", factor.zero_point)
+    return forms.Operand(elements, scales, along_k, load, zero_points)
 
 
 def check_epilogue(results: Sequence[Value], products: Sequence[Value]) -> None:

@@ -53,7 +53,7 @@ def choices(function: FuncOp, target: Machine) -> Choices | None:
         return Choices(attention_key(AttentionProblem.of(products[-1])), tuple(map(spelling, tiles)))
     offered = tilings(writer, products[-1])
     key = problem_key(offered[0].matmul) + " -symbolic" * bool(writer.graph.symbols)
-    return Choices(key, tuple(dict.fromkeys(spelling(x.tile) for x in offered)))
+    return Choices(key, tuple(dict.fromkeys(spelling(x.tile, x.splits) for x in offered)))
 
 
 def writer_for(function: FuncOp, target: Machine) -> KernelWriter:

@@ -37,15 +37,16 @@ _OF_ROCMLIR = re.compile(r"((gemm|attn):.*|(v[0-9]+:)?[-0-9,]*)")
 """Matches rocMLIR's own strings, which describe another compiler's kernels and choose nothing here."""
 
 
-def spelling(tile: Tile) -> str:
-    return "tile:" + ",".join(f"{name}={value}" for name, value in asdict(tile).items())
+def spelling(tile: Tile, splits: int = 1) -> str:
+    settings = asdict(tile) | ({"splits": splits} if splits > 1 else {})
+    return "tile:" + ",".join(f"{name}={value}" for name, value in settings.items())
 
 
 def chosen_tiling(tilings: Sequence[_Tiling], perf_config: str) -> _Tiling:
     """Picks the cheapest tiling with the tile that `perf_config` names, or with no `perf_config` the first."""
     if not perf_config:
         return tilings[0]
-    spellings = [spelling(tiling.tile) for tiling in tilings]
+    spellings = [spelling(x.tile, x.splits if isinstance(x, Tiling) else 1) for x in tilings]
     check_offered(perf_config, dict.fromkeys(spellings))
     return tilings[spellings.index(perf_config)]
 

@@ -136,14 +136,15 @@ class Scalars:
         found = self._element(value, point)
         return as_float(found, element_name(value.type)) if value.type.is_float else found
 
-    def fp4_pair(self, value: Value, first: Point, second: Point) -> Val:
-        """Packs two elements, rounded to fp4, in a byte. If they were unpacked from one byte, it is that one."""
+    def nibble_pair(self, value: Value, first: Point, second: Point) -> Val:
+        """Packs two uint4 elements, or two rounded to fp4, in a byte. If they came from one byte, it is that one."""
         (source, low), (_, high) = through_views(value, first), through_views(value, second)
-        if isinstance(source.op, ops.UnpackFp4):
+        if isinstance(source.op, ops.Unpack):
             axis, [(packed, byte)] = source.op.axis, operand_points(source, low)
             if low[axis] % 2 == 0 and high[axis] % 2 == 1 and [(packed, byte)] == operand_points(source, high):
                 return self._element(packed, byte)
-        codes = [self._fp4_code(value, point) for point in (first, second)]
+        code = self._element if value.type is ElementType.U8 else self._fp4_code
+        codes = [code(value, point) for point in (first, second)]
         return codes[0] | codes[1] << 4
 
     def _fp4_code(self, value: Value, point: Point) -> Val:
@@ -188,8 +189,10 @@ class Scalars:
             case ops.UnpackFp4(axis):
                 shift = self.index(point[axis] % 2 * 4).cast("i8")
                 return (self._element(*sources[0]) >> shift).cast("i4").bitcast(FP4)
+            case ops.UnpackUint4(axis):
+                return self._element(*sources[0]) >> self.index(point[axis] % 2 * 4).cast("i8") & 0xF
             case ops.PackFp4():
-                return self.fp4_pair(value.inputs[0], sources[0][1], sources[1][1])
+                return self.nibble_pair(value.inputs[0], sources[0][1], sources[1][1])
             case ops.Pad(ops.PadMode.constant) as pad:
                 return self._pad(pad, point, *sources[0])
             case ops.Concat(axis):

@@ -14,11 +14,15 @@ def require_fields(form: forms.Form, **wanted: int) -> None:
         require(found == value, f"{name} = {value}".lower(), str(found).lower())
 
 
-def require_loads(operands: Mapping[str, forms.Operand], loads: Collection[Load], scaled: bool = False) -> None:
-    """Checks that each of the operands is loaded in one of these ways, and has scales just if `scaled`."""
+def require_loads(
+    operands: Mapping[str, forms.Operand], loads: Collection[Load], scaled: bool = False, zero_points: bool = False
+) -> None:
+    """Checks that each of the operands is loaded in one of these ways, and has scales and zero points just as said."""
     for name, operand in operands.items():
         require(operand.load in loads, f"{name}.load to be {' or '.join(loads)}", operand.load)
         require(bool(operand.scales) == scaled, f"{int(scaled)} functions in {name}.scales", len(operand.scales))
+        found = len(operand.zero_points)
+        require(bool(found) == zero_points, f"{int(zero_points)} functions in {name}.zero_points", found)
 
 
 def require_plain_loads(name: str, operand: forms.Operand, functions: Functions) -> None:

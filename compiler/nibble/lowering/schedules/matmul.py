@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-from nibble.graph import ElementType, Value, mx, ops
-from nibble.graph.access import beneath_views, reads
+from nibble.graph import ElementType, Value, int4, mx, ops
+from nibble.graph.access import beneath_views, inputs_as_viewed, reads
 from nibble.graph.index import Index, Point, offset, unravel, variables
 from nibble.lowering.integers import ceil_div
 from nibble.lowering.schedules.schedule import Candidate
@@ -25,7 +25,9 @@ class Factor:
     data: Value
     scale: Value | None = None
     type: ElementType | None = None
-    """The 8-bit float in which the hardware takes this side, whatever the other's type."""
+    """The 8-bit type in which the hardware takes this side, whatever the other's type."""
+    zero_point: Value | None = None
+    """What is taken from each element ahead of the scale, if `data` is uint4."""
 
     @property
     def extents(self) -> tuple[int, int, int]:
@@ -48,8 +50,14 @@ class Factor:
     def sources(self) -> list[tuple[Value, Point]]:
         """The arguments that are read for the element at `symbolic_point`, and where; the largest comes first."""
         point = self.point(*self.symbolic_point)
-        found = [read for x in (self.data, self.scale) if x for read in reads(x, point)]
+        found = [read for x in (self.data, self.scale, self.zero_point) if x for read in reads(x, point)]
         return sorted((x for x in found if isinstance(x[0].op, ops.Parameter)), key=lambda x: -hint(x[0].shape.span))
+
+    @cached_property
+    def element_bytes(self) -> float:
+        """The bytes that are stored for each element, with its share of the scales; no more than its type takes."""
+        stored = sum(hint(x.shape.span) * x.type.size for x in {x for x, _ in self.sources})
+        return min(stored / max(hint(self.data.shape.elements), 1), self.data.type.size)
 
     def runs_along_k(self, packings: Packings) -> bool:
         """Whether, in its largest argument, neighbours in k lie no further apart than neighbouring rows."""
@@ -71,6 +79,8 @@ class ContractionProblem:
     value: Value
     constants: frozenset[Value]
     """The kernel's arguments that may be packed."""
+    in_epilogue: frozenset[Value] = frozenset()
+    """The values that the kernel needs after the product."""
 
     @property
     def inputs(self) -> list[Value]:
@@ -127,11 +137,12 @@ class Tiling(Candidate):
     packings: Packings
     stages: int = 1
     paired: bool = False
+    splits: int = 1
 
     @property
     def choice(self) -> object:
         """What two candidates share if they make the same kernel."""
-        return self.schedule, self.tile, self.loads, self.stages, self.paired
+        return self.schedule, self.tile, self.loads, self.stages, self.paired, self.splits
 
 
 def dequantized(a: Value, b: Value, *scales: Value) -> tuple[Value, Value]:
@@ -146,3 +157,38 @@ def mxfp4_weights(b: Value) -> Factor | None:
     """Finds the fp4 numbers and block scales that `b` is dequantised from, if it is."""
     weights = mx.data_and_scale(b)
     return Factor(*weights) if weights and mx.is_fp4(weights[0]) and mx.is_block_scale(weights[1], -1) else None
+
+
+def uint4_weights(b: Value) -> Factor | None:
+    """Finds the uint4 numbers, and the scales and zero points of blocks, that `b` is dequantised from, if it is."""
+    return Factor(found[0], found[1], zero_point=found[2]) if (found := int4.block_quantized(b, -1)) else None
+
+
+def packed_codes(matmul: Matmul, columns: int, depth_bytes: int) -> dict[Value, Packing]:
+    """Packs B's 4-bit numbers in panels of `columns`, each made of tiles that are `depth_bytes` deep.
+
+    It gives nothing unless they are a constant whose rows are whole, with neighbours in k in one byte.
+    """
+    b, (batch, n, k) = matmul.b, matmul.b.symbolic_point
+    *path, (codes, point) = reads(b.data, b.point(batch, n, k))
+    unpacked = [place[x.op.axis] for x, place in path if isinstance(x.op, ops.Unpack)]
+    if codes not in matmul.constants or not all(isinstance(x.op, ops.View | ops.Unpack) for x, _ in path):
+        return {}
+    if unpacked != [k] or not all(side.terms and point.count(side) == 1 for side in (n, k // 2)):
+        return {}
+    last = [point.index(n), point.index(k // 2)]
+    axes = [axis for axis in range(codes.rank) if axis not in last]
+    is_whole = ceil_div(codes.lens[last[1]], depth_bytes) == ceil_div(matmul.k, 2 * depth_bytes)
+    if not is_whole or any(point[axis].variables - batch.variables for axis in axes):
+        return {}
+    tiles = tuple({n: columns, k // 2: depth_bytes}.get(index, 1) for index in point)
+    return {codes: Packing(tiles, tuple(2 * axis + within for within in (0, 1) for axis in (*axes, *last)))}
+
+
+def int8_blocks(a: Value) -> Factor | None:
+    """Finds the int8 numbers, and the scales of blocks, that `a` is dequantised from, if it is."""
+    match beneath_views(a):
+        case Value(ops.DequantizeLinear(), [x, _]) if x.type is ElementType.I8:
+            data, scale = inputs_as_viewed(a)
+            return Factor(data, scale, x.type) if mx.repeats_in_blocks(scale, -1) else None
+    return None

@@ -33,7 +33,7 @@ class Schedule(ABC):
     name: ClassVar[str]
     form: ClassVar[type]
 
-    is_fallback: ClassVar[bool] = False
+    is_fallback: bool = False
     """Whether it is offered only for problems that suit no other schedule."""
 
     overlaps_previous_kernel: ClassVar[bool] = False

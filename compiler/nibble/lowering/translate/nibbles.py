@@ -28,6 +28,8 @@ def carriers(block: ir.Block) -> set[ir.Value]:
 
 def unpack(pairs: Value, axis: int) -> Value:
     """Unpacks each byte of fp4x2 or of 8-bit integers, low nibble first. Signed integers keep their sign."""
+    if pairs.type is ElementType.U8:
+        return ops.UnpackUint4(axis)(pairs)
     return ops.UnpackFp4(axis)(pairs) if pairs.type is ElementType.FP4X2 else int4.unpack(pairs, axis)
 
 

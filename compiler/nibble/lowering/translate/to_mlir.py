@@ -96,7 +96,7 @@ def _translate(value: Value, operands: list[ir.Value]) -> ir.Value:
             return operands[0]
         case ops.Reshaping():
             return build("reshape", operands, result, {"dims": value.lens})
-        case ops.UnpackFp4(axis):
+        case ops.Unpack(axis):
             return build("unpack", operands, result, {"axis": axis})
         case ops.Concat(axis):
             return _concat(operands, axis)

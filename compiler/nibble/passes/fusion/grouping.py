@@ -105,7 +105,7 @@ def is_free(value: Value) -> bool:
     match value:
         case _ if is_product(value) or isinstance(value.op, ops.Layout):
             return False
-        case Value(ops.View() | ops.Pad() | ops.UnpackFp4() | ops.DequantizeLinear() | ops.BitCast() | ops.Iota()):
+        case Value(ops.View() | ops.Pad() | ops.Unpack() | ops.DequantizeLinear() | ops.BitCast() | ops.Iota()):
             return True
         case Value(ops.Convert(), [x]):
             return x.type.size <= value.type.size or isinstance(beneath_views(x).op, ops.DequantizeLinear)

@@ -7,6 +7,7 @@ from zipfile import ZipFile
 import numpy as np
 import pytest
 
+from nibble.compilation.compiler import compile_module
 from nibble.graph import ElementType, Module, mx, ops, reference
 from nibble.graph.value import literal
 from nibble.plan.calling_convention import MlirFunction
@@ -14,6 +15,8 @@ from nibble.programs.runners import compile_graph
 from nibble.targets import get_target
 from nibble_runtime import saved
 from nibble_runtime.session import Session
+from nibble_runtime.sizes import Symbol
+from support.quantized import int4_weights, mxfp4_weights
 from support.running import (
     assert_close,
     assert_matches_reference,
@@ -23,10 +26,16 @@ from support.running import (
     run,
     tensor,
 )
+from support.symbolic import assert_matches_at
 
 
 def weights(type, *lens):
     return literal(np.random.default_rng(1).standard_normal(lens), ElementType.parse(type))
+
+
+def code_of(result):
+    [kernel] = compile_module(module_of(result), get_target("sm_90")).kernels
+    return kernel.code
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(8, 8, 8), (200, 328, 520), (2100, 2300, 200), (6144, 1024, 1024)])
@@ -60,17 +69,36 @@ def test_mxfp4_weights_for_few_rows_and_for_many(m, n, k):
     assert_matches_reference("sm_90", ops.Dot()(tensor("a", "bf16", m, k), packed) + weights("bf16", n))
 
 
-def test_every_code_times_every_scale_is_exact():
-    """Column j has the scale 2^(j - 127), and the rows pick out single weights. Past 2^125 a weight could overflow."""
-    exponents = np.arange(256, dtype=np.uint8).repeat(2).reshape(256, 2)
-    exponents[253:255] = 252
-    codes = literal(np.tile(np.arange(0x10, 0x100, 0x22, dtype=np.uint8), (256, 4)), ElementType.FP4X2)
-    scales = mx.repeat_blocks(literal(exponents.view(ElementType.E8M0.dtype)), 1, 64)
-    widened = ops.DequantizeLinear()(ops.UnpackFp4(1)(codes), scales).convert(ElementType.BF16)
-    module = module_of(ops.Dot()(tensor("a", "bf16", 16, 64), widened.transpose((1, 0))))
-    rows = np.eye(16, 64, dtype=ElementType.BF16.dtype)
-    [got], [want] = run(module, "sm_90", {"a": rows}), reference.run(module, [rows])
+@pytest.mark.parametrize(("type", "are_constant"), [("half", True), ("bf16", True), ("bf16", False)])
+def test_every_code_times_every_scale_is_exact(type, are_constant):
+    """A column has one scale, and one code that is not 0. The row picks it out, so even an overflow shows as it is."""
+    codes = np.zeros((4096, 32), np.uint8)
+    codes[:, 0] = np.arange(4096) % 16
+    exponents = np.arange(256, dtype=np.uint8).repeat(32).reshape(4096, 2).view(ElementType.E8M0.dtype)
+    pairs = literal(codes, ElementType.FP4X2) if are_constant else tensor("codes", "fp4x2", 4096, 32)
+    widened = ops.DequantizeLinear()(ops.UnpackFp4(1)(pairs), mx.repeat_blocks(literal(exponents), 1, 64))
+    a = tensor("a", type, 1, 64)
+    module = module_of(ops.Dot()(a, widened.convert(a.type).swapped))
+    inputs = {"a": np.eye(1, 64, dtype=a.type.dtype)} | ({} if are_constant else {"codes": codes})
+    [got], [want] = run(module, "sm_90", inputs), reference.run(module, [inputs[x] for x in module.named_parameters])
     np.testing.assert_array_equal(got.astype(np.float32), want.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("type", "m", "n", "k", "block", "instruction"),
+    [("half", 3, 200, 1000, 32, b"mma.sync"), ("bf16", 300, 136, 384, 128, b"ldmatrix")],
+)
+def test_int4_weights_with_zero_points(type, m, n, k, block, instruction):
+    result = ops.Dot()(tensor("a", type, m, k), int4_weights(type, k, n, block)) + weights(type, n)
+    assert instruction in code_of(result)
+    assert_matches_reference("sm_90", result)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 520, 4104), (30, 70, 8200)])
+def test_a_cluster_adds_up_a_split_k(m, n, k):
+    result = ops.Relu()(ops.Dot()(tensor("a", "half", m, k), weights("half", k, n)) + weights("half", n))
+    assert b"reqnctapercluster" in code_of(result)
+    assert_matches_reference("sm_90", result)
 
 
 @pytest.mark.parametrize("target", ["sm_90"])
@@ -84,3 +112,17 @@ def test_tensor_maps_reach_a_saved_kernel_by_value_and_by_pointer(target, kind, 
     assert [launch.kernel.maps_by_value for launch in executable.launches] == [kind is Module]
     require_device(target)
     assert_close(*Session(executable).run(inputs), *reference.run(module, list(inputs.values())))
+
+
+def test_one_packing_serves_every_number_of_rows():
+    rows = Symbol("rows", 1, 4096).size
+    product = ops.Dot()(tensor("a", "half", rows, 1056), mxfp4_weights("half", 1056, 200))
+    assert all(instruction in code_of(product) for instruction in (b"mma.sync", b"ldmatrix"))
+    assert_matches_at("sm_90", [product], *({"rows": n} for n in (1, 17, 100, 300, 2500)))
+
+
+def test_weights_that_the_epilogue_reads_too_are_not_interleaved():
+    widened = mxfp4_weights("half", 64, 64)
+    result = ops.Dot()(tensor("a", "half", 64, 64), widened) + widened
+    assert b"ldmatrix" not in code_of(result)
+    assert_matches_reference("sm_90", result)

@@ -17,6 +17,12 @@ from nibble.frontends.onnx.parsers import fused_layers
 from nibble.graph import ElementType, Value, mx, ops
 from nibble.graph.value import broadcast, literal
 
+_INT8_ACCURACY = 4
+"""The `accuracy_level` that allows int8 activations. They are used where that is faster: in f32, with 4-bit weights."""
+
+_LEAST_MAGNITUDE = 2.0**-119
+"""It keeps the scale of a block of zeros a normal number."""
+
 _BNB_FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
 
 # fmt: off
@@ -39,10 +45,12 @@ def dequantized(*operands: Value) -> Value:
 def unpack_fields(packed: Value, bits: int) -> Value:
     """The fields in the bytes of the last axis, lowest first, as f32.
 
-    Field i is `⌊byte / 2^(i bits)⌋ - 2^bits ⌊byte / 2^((i + 1) bits)⌋`. That is spelt in dequantisations because
-    those are never folded into constants, and are computed inside the kernel that reads them.
+    Of 2 bits, field i is `⌊byte / 2^(i bits)⌋ - 2^bits ⌊byte / 2^((i + 1) bits)⌋`. That is spelt in dequantisations
+    because those are never folded into constants, and are computed inside the kernel that reads them.
     """
     require(packed.type is ElementType.U8, f"packed data must be uint8, not {packed.type}")
+    if bits == 4:
+        return ops.UnpackUint4()(packed).convert(ElementType.F32)
     shifts = np.arange(0, 8, bits)
 
     def shifted(by: np.ndarray) -> Value:
@@ -75,7 +83,7 @@ def matmul_n_bits(
     bits: Literal[2, 4, 8] = 4,
     weight_prepacked: Literal[0] = 0,
 ) -> Value:
-    """A product with block-quantised weights. `g_idx` gives the block of each k; `accuracy_level` is not used."""
+    """A product with block-quantised weights. `g_idx` gives the block of each k."""
     check_block_size(block_size)
     blocks = -(-K // block_size)
     require_lens("B", b, (N, blocks, block_size * bits // 8))
@@ -85,21 +93,39 @@ def matmul_n_bits(
 
     def spread(per_block: Value) -> Value:
         table = per_block.reshape((N, blocks))
-        wide = take(table, g_idx.slice(0, 0, K), 1) if g_idx else mx.repeat_blocks(table, 1, K, block_size)
-        return wide.convert(ElementType.F32)
+        return take(table, g_idx.slice(0, 0, K), 1) if g_idx else mx.repeat_blocks(table, 1, K, block_size)
 
-    codes = unpack_fields(b.reshape((N, blocks * b.lens[2])), bits).slice(1, 0, K)
-    middle = literal(1 << bits - 1, ElementType.F32)
-    offsets = spread(_zero_points(zero_points, N, blocks, bits)) if zero_points else middle
-    y = matmul(a, dequantized(codes, spread(scales), offsets).convert(a.type).transpose((1, 0)))
+    codes = _fields(b.reshape((N, blocks * b.lens[2])), bits).slice(1, 0, K)
+    offsets = spread(_zero_points(zero_points, N, blocks, bits)) if zero_points else literal(1 << bits - 1, codes.type)
+    operands = [codes, spread(scales), offsets]
+    if offsets.type.is_float or scales.type is not a.type:
+        operands = [x.convert(ElementType.F32) for x in operands]
+    elif accuracy_level == _INT8_ACCURACY and a.type is ElementType.F32 and not g_idx and K % block_size == 0:
+        a = _rounded_to_int8(a, block_size) if block_size >= ops.MX_BLOCK else a
+    y = matmul(a, dequantized(*operands).convert(a.type).transpose((1, 0)))
     return y + bias if bias else y
+
+
+def _rounded_to_int8(x: Value, block_size: int) -> Value:
+    """Rounds each block along the last axis to 255 levels, of which the outermost is its largest magnitude."""
+    *outer, length = x.lens
+    blocks = x.reshape((*outer, length // block_size, block_size))
+    largest = ops.Max()(*broadcast(ops.ReduceMax((x.rank,))(ops.Abs()(blocks)), _LEAST_MAGNITUDE))
+    scales = (largest / 127).broadcast_to(blocks.lens)
+    return dequantized(ops.QuantizeLinear(ElementType.I8)(blocks, scales), scales).reshape(x.lens)
 
 
 def _zero_points(given: Value, rows: int, blocks: int, bits: int) -> Value:
     """The zero points, which come as floats, or packed like the weights with each row starting a new byte."""
     width = blocks if given.type.is_float else -(-blocks * bits // 8)
     require_lens("zero_points", given, (rows, width), (rows * width,))
-    return given if given.type.is_float else unpack_fields(given.reshape((rows, width)), bits).slice(1, 0, blocks)
+    return given if given.type.is_float else _fields(given.reshape((rows, width)), bits).slice(1, 0, blocks)
+
+
+def _fields(packed: Value, bits: int) -> Value:
+    """The fields of `unpack_fields`; those of 4 bits stay integers, by which a product's schedule knows them."""
+    fields = unpack_fields(packed, bits)
+    return fields.inputs[0] if bits == 4 else fields
 
 
 @parses_contrib("MatMulBnb4")

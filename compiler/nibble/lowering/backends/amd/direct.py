@@ -25,6 +25,7 @@ from nibble.lowering.backends.gpu.tilings import family_of, slabs_of
 from nibble.lowering.backends.gpu.workgroup import Workgroup, instruction_for
 from nibble.lowering.emit.ssa import Val
 from nibble.lowering.integers import ceil_div
+from nibble.lowering.schedules.checks import require_fields
 from nibble.lowering.schedules.matmul import ContractionProblem, Tiling
 from nibble.lowering.schedules.schedule import Functions, Inliners, require
 from nibble.targets.description import AmdGpu, Family
@@ -52,6 +53,7 @@ class Direct(AmdContraction):
 
     def verify(self, form: forms.Contraction, functions: Functions) -> None:
         require(form.stages >= 2, "2 stages or more", form.stages)
+        require_fields(form, splits=1)
         self._verify(form, functions, (Load.DIRECT,))
         has_cores = instruction_for(self.target, form, functions).family is not Family.FMA
         require(has_cores, "operands that MFMA takes", functions(form.a.element).element)

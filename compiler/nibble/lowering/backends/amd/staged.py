@@ -28,7 +28,7 @@ class AmdStaged(AmdContraction):
         return [x for x in tilings if not can_load_directly(self.target, family, x.loads)]
 
     def verify(self, form: forms.Contraction, functions: Functions) -> None:
-        require_fields(form, stages=STAGES)
+        require_fields(form, stages=STAGES, splits=1)
         self._verify(form, functions, (Load.STAGED, Load.BUFFER))
 
     def write(self, frame: AmdFrame, form: forms.Contraction, functions: Inliners) -> None:

@@ -77,7 +77,7 @@ class Panels(Schedule):
         ranked = sorted(fitting, key=lambda shape: (shape != first, step_cycles(shape)))
         reads_a_in_place = cache(partial(is_read_in_place, matmul))
         tiles = {
-            _around(matmul, rows, vectors * lanes, tasks, reads_a_in_place): step_cycles((rows, vectors))
+            tile_around(matmul, rows, vectors * lanes, tasks, reads_a_in_place): step_cycles((rows, vectors))
             for rows, vectors in ranked[:4]
             for tasks in (ENOUGH_TASKS, ENOUGH_TASKS // 8)
         }
@@ -105,7 +105,7 @@ class Panels(Schedule):
 def verify_panels(target: Cpu, form: forms.Contraction, functions: Functions) -> None:
     """Checks what `PanelLoops` relies on."""
     require_loads({"a": form.a}, (Load.STAGED, Load.IN_PLACE))
-    require_fields(form, stages=1, paired=False)
+    require_fields(form, stages=1, paired=False, splits=1)
     tile, size = form.tile, bits_of(functions(form.a.element).element) // 8
     lanes, most = target.vector_bytes // size, 4 * target.vector_registers
     require(tile.part_n % lanes == 0, f"tile.part_n to be whole vectors of {lanes}", tile.part_n)
@@ -120,15 +120,17 @@ def verify_panels(target: Cpu, form: forms.Contraction, functions: Functions) ->
     if form.a.load is Load.IN_PLACE:
         require_plain_loads("a", form.a, functions)
     if form.b.load is Load.PADDED:
-        columns = round_up(form.n, tile.part_n)
-        for function in map(functions, (form.b.element, *form.b.scales)):
-            if function.only_loads:
-                last, [length] = function.offset(form.batch - 1, columns - 1, 0), function.loaded_buffer.type.shape
-                require(
-                    not proved(last.high >= length),
-                    f"a padded b to hold {columns} rows",
-                    f"a buffer of {length} elements",
-                )
+        require_padded(form, functions)
+
+
+def require_padded(form: forms.Contraction, functions: Functions) -> None:
+    """Checks that what B only loads from holds whole panels."""
+    columns = round_up(form.n, form.tile.part_n)
+    for function in map(functions, (form.b.element, *form.b.scales)):
+        if function.only_loads:
+            last, [length] = function.offset(form.batch - 1, columns - 1, 0), function.loaded_buffer.type.shape
+            rule = f"a padded b to hold {columns} rows"
+            require(not proved(last.high >= length), rule, f"a buffer of {length} elements")
 
 
 def in_panels(matmul: Matmul, width: int) -> tuple[Packings, bool]:
@@ -143,7 +145,7 @@ def in_panels(matmul: Matmul, width: int) -> tuple[Packings, bool]:
     return packings, all(x in packings for x, _ in varying)
 
 
-def _around(matmul: Matmul, part_m: int, part_n: int, tasks: int, reads_a_in_place: Callable[[int], bool]) -> Tile:
+def tile_around(matmul: Matmul, part_m: int, part_n: int, tasks: int, reads_a_in_place: Callable[[int], bool]) -> Tile:
     """Finds the largest tile that still makes so many tasks. Narrowing it costs least, unless A is staged for each."""
     k = _slab(matmul, max(PANEL_BYTES // (part_n * matmul.operand.size), 64), reads_a_in_place)
     line = lcm(part_n, CACHE_LINE // matmul.operand.size)  # Two tasks should not store to one cache line.
@@ -184,7 +186,7 @@ class PanelLoops:
     def __init__(self, frame: CpuFrame, form: forms.Contraction, functions: Inliners) -> None:
         self.frame, self.form, self.tile = frame, form, (tile := form.tile)
         self.a, self.b, self.body = functions(form.a.element), functions(form.b.element), functions(form.body)
-        self.element = self.a.element
+        self.element = "f32" if form.a.scales else self.a.element
         self.lanes = frame.target.vector_bytes * 8 // bits_of(self.element)
         rows, columns = ceil_div(form.m, tile.m), ceil_div(form.n, tile.n)
         task = frame.task(form.batch * rows * columns)

@@ -176,7 +176,8 @@ class FromRegisters(Multiplier):
             a, b = ([fragment(operand, row, number) for row in rows] for operand, rows in self.sides)
             return [self.issue(x, y, total) for (x, y), total in zip(product(a, b), sums, strict=True)]
 
-        if self.rounds > 4:
+        # Many accumulators leave room for few waves, so each must read a round's fragments during the round before.
+        if self.rounds > 4 and len(sums) < 64:
             return self.frame.rolled(self.rounds, sums, round)
         for number in range(self.rounds):
             sums = round(Index.of(number), sums)

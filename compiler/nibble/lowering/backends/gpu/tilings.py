@@ -13,7 +13,7 @@ from nibble_dialects.kernel.forms import Tile
 Shapes = list[tuple[int, int, int, int]]
 """Tiles as `(m, n, part_m, part_n)`, the largest first."""
 
-_FMA_SHAPES: Shapes = [(64, 64, 32, 32), (32, 32, 16, 16), (16, 32, 8, 32)]
+FMA_SHAPES: Shapes = [(64, 64, 32, 32), (32, 32, 16, 16), (16, 32, 8, 32)]
 
 _L2_BYTES_A_CYCLE = 32
 _WORKGROUP_CYCLES = 500
@@ -73,9 +73,9 @@ def family_of(target: Gpu, matmul: Matmul) -> Family:
     return instruction.family if instruction else Family.FMA
 
 
-def fitting_tiles(target: Gpu, matmul: Matmul, shapes: Shapes) -> list[Tile]:
+def fitting_tiles(target: Gpu, matmul: Matmul, shapes: Shapes, fma_shapes: Shapes = FMA_SHAPES) -> list[Tile]:
     """Makes tiles of those shapes of which two stages fit in shared memory. Plain FMA has shapes of its own."""
-    shapes = _FMA_SHAPES if family_of(target, matmul) is Family.FMA else shapes
+    shapes = fma_shapes if family_of(target, matmul) is Family.FMA else shapes
     tiles = [Tile(m, n, ROW_BYTES // matmul.operand.size, part_m, part_n) for m, n, part_m, part_n in shapes]
     return [tile for tile in tiles if STAGES * _stage_bytes(matmul, tile) <= target.shared_memory]
 
@@ -88,6 +88,11 @@ def slabs_of(factor: Factor) -> int:
 def _stage_bytes(matmul: Matmul, tile: Tile) -> int:
     sides = (tile.m, matmul.a), (tile.n, matmul.b)
     return sum(rows * (slabs_of(x) * ROW_BYTES + (CHUNKS if x.scale else 0)) for rows, x in sides)
+
+
+def bytes_a_cycle(target: Gpu) -> float:
+    """Gives what global memory delivers to the whole chip in a cycle."""
+    return target.bandwidth / target.clock
 
 
 def tile_cycles(target: Gpu, matmul: Matmul, tile: Tile) -> float:

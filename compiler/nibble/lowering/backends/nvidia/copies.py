@@ -5,14 +5,24 @@ Either way the tile is made of rows of 128 bytes, whose chunks of 16 are permute
 
 from dataclasses import dataclass
 
-from nibble.graph.index import Index, variables
+from mlir import ir
+
+from nibble.graph import Value, ops
+from nibble.graph.access import doubtful_lens, operand_points, reads
+from nibble.graph.index import Index, Point, variables
 from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, ROW_BYTES
+from nibble.lowering.backends.gpu.workgroup import require_runs
 from nibble.lowering.backends.nvidia import instructions
 from nibble.lowering.backends.nvidia.frame import NvidiaFrame
 from nibble.lowering.backends.nvidia.instructions import STEP_BYTES, WARPGROUP
 from nibble.lowering.emit.inlining import Inliner
 from nibble.lowering.emit.scalar_function import ScalarFunction
 from nibble.lowering.emit.ssa import Val, bits_of, constant, select, type_of
+from nibble.lowering.schedules.matmul import Factor, Matmul, Packings, stored_offset
+from nibble.lowering.schedules.schedule import Functions, require
+from nibble_dialects.kernel import forms
+from nibble_dialects.kernel.forms import Load
+from nibble_runtime.errors import Error
 from nibble_runtime.executable import TENSOR_MAP_BYTES, TensorMap
 from nibble_runtime.sizes import proved
 
@@ -125,3 +135,50 @@ class ChunkCopy(AsyncCopy):
                 size = select(inside, size, 0)
             destination = address + frame.emit((number + first) * ROW_BYTES) + swizzled
             instructions.copy_chunk(destination, instructions.global_pointer(buffer, frame.emit(offset)), size)
+
+
+def load_for(matmul: Matmul, factor: Factor, packings: Packings) -> Load | None:
+    """Chooses how the factor reaches shared memory without passing through registers, if it can."""
+    batch, row, k = factor.symbolic_point
+    *path, (source, point) = reads(factor.data, factor.point(batch, row, k))
+    moves_only = all(isinstance(x.op, ops.View) or _pads_with_zeros(x) for x, _ in path)
+    if not (moves_only and isinstance(source.op, ops.Parameter) and factor.data.type is matmul.operand):
+        return None
+    position, size = stored_offset(source, point, packings), matmul.operand.size
+    tensor = None if any(_reaches_padding(*read) for read in path) else tma_tensor(position, row, k, size)
+    if tensor and (tensor.along_k or size == 2):  # `wgmma` transposes only 16-bit types.
+        return Load.TMA
+    chunk, depth = CHUNK_BYTES // size, matmul.extents[3]
+    within = Index.below("within", chunk)
+    chunks = Index.below("chunk", depth // chunk) * chunk + within
+    start = position.substitute(dict.fromkeys(k.variables, chunks)) - within
+    in_chunks = depth % chunk == start.divisor % chunk == 0 and not start.variables & within.variables
+    return Load.CP_ASYNC if in_chunks else None
+
+
+def _pads_with_zeros(value: Value) -> bool:
+    return isinstance(value.op, ops.Pad) and not value.op.value and not doubtful_lens(value.inputs[0])
+
+
+def _reaches_padding(value: Value, point: Point) -> bool:
+    if not isinstance(value.op, ops.Pad):
+        return False
+    [(_, clamped)] = operand_points(value, point)
+    return any(index - before != inside for index, before, inside in zip(point, value.op.pads, clamped, strict=False))
+
+
+def verify_copy(name: str, operand: forms.Operand, functions: Functions, extents: Extents, rows: int) -> None:
+    function = functions(operand.element)
+    size = bits_of(function.element) // 8
+    if operand.load is Load.CP_ASYNC:
+        require_runs(name, operand, functions)
+        require(extents[2] * size % CHUNK_BYTES == 0, f"k to be whole chunks of {CHUNK_BYTES} bytes", extents[2])
+        require(rows % (least := WARPGROUP // CHUNKS) == 0, f"tiles of a multiple of {least} rows for {name}", rows)
+        return
+    tensor = loaded_tensor(function, extents)
+    if not tensor or not isinstance(function.loaded_buffer, ir.BlockArgument):
+        raise Error(f"needs {name} to be an argument with strides of whole 16 bytes for TMA, not @{operand.element}")
+    require(operand.along_k == tensor.along_k, f"{name}.along_k to say how it lies", str(operand.along_k).lower())
+    if not tensor.along_k:
+        require(size == 2, f"{name} to have 16 bits if it runs across k", function.element)
+        require(rows % 64 == 0, f"tiles of a multiple of 64 rows for {name}, which runs across k", rows)

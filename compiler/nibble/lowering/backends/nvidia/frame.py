@@ -40,6 +40,10 @@ class NvidiaFrame(GpuFrame):
         """Limits the registers, so that so many workgroups share an SM."""
         self.function.attributes["nvvm.minctasm"] = ir.Attribute.parse(f"{workgroups} : i32")
 
+    def form_clusters(self, size: int) -> None:
+        """Makes each `size` neighbouring workgroups run together, and able to read each other's shared memory."""
+        self.function.attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get([size, 1, 1])
+
     @contextmanager
     def after_previous_kernel(self) -> Iterator[None]:
         """Waits for the kernel ahead, which with programmatic dependent launch may still be running."""

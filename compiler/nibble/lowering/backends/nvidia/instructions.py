@@ -109,6 +109,25 @@ def wait(barrier: Val, parity: Val) -> None:
     nvvm.mbarrier_try_wait_parity(_shared(barrier), _word(parity), _word(_SUSPEND_NANOSECONDS))
 
 
+def cluster_barrier(*, orders: bool) -> None:
+    """Waits for every thread of the cluster that has not ended. If it `orders`, it first waits for their stores."""
+    (nvvm.cluster_arrive if orders else nvvm.cluster_arrive_relaxed)()
+    nvvm.cluster_wait()
+
+
+def load_from_cluster(address: Val, workgroup: int, element: str) -> Val:
+    """Loads four 32-bit numbers from the shared memory of one workgroup of the cluster."""
+    remote = nvvm.mapa(type_of("!llvm.ptr"), _shared(address, space=0), _word(workgroup))
+    return Val(llvm.load(type_of(element, 4), remote, alignment=16))
+
+
+def load_matrices(address: Val) -> list[Val]:
+    """Issues `ldmatrix`. Each lane names a row of 16 bytes, and quad `i` gets the words of row `i` of each 8."""
+    words = [constant(0, "i32")] * 4
+    text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0,$1,$2,$3}, [$4];"
+    return _assembly(text, "=r,=r,=r,=r,r,~{memory}", [address.cast("i32")], like=words)
+
+
 def acquire_map(tensor_map: ir.Value) -> None:
     """Orders this thread's TMA copies after the host's write of a map in global memory. It needs PTX 8.3.
 
@@ -168,6 +187,21 @@ def wgmma(element: str, steps: Sequence[tuple[Val, Val]], along_k: tuple[bool, b
     return _unpack(registers, sums)
 
 
+def wgmma_from_registers(element: str, steps: Sequence[tuple[Sequence[Val], Val]], sums: list[Val]) -> list[Val]:
+    """Starts a group of products whose left operands are four words each. `nvvm` has no op for this kind."""
+    count = len(sums)
+    words = iter(pinned([word for a, _ in steps for word in a]))  # Or LLVM may compute them after the fence.
+    results, left = (",".join(f"${i}" for i in numbers) for numbers in (range(count), range(count, count + 4)))
+    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{element}.{element}"
+    text = f"{name} {{{results}}}, {{{left}}}, ${count + 4}, 1, 1, 1, 0;"
+    constraints = ",".join(["=f"] * count + ["r"] * 4 + ["l", *map(str, range(count))])
+    nvvm.wgmma_fence_aligned()
+    for a, b in steps:
+        sums = _assembly(text, constraints, [*(next(words) for _ in a), b, *sums], like=sums)
+    nvvm.wgmma_commit_group_sync_aligned()
+    return sums
+
+
 def finish_wgmma(in_flight: int = 0) -> None:
     nvvm.wgmma_wait_group_sync_aligned(in_flight)
 
@@ -218,7 +252,7 @@ def rounded_pair(element: str, low: Val, high: Val) -> Val:
     return Val(llvm.inline_asm(type_of("i32"), [low.ir, high.ir], text, "=r,f,f", has_side_effects=True))
 
 
-def named_barrier(number: Val, threads: int, *, wait: bool) -> None:
+def named_barrier(number: Val | int, threads: int, *, wait: bool) -> None:
     """Arrives at one of the barriers from 1 to 15, which opens once so many threads have."""
     text = f"bar.{'sync' if wait else 'arrive'} $0, {threads};"
     llvm.inline_asm(None, [_word(number)], text, "r", has_side_effects=True)

@@ -6,20 +6,30 @@ from dataclasses import dataclass
 from nibble.graph.index import Index
 from nibble.lowering.backends.gpu.multipliers import Multiplier, SharedOperand
 from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, ROW_BYTES, STAGES
-from nibble.lowering.backends.gpu.tilings import fitting_tiles, k_major_packings, tile_cycles, unscaled_matmul
+from nibble.lowering.backends.gpu.tilings import (
+    FMA_SHAPES,
+    fitting_tiles,
+    k_major_packings,
+    tile_cycles,
+    unscaled_matmul,
+)
 from nibble.lowering.backends.gpu.workgroup import Workgroup, verify_workgroup
 from nibble.lowering.backends.nvidia import instructions
 from nibble.lowering.backends.nvidia.frame import NvidiaFrame
 from nibble.lowering.backends.nvidia.instructions import MOST_WGMMA_COLUMNS, WARPGROUP, WGMMA_ROWS
 from nibble.lowering.emit.ssa import Val, constant, from_lanes
+from nibble.lowering.integers import ceil_div
 from nibble.lowering.schedules.checks import require_fields, require_loads
-from nibble.lowering.schedules.matmul import ContractionProblem, Tiling
+from nibble.lowering.schedules.matmul import ContractionProblem, Matmul, Tiling
 from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
 from nibble.targets import Gpu
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load, Tile
 
 _WGMMA_SHAPES = [(128, 256, 64, 256), (128, 128, 64, 128), (64, 128, 64, 128), (64, 64, 64, 64), (64, 32, 64, 32)]
+_FMA_SHAPES = [(128, 128, 64, 32), *FMA_SHAPES]
+
+_LOAD_LATENCY_CYCLES, _RESIDENT = 1000, 4
 
 
 @dataclass
@@ -33,7 +43,7 @@ class NvidiaStaged(Schedule):
     def candidates(self, problem: ContractionProblem) -> list[Tiling]:
         """Prefers the largest tile that is little wasted and gives most SMs a workgroup, or else the smallest."""
         target, matmul = self.target, unscaled_matmul(self.target, problem)
-        tiles = fitting_tiles(target, matmul, _WGMMA_SHAPES)
+        tiles = fitting_tiles(target, matmul, _WGMMA_SHAPES, _FMA_SHAPES)
 
         def suits(tile: Tile) -> bool:
             is_busy = 4 * matmul.tile_count(tile) >= 3 * target.compute_units
@@ -42,11 +52,16 @@ class NvidiaStaged(Schedule):
         best = next(filter(suits, tiles), tiles[-1])
         loads, packings = (Load.STAGED, Load.STAGED), k_major_packings(matmul)
         ranked = sorted(tiles, key=lambda tile: tile != best)
-        return [Tiling(self.name, tile_cycles(target, matmul, x), matmul, x, loads, packings, STAGES) for x in ranked]
+        return [Tiling(self.name, self._cycles(matmul, x), matmul, x, loads, packings, STAGES) for x in ranked]
+
+    def _cycles(self, matmul: Matmul, tile: Tile) -> float:
+        """Estimates the time. Each step also waits for its loads, as the other workgroups on its SM do meanwhile."""
+        rounds = ceil_div(matmul.tile_count(tile), _RESIDENT * self.target.compute_units)
+        return tile_cycles(self.target, matmul, tile) + rounds * ceil_div(matmul.k, tile.k) * _LOAD_LATENCY_CYCLES
 
     def verify(self, form: forms.Contraction, functions: Functions) -> None:
         require_loads({"a": form.a, "b": form.b}, (Load.STAGED,))
-        require_fields(form, stages=STAGES, paired=False)
+        require_fields(form, stages=STAGES, paired=False, splits=1)
         verify_workgroup(self.target, form, functions, Wgmma)
 
     def write(self, frame: NvidiaFrame, form: forms.Contraction, functions: Inliners) -> None:
