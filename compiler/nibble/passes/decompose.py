@@ -4,7 +4,6 @@ from math import prod
 
 import numpy as np
 
-from nibble.builders.basic import iota
 from nibble.graph import ElementType, Module, Value, ops
 from nibble.graph.value import broadcast, literal
 from nibble.passes.rewriting import rewrite
@@ -54,9 +53,10 @@ def expand_reduction(value: Value) -> Value | None:
                 ElementType.BOOL
             )
             found = ops.LogicalOr()(found, ops.IsNan()(x)) if x.type.is_float else found
-            places = ops.Broadcast(axis, x.lens)(iota(x.lens[axis]))
+            narrowest = ElementType.I32 if proved(x.lens[axis] < 1 << 31) else ElementType.I64
+            places = ops.Broadcast(axis, x.lens)(ops.Iota(0, x.lens[axis])().convert(narrowest))
             candidates = ops.Where()(*broadcast(found, places, 0 if last else x.lens[axis]))
-            return (ops.ReduceMax if last else ops.ReduceMin)((axis,))(candidates)
+            return (ops.ReduceMax if last else ops.ReduceMin)((axis,))(candidates).convert(value.type)
     return None
 
 

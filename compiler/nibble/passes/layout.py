@@ -5,9 +5,10 @@ after it is sunk through the operators that follow, until it meets the one befor
 """
 
 from functools import cache
+from math import prod
 
 from nibble.graph import Module, Op, Value, ops
-from nibble.graph.access import viewed
+from nibble.graph.access import beneath_views, viewed
 from nibble.graph.ops.views import inverse
 from nibble.graph.value import literal
 from nibble.passes.simplify import simplify_reshapes
@@ -72,6 +73,8 @@ class _Layouts:
                 image, op = _copied(ops.spatial_pad(op.padding)(image)), op.replace(padding=(0,) * len(op.padding))
         elif is_depthwise and not is_last and not self.copy_padded:
             return _first_depthwise(op, viewed(image, views), filters, old)
+        elif missing := 0 if self.copy_padded or views else _missing_channels(op, filters, is_last):
+            image, filters = _copied(image.pad_end(1, missing)), filters.pad_end(1, missing)
         elif self.copy_padded or (not is_last and image.lens[1] % VECTOR == 0):
             image = _copied(image)
         is_narrow = op.group > 1 and proved(depth * outputs <= NARROW_GROUP * op.group) and not self.copy_padded
@@ -104,6 +107,14 @@ def _are_groups(rows: tuple[int, ...], image: tuple[int, ...]) -> bool:
     if len(rows) != 3 or len(image) < 3 or rows[0] != image[0] or not is_fixed(rows[1], image[1]):
         return False
     return 0 < rows[1] < image[1] and image[1] % rows[1] == 0
+
+
+def _missing_channels(op: ops.Convolution, filters: Value, is_last: bool) -> int:
+    """Counts the channels of zeros that make a pixel whole loads, as the fastest products of a GPU need."""
+    is_constant = isinstance(beneath_views(filters).op, ops.Literal)
+    has_window = prod(filters.lens[2:]) != 1
+    pays = op.group == 1 and filters.type.size == 2 and is_constant and (has_window or not is_last)
+    return -filters.lens[1] % VECTOR if pays and is_fixed(*filters.lens) else 0
 
 
 def _image(x: Value, through_pads: bool) -> tuple[Value, list[Op]]:
@@ -157,8 +168,8 @@ def _as_matrix(filters: Value) -> Value:
 
 
 def _stored(view: Value) -> Value:
-    """A view of a literal as a literal of its own. Anything else stays as it is."""
-    if not isinstance(view.op, ops.View):
+    """A view of a literal, or its padding, as a literal of its own. Anything else stays as it is."""
+    if not isinstance(view.op, ops.View | ops.Pad):
         return view
     source = _stored(view.inputs[0]).op
     return literal(view.op.evaluate(source.data), view.type) if isinstance(source, ops.Literal) else view
