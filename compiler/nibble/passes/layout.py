@@ -8,7 +8,8 @@ from functools import cache
 from math import prod
 
 from nibble.graph import Module, Op, Value, ops
-from nibble.graph.access import beneath_views, viewed
+from nibble.graph.access import beneath_views, through_views, viewed
+from nibble.graph.index import Index, offset, variables
 from nibble.graph.ops.views import inverse
 from nibble.graph.value import literal
 from nibble.passes.simplify import simplify_reshapes
@@ -51,7 +52,7 @@ class _Layouts:
 
     def change(self, old: Value, value: Value) -> Value:
         if isinstance(value.op, ops.Convolution):
-            value = self._convolution(value.op, old, value.inputs[1])
+            value = (self._on_cpu if self.copy_padded else self._on_gpu)(value.op, old, value.inputs[1])
         elif value.rank > 3 and value.op == ops.Transpose(inverse(channels_last(value.rank))):
             self.moved.add(value)
         elif not self.moved.isdisjoint(value.inputs) and (last := _sunk(value)):
@@ -64,23 +65,37 @@ class _Layouts:
         self.moved.add(value := to_first(last))
         return value
 
-    def _convolution(self, op: ops.Convolution, old: Value, filters: Value) -> Value:
-        image, views = _image(old.inputs[0], through_pads=not self.copy_padded)
+    def _is_last(self, image: Value) -> bool:
+        """Whether a pixel's channels lie side by side, perhaps under views, as those of a transformer's tokens do."""
+        source, place = through_views(image, point := variables("i", image.lens))
+        position = offset(place, source.shape.strides)
+        return image in self.moved or any(k == 1 and Index.of(atom) == point[1] for atom, k in position.terms)
+
+    def _on_cpu(self, op: ops.Convolution, old: Value, filters: Value) -> Value:
+        image, views = _image(old.inputs[0], through_pads=False)
+        image, is_depthwise = self.new[image], filters.lens[1] == 1 < op.group
+        if views:
+            image = viewed(_copied(image), views)
+        elif not self._is_last(image) or (any(op.padding) and not is_depthwise):
+            image, op = _copied(ops.spatial_pad(op.padding)(image)), op.replace(padding=(0,) * len(op.padding))
+        return self._channels_last(op, image, filters, old, is_depthwise)
+
+    def _on_gpu(self, op: ops.Convolution, old: Value, filters: Value) -> Value:
+        image, views = _image(old.inputs[0], through_pads=True)
         image, (outputs, depth, *_) = self.new[image], filters.lens
-        is_last, is_depthwise = image in self.moved or image.shape.strides[1] == 1, depth == 1 < op.group
-        if self.copy_padded and not views:
-            if not is_last or (any(op.padding) and not is_depthwise):
-                image, op = _copied(ops.spatial_pad(op.padding)(image)), op.replace(padding=(0,) * len(op.padding))
-        elif is_depthwise and not is_last and not self.copy_padded:
+        is_last, is_depthwise = self._is_last(image), depth == 1 < op.group
+        if is_depthwise and not is_last:
             return _first_depthwise(op, viewed(image, views), filters, old)
-        elif missing := 0 if self.copy_padded or views else _missing_channels(op, filters, is_last):
+        is_small = (op.group > 1 or depth == 1) and proved(depth * outputs <= NARROW_GROUP * op.group)
+        if not (views or is_small) and (missing := _missing_channels(op, filters, is_last)):
             image, filters = _copied(image.pad_end(1, missing)), filters.pad_end(1, missing)
-        elif self.copy_padded or (not is_last and image.lens[1] % VECTOR == 0):
+        elif not is_last and image.lens[1] % VECTOR == 0:
             image = _copied(image)
-        is_narrow = op.group > 1 and proved(depth * outputs <= NARROW_GROUP * op.group) and not self.copy_padded
-        if is_depthwise or is_narrow:
-            return self._moving(_weighted_windows(op, viewed(image, views), filters, old))
-        return self._moving(to_last(op(viewed(image, views), self.as_matrix(filters))))
+        return self._channels_last(op, viewed(image, views), filters, old, is_depthwise or is_small)
+
+    def _channels_last(self, op: ops.Convolution, x: Value, filters: Value, old: Value, is_narrow: bool) -> Value:
+        last = _weighted_windows(op, x, filters, old) if is_narrow else to_last(op(x, self.as_matrix(filters)))
+        return self._moving(last)
 
     def _through_groups(self, value: Value) -> Value | None:
         """Computes a group norm, whose rows are `[N, groups, length]`, on `[N, pixels, groups, channels]`."""

@@ -5,8 +5,9 @@ unrolled, so that an element which several windows hold, or a weight, is loaded 
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from mlir.dialects import arith
@@ -44,6 +45,9 @@ class WindowSchedule(Schedule):
     def choices(self, problem: RowProblem) -> Iterable[RowCandidate]:
         """Lists the candidates for short rows that overlap, in any order."""
 
+    def items(self, frame: Any, extent: int, cost: int) -> Iterator[Index]:
+        return frame.items(extent, cost)
+
     def verify(self, form: forms.Row, functions: Functions) -> None:
         found = f"{form.columns}, {form.threads} and {str(form.across).lower()}"
         require((form.columns, form.threads, form.across) == (1, 1, True), "1 column, 1 thread and across", found)
@@ -57,7 +61,7 @@ class WindowSchedule(Schedule):
     def write(self, frame: Frame, form: forms.Row, functions: Inliners) -> None:
         vectors = ceil_div(form.inner, form.lanes)
         cost = form.stack * form.lanes * sum(reduction.length for reduction in form.reductions)
-        for item in frame.items(stack_count(form.outer, form.period, form.stack) * vectors, cost):
+        for item in self.items(frame, stack_count(form.outer, form.period, form.stack) * vectors, cost):
             stack = Stack(frame, form, item // vectors)
             for inner in frame.vectors(item % vectors, form.lanes, form.inner):
                 results: list[list[Val]] = [[] for _ in stack.rows]

@@ -82,8 +82,8 @@ class GpuFrame(Frame):
         """Renumbers the workgroups, so that those which share an L2 are neighbours."""
         return workgroup
 
-    def items(self, extent: int, cost: int) -> Iterator[Index]:
-        block = min(BLOCK, round_up(upper_bound(extent), self.target.wave))
+    def items(self, extent: int, cost: int, block: int = BLOCK) -> Iterator[Index]:
+        block = min(block, round_up(upper_bound(extent), self.target.wave))
         workgroup, thread = self.start(ceil_div(extent, block), block)
         item = workgroup * block + thread
         for _ in self.when_below((item, extent)):

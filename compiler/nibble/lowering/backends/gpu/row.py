@@ -86,8 +86,12 @@ class GpuRow(Schedule):
             vectors = ceil_div(length, 1 if across else lanes)
             most = min(MOST_HELD // lanes, MOST_STEPS if is_fixed(*problem.walked) else 4)
             for teams in self._teams(across, MX_BLOCK // lanes if problem.stores_mxfp4 else 1, 2 * vectors - 1):
-                if len(problem.lengths) * teams.shared_bytes(8 * lanes if across else 8) <= MOST_SHARED:
-                    unroll = min(ceil_div(vectors, teams.threads), most)
+                steps = ceil_div(vectors, teams.threads)
+                # A row that is read again is likeliest to be still in L2 if few rows are under way.
+                is_reread = steps > most and len(problem.walked) > 1 and slices == 1 and not across
+                fits = len(problem.lengths) * teams.shared_bytes(8 * lanes if across else 8) <= MOST_SHARED
+                if fits and (teams.threads == MOST_THREADS or not is_reread):
+                    unroll = min(steps, most)
                     cycles = self._cycles(problem, teams, lanes, unroll, slices)
                     yield RowCandidate(self.name, cycles, teams.threads, lanes, across, teams.count, unroll, slices)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nibble.graph.index import numeric_factor
-from nibble.lowering.backends.gpu.frame import BLOCK
+from nibble.graph.index import Index, numeric_factor
+from nibble.lowering.backends.gpu.frame import GpuFrame
 from nibble.lowering.backends.gpu.traffic import LATENCY, WaveWork, powers_of_two
 from nibble.lowering.integers import ceil_div
 from nibble.lowering.schedules.footprints import INNER, inside
@@ -17,10 +17,13 @@ from nibble.lowering.schedules.window import WindowSchedule, unrolls
 from nibble.targets import Gpu
 from nibble_runtime.sizes import hint
 
+BLOCK = 128
+"""The threads of a workgroup. Each has many registers, so larger workgroups would leave some of them unused."""
+
 MOST_TOTALS = 32
 """The most results that a thread keeps in registers."""
 
-MOST_TERMS = 1024
+MOST_TERMS = 768
 """The most elements that a step of the loop combines, which bounds the size of the code."""
 
 
@@ -35,6 +38,9 @@ class GpuWindow(WindowSchedule):
                 unroll = unrolls(problem, MOST_TERMS // (stack * lanes))[0]
                 cycles = self._cycles(problem, lanes, stack, unroll)
                 yield RowCandidate(self.name, cycles, 1, lanes, True, unroll=unroll, stack=stack, period=problem.period)
+
+    def items(self, frame: GpuFrame, extent: int, cost: int) -> Iterator[Index]:
+        return frame.items(extent, cost, BLOCK)
 
     def _cycles(self, problem: RowProblem, lanes: int, stack: int, unroll: int) -> float:
         outer, period, vectors = hint(problem.outer), hint(problem.period), hint(problem.inner) // lanes
