@@ -9,7 +9,6 @@ from nibble.programs.runners import Guarded, Native, Notice, Runner, Specializin
 from nibble.programs.sources import Dependent, Mlir, Precompiled, Source, Varying
 from nibble.targets import REFERENCE, Machine, Target
 from nibble_runtime import selection
-from nibble_runtime.errors import Error, InternalError
 
 
 def compile_source(
@@ -36,7 +35,7 @@ def _compile_varying(
     if not source.obstacle:
         try:
             symbolic = compile_graph(source.graph(), target, fast_math, debug, executor)
-        except (Error, InternalError) as error:
+        except Exception as error:  # Whatever stops this, the model may still compile at fixed lengths.
             notice.reason = f"the compiler needs fixed lengths: {error}"
     if isinstance(source, Dependent):
         fallback: Runner = Specializing(source, target, fast_math, notice)

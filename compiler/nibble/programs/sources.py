@@ -132,8 +132,8 @@ class Varying(Source):
     def _outcome(self) -> Module | str:
         try:
             return self.symbolic()
-        except Error as error:
-            return str(error)
+        except Exception as error:  # A fault of the model's own comes up again at fixed lengths.
+            return str(error) or repr(error)
 
     @property
     def obstacle(self) -> str:

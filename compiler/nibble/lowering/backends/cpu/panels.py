@@ -24,7 +24,7 @@ from nibble.plan.packing import Packing
 from nibble.targets import Cpu
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load, Tile
-from nibble_runtime.sizes import hint, is_fixed, proved, upper_bound
+from nibble_runtime.sizes import hint, is_fixed, maximum, minimum, proved, upper_bound
 
 PANEL_BYTES = 24 * 1024
 """The largest panel of B, `k` by `part_n`, that stays in L1."""
@@ -35,6 +35,9 @@ MOST_ROWS = 144
 MOST_COLUMNS = 256
 FEWEST_ROWS = 32
 """The fewest rows that use a panel of B often enough to pay for fetching it."""
+
+SHORT_TILE = 80
+"""The most rows of a tile that waits for B to come from memory, unless all of the next panel is prefetched."""
 
 ENOUGH_TASKS = 32
 """The number of tasks that shares out evenly among the cores of most machines."""
@@ -310,10 +313,14 @@ class PanelLoops:
         n = self.n + following // (slabs * panels) * tile.n + following % panels * tile.part_n
         inside = (n // tile.part_n).clamp(0, (form.n - 1) // tile.part_n) * tile.part_n
         buffer, panel = self.b.source(self.batch, inside, following // panels % slabs * tile.k)
-        share = ceil_div(tile.part_n, strips)  # Elements for each step.
+        filled = fewest = strips
+        if not is_fixed(form.m) and tile.m <= SHORT_TILE:  # The rows may fill few strips, which take larger shares.
+            filled, fewest = minimum(maximum(ceil_div(form.m, tile.part_m), 1), strips), max(strips // 2, 2)
+        share, line = ceil_div(tile.part_n, filled), CACHE_LINE * 8 // bits_of(self.element)  # Elements for each step.
+        lines = ceil_div(steps * ceil_div(tile.part_n, fewest), line)
         start = panel + (row // tile.part_m * tile.k + step) * share
-        for ahead in range(0, steps * share, CACHE_LINE * 8 // bits_of(self.element)):
-            self.frame.prefetch(buffer, start + ahead)
+        for ahead in range(lines):
+            self.frame.prefetch(buffer, start + ahead * (line if is_fixed(share) else steps * share // lines))
 
     def _store(self) -> None:
         frame, form, tile = self.frame, self.form, self.tile
