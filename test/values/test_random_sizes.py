@@ -13,7 +13,7 @@ import pytest
 import nibble
 from nibble.graph import reference
 from nibble.passes.pipeline import fuse_for
-from nibble_runtime.sizes import evaluate
+from nibble_runtime.sizes import LONGEST, evaluate
 from support.onnx_graphs import gaussian, run, with_weights
 from support.running import assert_close, require_device
 
@@ -133,5 +133,5 @@ def test_one_compilation_serves_every_size(seed, target, compilations):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NIBBLE_RANDOM_GRAPHS", len(STEPS)))))
 def test_the_graph_passes_keep_the_values_at_every_size(seed):
     model, target = random_model(seed), nibble.get_target(["cpu", "gfx950", "sm_90"][seed % 3])
-    fused = fuse_for(opened(model)._source().graph(), target)
+    fused = fuse_for(opened(model, LONGEST)._source().graph(), target)
     assert_agrees_at(model, lambda x: reference.run(fused, [x["x0"]]), [(2, 7), (1, 1), (3, 16), (0, 2), (2, 0)])

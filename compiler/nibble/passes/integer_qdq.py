@@ -6,6 +6,7 @@ from nibble.builders.integer import BYTE_TYPES, Codes, integer_convolution, inte
 from nibble.graph import ElementType, Value, ops
 from nibble.graph.access import through_views
 from nibble.graph.index import variables
+from nibble_runtime.sizes import proved
 
 MAX_EXACT_DEPTH = (1 << 31) // 255**2
 """The most products of bytes whose sum cannot overflow i32."""
@@ -14,10 +15,10 @@ MAX_EXACT_DEPTH = (1 << 31) // 255**2
 def multiply_integers(value: Value) -> Value | None:
     """A product of two dequantised 8-bit values is an integer product, scaled once, if no scale varies along a sum."""
     match value:
-        case Value(ops.Dot(), [x, y]) if x.lens[-1] <= MAX_EXACT_DEPTH:
+        case Value(ops.Dot(), [x, y]) if proved(x.lens[-1] <= MAX_EXACT_DEPTH):
             if (a := _quantized(x, x.rank - 1)) and (b := _quantized(y, y.rank - 2)):
                 return (integer_dot(a[0], b[0]).convert(ElementType.F32) * (a[1] * b[1])).convert(value.type)
-        case Value(ops.Convolution() as op, [x, y]) if prod(y.lens[1:]) <= MAX_EXACT_DEPTH:
+        case Value(ops.Convolution() as op, [x, y]) if proved(prod(y.lens[1:]) <= MAX_EXACT_DEPTH):
             if (a := _quantized(x, *range(x.rank))) and (b := _quantized(y, *range(1, y.rank))):
                 total = integer_convolution(op, a[0], b[0]).convert(ElementType.F32)
                 return (total * (a[1] * per_filter(b[1], total))).convert(value.type)
