@@ -82,29 +82,10 @@ def test_autocast_keeps_its_types():
         assert assert_like_eager(attend, normal(1, 2, 4, 8)).programs
 
 
-def test_dynamic_shapes_are_specialised_up_to_a_limit():
-    def scaled(x, y, count):
-        return (x.view(-1, 4) * count - y.sum()).softmax(0) / len(x)
-
-    ours, report = compiled(scaled, dynamic=True)
-    with torch._dynamo.config.patch(recompile_limit=3):
-        for rows, count in [(3, 2), (3, 2), (5, 2), (5, 7), (6, 7), (7, 7)]:
-            inputs = normal(rows, 8), normal(rows, 8, seed=1), count
-            assert_same(ours(*inputs), scaled(*inputs))
-    assert (report.programs, report.left.total()) == (3, 1)
-
-
 def test_a_float_argument_may_vary():
     ours, report = compiled(lambda x, scale: x * scale)
     assert_same([ours(X, scale) for scale in (0.5, 0.7, 0.9)], [X * 0.5, X * 0.7, X * 0.9])
     assert not report.left
-
-
-def test_batches_of_one_tensor_share_a_program():
-    ours, report = compiled(lambda x: x * 2, dynamic=True)
-    data = normal(12, 8)
-    assert_same([ours(batch) for batch in data[3:].split(3)], (data[3:] * 2).split(3))
-    assert report.programs == 1
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ CASES = {
     "activations": (lambda x: [F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.relu6(x), F.selu(x), F.mish(x),
                                F.leaky_relu(x, 0.2), F.hardswish(x), F.hardsigmoid(x), F.softplus(x), F.glu(x)], X * 4),
     "binary": (lambda x, y: [x + y, torch.sub(x, y, alpha=3), 1 - x, x / y[0], x % y, x.fmod(0.3), x.maximum(y),
+                             x // (y / 9), x.div(y, rounding_mode="trunc"), x // 0,
                              x.clamp(max=y), x.clamp(1, -1), torch.where(x > y, x, 0.5)], X, Y),
     "comparisons": (lambda x: [x < 0.5, x <= 0.5, x > 0, x >= x, x == 0, x != x, x.logical_not(), x.bool()], ODD),
     "integers": (lambda n: [n // 3, n // -2, n % -3, n.fmod(3), n.div(2, rounding_mode="trunc"), n / 2, ~n, n & 5,

@@ -9,13 +9,9 @@ import torch
 from nibble.pytorch import programs, weights
 from support.pytorch import assert_same, compiled, normal
 
+pytestmark = pytest.mark.usefixtures("no_gradients")
+
 X = normal(2, 128)
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
 
 
 def linear():
@@ -75,13 +71,13 @@ def test_a_change_is_seen_by_the_program_of_every_shape():
 
 
 def test_each_instance_has_a_program_for_as_long_as_it_lives(monkeypatch):
-    runners, compile_graph = [], programs.compile_graph
+    runners, share = [], programs.sharing_constants
 
     def watched(*arguments):
-        runners.append(weakref.ref(runner := compile_graph(*arguments)))
+        runners.append(weakref.ref(runner := share(*arguments)))
         return runner
 
-    monkeypatch.setattr(programs, "compile_graph", watched)
+    monkeypatch.setattr(programs, "sharing_constants", watched)
     ours, _ = compiled(lambda layer: layer(X))
     layers = [linear() for _ in range(3)]
     assert_same([ours(layer) for layer in layers * 2], [layer(X) for layer in layers * 2])

@@ -17,6 +17,7 @@ def compiled(function, target="ref", dynamic=None, **options):
 def assert_same(got, want):
     """In value, type, shape, device and strides."""
     for place, (a, b) in enumerate(zip(tree_leaves(got), tree_leaves(want), strict=True)):
+        a, b = torch.as_tensor(a), torch.as_tensor(b)
         largest = b[b.isfinite()].abs().max().item() if b.is_floating_point() and b.isfinite().any() else 0
         tolerance = TOLERANCE.get(str(b.dtype).removeprefix("torch."), 0) * largest
         torch.testing.assert_close(a, b, rtol=0, atol=tolerance, equal_nan=True, msg=f"output {place}: {{}}".format)

@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from hashlib import sha256
 from threading import RLock
-from weakref import WeakValueDictionary
 
 from nibble.frontends.onnx.options import Range
-from nibble.graph import Array
 from nibble.programs.dimensions import MAX_PROGRAMS
 from nibble.programs.dynamic import Dynamic, Lengths
-from nibble.programs.runners import MAX_SPECIALIZATIONS, Native, Notice, Output, Runner, Specializing, unguarded
+from nibble.programs.runners import (
+    MAX_SPECIALIZATIONS,
+    Native,
+    Notice,
+    Output,
+    Runner,
+    Specializing,
+    sharing_constants,
+    unguarded,
+)
 from nibble.programs.sources import Source
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Batch, Executable
@@ -22,7 +28,6 @@ class Resizing:
     def __init__(self, source: Dynamic, compile: Callable[[Source], Runner], notice: Notice) -> None:
         self.source, self.compile, self.notice = source, compile, notice
         self._runners: dict[tuple[tuple[int, ...], ...], Runner] = {}
-        self._constants: WeakValueDictionary[bytes, Array] = WeakValueDictionary()
         self._lock = RLock()
 
     def compile_optimals(self) -> None:
@@ -45,17 +50,11 @@ class Resizing:
                 if inputs is not None:
                     fixed.checked(inputs)
                     self.notice.give()
-                runner = self._sharing_constants(self.compile(fixed))
+                runner = sharing_constants(self.compile(fixed))
             self._runners[key] = runner
             if len(self._runners) > MAX_SPECIALIZATIONS:
                 del self._runners[next(iter(self._runners))]
             return runner
-
-    def _sharing_constants(self, runner: Runner) -> Runner:
-        if not isinstance(runner, Native):
-            return runner
-        constants = (self._constants.setdefault(sha256(x.data).digest(), x) for x in runner.executable.constants)
-        return replace(runner, executable=replace(runner.executable, constants=tuple(constants)))
 
     def executables(self) -> tuple[Executable, ...]:
         """Compiles what a saved program needs: an executable for each batch size, or for each length of one range."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from hashlib import sha256
 from threading import Lock
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
+from weakref import WeakValueDictionary
 
 from nibble.graph import Array, ElementType, Module, reference
 from nibble.programs.sources import Dependent, Fixed, Varying
@@ -17,6 +19,9 @@ from nibble_runtime.executable import Executable
 from nibble_runtime.session import Session
 
 MAX_SPECIALIZATIONS = 32
+
+_constants: WeakValueDictionary[bytes, Array] = WeakValueDictionary()
+"""The packed constants that live programs share, by their digests."""
 
 
 class Output(NamedTuple):
@@ -128,6 +133,9 @@ class Runner(Protocol):
     def run(self, inputs: Mapping[str, object]) -> list[Output]: ...
 
 
+AnyRunner = TypeVar("AnyRunner", bound=Runner)
+
+
 @dataclass(frozen=True)
 class Guarded:
     """Runs a symbolic program. Inputs that break what it assumes go to `fallback`, which refuses them or compiles."""
@@ -149,6 +157,14 @@ class Guarded:
 
 def unguarded(runner: Runner) -> Runner:
     return runner.symbolic if isinstance(runner, Guarded) else runner
+
+
+def sharing_constants(runner: AnyRunner) -> AnyRunner:
+    """`runner`, holding no constant of its own that another live program already has."""
+    if not isinstance(runner, Native):
+        return runner
+    constants = tuple(_constants.setdefault(sha256(x.data).digest(), x) for x in runner.executable.constants)
+    return replace(runner, executable=replace(runner.executable, constants=constants))
 
 
 def load_executables(executables: tuple[Executable, ...], device: int | None = None) -> Native | Batched:

@@ -5,7 +5,7 @@ ones depend on. A view belongs to no run. It is copied into every program that r
 a constant there. For other readers PyTorch makes it, with the strides and the aliasing that they expect.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from itertools import groupby
 from operator import getitem
 from typing import Any
@@ -15,8 +15,10 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nibble.builders.arguments import require
+from nibble.frontends.aten.sizes import UNKNOWN, symbol_names
 from nibble.frontends.aten.tensors import tensors_in
 from nibble.frontends.aten.translation import check, is_view
+from nibble.pytorch.numbers import given_symbols, hoist_numbers
 from nibble.pytorch.programs import Partition
 from nibble.pytorch.settings import BackendSettings
 from nibble_runtime.errors import Error
@@ -27,17 +29,21 @@ aten = torch.ops.aten
 def with_programs(whole: fx.GraphModule, weights: Collection[int], settings: BackendSettings) -> Callable[..., Any]:
     """Replaces each partition of `whole` by a program. `weights` are the positions of inputs that seldom change."""
     graph = whole.graph
+    symbols = given_symbols(graph)
+    numbers = hoist_numbers(graph, symbols)
     _tidy(graph)
     static_inputs = {node for position, node in enumerate(graph.find_nodes(op="placeholder")) if position in weights}
     static_inputs.update(graph.find_nodes(op="get_attr"))
     devices: dict[fx.Node, torch.device | None] = {}
     for node in graph.nodes:
-        if node.op == "call_function":
-            devices[node] = devices.get(node.all_input_nodes[0]) if node.target is getitem else _device(node, settings)
+        if node.target is getitem:
+            devices[node] = devices.get(node.all_input_nodes[0])
+        elif node.op == "call_function" and node not in numbers:
+            devices[node] = _device(node, symbols, settings)
     views = {node for node, device in devices.items() if device and is_view(node)}
     for device, run in groupby((node for node in devices if node not in views), devices.get):
         if device:
-            _replace(list(run), views, static_inputs, device, settings)
+            _replace(list(run), views, static_inputs, symbols, device, settings)
     graph.eliminate_dead_code()
     whole.recompile()
     return whole.forward
@@ -64,11 +70,12 @@ def _drop_empty_parts(cat: fx.Node) -> None:
         cat.update_arg(0, kept)
 
 
-def _device(node: fx.Node, settings: BackendSettings) -> torch.device | None:
+def _device(node: fx.Node, symbols: Collection[str], settings: BackendSettings) -> torch.device | None:
     """The device of the node's tensors, or None if the node is left to PyTorch."""
     try:
         check(node)
         operands = [x.meta["val"] for x in node.all_input_nodes]
+        require(symbol_names([node.meta["val"], operands]) <= set(symbols), UNKNOWN)
         device, *others = {x.device for x in tensors_in([node.meta["val"], operands])}
         require(not others, "its tensors lie on several devices")
         settings.target_for(device)
@@ -82,6 +89,7 @@ def _replace(
     run: list[fx.Node],
     views: set[fx.Node],
     static_inputs: set[fx.Node],
+    symbols: Mapping[str, fx.Node],
     device: torch.device,
     settings: BackendSettings,
 ) -> None:
@@ -106,8 +114,11 @@ def _replace(
 
     for node in run:
         copy(node)
+    examples = [node.meta["val"] for node in copies]
+    for name in sorted(symbol_names([examples, [x.stride() for x in tensors_in([y.meta["val"] for y in outputs])]])):
+        copy(symbols[name])
     subgraph.output([copies[node] for node in outputs])
-    weights = [position for position, node in enumerate(inputs) if node in static_inputs]
+    weights = [i for i, node in enumerate(inputs) if node in static_inputs and not symbol_names(node.meta["val"])]
     with graph.inserting_before(run[0]):
         call = graph.call_function(Partition(subgraph, weights, device, settings).run, tuple(inputs))
         for position, node in enumerate(outputs):

@@ -3,11 +3,10 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._pytree import tree_leaves
 
+from nibble.frontends.aten.sizes import UNKNOWN, Sizer, hinted
 from nibble.graph import Array, ElementType, Shape
-from nibble.graph.shape import row_major
 from nibble_runtime.errors import Error
 
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
@@ -18,31 +17,37 @@ def tensors_in(nested: object) -> list[Tensor]:
     return [x for x in tree_leaves(nested) if isinstance(x, Tensor)]
 
 
-def shape_of(x: object) -> Shape:
+def shape_of(x: object, sizer: Sizer = hinted) -> Shape:
     """The row-major shape of `x`, whatever its strides. Raises `Error` for what no program can take or give."""
-    if not isinstance(x, Tensor) or has_free_symbols(x):
-        raise Error("a shape or a number is not known until the graph runs")
+    if not isinstance(x, Tensor):
+        raise Error(UNKNOWN)
+    lens = tuple(map(sizer, x.shape))
     if x.dtype not in TYPES:
         raise Error(f"{x.dtype} is not supported")
-    if x.layout is not torch.strided or not x.numel():
+    if x.layout is not torch.strided or 0 in lens:
         raise Error("a tensor is sparse or empty")
-    return Shape(TYPES[x.dtype], x.shape)
+    return Shape(TYPES[x.dtype], lens)
+
+
+def _dense_order(x: Tensor) -> tuple[int, ...] | None:
+    lens, strides = tuple(map(hinted, x.shape)), tuple(map(hinted, x.stride()))
+    long = iter(sorted((axis for axis, n in enumerate(lens) if n > 1), key=lambda axis: -strides[axis]))
+    order = tuple(next(long) if n > 1 else axis for axis, n in enumerate(lens))
+    laid_out = Shape(ElementType.BOOL, (lens[axis] for axis in order), (strides[axis] for axis in order))
+    return order if laid_out.is_standard else None
 
 
 def memory_order(x: Tensor) -> tuple[int, ...]:
-    """The axes, outermost first. Those of length 1 keep their positions, as their strides mean nothing."""
-    long = iter(sorted((axis for axis, n in enumerate(x.shape) if n > 1), key=lambda axis: -x.stride()[axis]))
-    order = tuple(next(long) if n > 1 else axis for axis, n in enumerate(x.shape))
-    return order if x.permute(order).is_contiguous() else tuple(range(x.ndim))
+    """The axes as traced, outermost first. Those of length 1 keep their positions, as their strides mean nothing."""
+    return _dense_order(x) or tuple(range(x.ndim))
+
+
+def has_gaps(x: Tensor) -> bool:
+    return _dense_order(x) is None
 
 
 def is_dense(x: Tensor) -> bool:
-    return x.permute(memory_order(x)).is_contiguous() and not x.storage_offset()
-
-
-def dense_strides(x: Tensor) -> tuple[int, ...]:
-    """The strides of `x` if they leave no gaps, and otherwise row-major ones."""
-    return x.stride() if x.permute(memory_order(x)).is_contiguous() else row_major(x.shape)
+    return not has_gaps(x) and not hinted(x.storage_offset())
 
 
 def to_array(x: Tensor) -> Array:

@@ -2,6 +2,7 @@
 
 from functools import partial
 from math import prod
+from typing import Any
 
 from nibble.builders import normalization
 from nibble.builders.arguments import Ints, require
@@ -12,8 +13,10 @@ from nibble.builders.masks import additive_mask, fully_masked, key_positions, qu
 from nibble.builders.products import matmul
 from nibble.frontends.aten.attention import ATTENTION
 from nibble.frontends.aten.converters.pointwise import operands
-from nibble.frontends.aten.converters.registry import Axes, aten, converts
+from nibble.frontends.aten.converters.registry import Axes, aligned, aten, cast, converts
+from nibble.frontends.aten.sizes import FloatInput
 from nibble.graph import ElementType, Shape, Value, ops
+from nibble_runtime.sizes import Size, is_fixed
 
 
 @converts(aten.mm.default)
@@ -135,11 +138,16 @@ def attention(
     mask: Value | None = None,
     dropout: float = 0,
     is_causal: bool = False,
-    scale: float | None = None,
+    scale: Any = None,
     shares_heads: bool = False,
 ) -> Value:
     """Scaled dot-product attention, in which a fully masked query gives zeros."""
     batch = out.lens[:-3]
+    # Tracing does not compare these lengths, so each tensor of a cache may have symbols of its own.
+    outer = (*batch, *k.lens[-3:-2]) if shares_heads else out.lens[:-2]
+    k = aligned(k, (*outer, k.lens[-2], q.lens[-1]))
+    v = aligned(v, (*outer, k.lens[-2], v.lens[-1]))
+    mask = mask and aligned(mask, (*out.lens[:-1], k.lens[-2]))
 
     def in_heads(x: Value) -> Value:
         """`x` as `[batch, heads, rows, columns]`."""
@@ -149,6 +157,9 @@ def attention(
     bias = mask and in_heads(additive_mask(mask))
     if is_causal:
         bias = window_mask(query_positions(q.lens[-2]), key_positions(k.lens[-2]), bias)
+    if isinstance(scale, Size | FloatInput) or (scale is None and not is_fixed(q.lens[-1])):
+        wide = q.type.accumulator
+        scale = ops.Rsqrt()(cast(q.lens[-1], wide)) if scale is None else cast(scale, wide)
     y = attend(in_heads(q), in_heads(k), in_heads(v), bias, scale=scale).output
     if mask and bias:
         y = where(fully_masked(bias), 0, y)

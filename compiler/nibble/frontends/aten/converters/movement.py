@@ -7,9 +7,10 @@ from math import prod
 from nibble.builders import basic, indexing, layout
 from nibble.builders.arguments import require
 from nibble.builders.basic import both, clamp, concat, equal, iota, pick
-from nibble.frontends.aten.converters.registry import Axes, Checked, aten, cast, converts
+from nibble.frontends.aten.converters.registry import Axes, Checked, aligned, aten, cast, converts
 from nibble.graph import ElementType, Shape, Value, ops
 from nibble.graph.shape import row_major
+from nibble_runtime.sizes import maximum, minimum
 
 
 @converts(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.as_strided.default)
@@ -25,25 +26,36 @@ def permute(out: Shape, x: Value, axes: Axes) -> Value:
 
 @converts(aten.expand)
 def expand(out: Shape, x: Value, lens: Axes, implicit: bool = False) -> Value:
-    return x.broadcast_to(out.lens)
+    return aligned(x, out.lens).broadcast_to(out.lens)
 
 
 @converts(aten.copy.default)
 def copy(out: Shape, destination: Value, source: Value, non_blocking: bool = False) -> Value:
-    return cast(source, out.type).broadcast_to(out.lens)
+    return aligned(cast(source, out.type), out.lens).broadcast_to(out.lens)
+
+
+def _from_front(index: int, length: int) -> int:
+    """`index`, which counts from the end if it is negative."""
+    return index + minimum(maximum(-index, 0), 1) * length
+
+
+def _first(start: int | None, length: int) -> int:
+    """Where a slice starts. The length of its result tells where it ends."""
+    return minimum(maximum(_from_front(start or 0, length), 0), length)
 
 
 @converts(aten.select.int)
 def select(out: Shape, x: Value, axis: int, index: int) -> Value:
-    return pick(x, axis, index % x.lens[axis])
+    return pick(x, axis, _from_front(index, x.lens[axis]))
 
 
 @converts(aten.slice.Tensor)
 def slice_axis(
     out: Shape, x: Value, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Value:
-    first, last, _ = slice(start, end).indices(x.lens[axis])
-    return layout.strided_slice(x, (first,), (last,), (axis,), (step,))
+    first = _first(start, x.lens[axis])
+    x = x.slice(axis, first, first + (out.lens[axis] - 1) * step + 1)
+    return x if step == 1 else ops.Step((axis,), (int(step),))(x)
 
 
 @converts(aten.slice_scatter)
@@ -51,14 +63,14 @@ def slice_scatter(
     out: Shape, x: Value, piece: Value, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Value:
     require(step == 1, "only a step of 1 is supported")
-    first, last, _ = slice(start, end).indices(length := x.lens[axis])
-    return layout.concat_nonempty(x.slice(axis, 0, first), cast(piece, x.type), x.slice(axis, last, length), axis=axis)
+    first = _first(start, length := x.lens[axis])
+    before, after = x.slice(axis, 0, first), x.slice(axis, first + piece.lens[axis], length)
+    return layout.concat_nonempty(before, cast(piece, x.type), after, axis=axis)
 
 
 @converts(aten.select_scatter)
 def select_scatter(out: Shape, x: Value, piece: Value, axis: int, index: int) -> Value:
-    index %= x.lens[axis]
-    return slice_scatter(out, x, basic.unsqueeze(piece, axis), axis, index, index + 1)
+    return slice_scatter(out, x, basic.unsqueeze(piece, axis), axis, index)
 
 
 @converts(aten.split_with_sizes)
@@ -68,7 +80,8 @@ def split(out: Shape, x: Value, lengths: Axes, axis: int = 0) -> list[Value]:
 
 @converts(aten.cat)
 def cat(out: Shape, parts: Sequence[Value], axis: int = 0) -> Value:
-    return concat([cast(part, out.type) for part in parts], axis)
+    axis = out.axis(axis)
+    return concat([aligned(cast(x, out.type), out.with_length(axis, x.lens[axis]).lens) for x in parts], axis)
 
 
 @converts(aten.flip)
@@ -88,8 +101,8 @@ def pad(out: Shape, x: Value, counts: Axes, value: float = 0) -> Value:
     require(x.type.is_float or (low <= value <= high and float(value) == value), f"cannot pad {x.type} with {value}")
     pads = [0] * 2 * x.rank
     for axis, before, after in zip(reversed(range(x.rank)), counts[::2], counts[1::2], strict=False):
-        x = x.slice(axis, max(-before, 0), x.lens[axis] + min(after, 0))
-        pads[axis], pads[x.rank + axis] = max(before, 0), max(after, 0)
+        x = x.slice(axis, maximum(-before, 0), x.lens[axis] + minimum(after, 0))
+        pads[axis], pads[x.rank + axis] = maximum(before, 0), maximum(after, 0)
     return ops.Pad(pads=tuple(pads), value=float(value))(x)
 
 

@@ -10,10 +10,12 @@ from nibble.builders import activations
 from nibble.builders.arguments import require
 from nibble.builders.arithmetic import bitwise_not, expm1, greater, greater_or_equal, less_or_equal, log1p
 from nibble.builders.basic import at_least_f32, clamp, equal, less, maximum, minimum, where
-from nibble.frontends.aten.converters.registry import Checked, TensorOrScalar, aten, cast, converts
+from nibble.frontends.aten.converters.registry import Checked, TensorOrScalar, aligned, aten, cast, converts
+from nibble.frontends.aten.sizes import FloatInput
 from nibble.frontends.aten.tensors import TYPES
 from nibble.graph import ElementType, Op, Shape, Value, ops
 from nibble.graph.value import broadcast
+from nibble_runtime.sizes import Size
 
 BOOL = ElementType.BOOL
 
@@ -22,7 +24,7 @@ def operands(out: Shape, *given: TensorOrScalar) -> list[Value]:
     """The operands, promoted and broadcast to `out`. A number or a wider tensor is not first rounded to 16 bits."""
     is_mixed = any(not isinstance(x, Value) or x.type is not out.type for x in given)
     type = out.type.accumulator if is_mixed and out.type.is_float else out.type
-    return [cast(x, type).broadcast_to(out.lens) for x in given]
+    return [aligned(cast(x, type), out.lens).broadcast_to(out.lens) for x in given]
 
 
 def elementwise(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -34,13 +36,16 @@ def rounding(op: Op) -> Callable[..., Value]:
 
 
 def _stand_in(x: TensorOrScalar) -> Any:
-    return torch.empty(x.lens, dtype=getattr(torch, x.type.dtype_name), device="meta") if isinstance(x, Value) else x
+    """Something of PyTorch's that is promoted as `x` is."""
+    if isinstance(x, Value):
+        return torch.empty((1,) * x.rank, dtype=getattr(torch, x.type.dtype_name), device="meta")
+    return 0.0 if isinstance(x, FloatInput) else 0 if isinstance(x, Size) else x
 
 
 def compare(function: Callable[[Value, Value], Value], out: Shape, a: TensorOrScalar, b: TensorOrScalar) -> Value:
     common = torch.result_type(_stand_in(a), _stand_in(b))
     require(common in TYPES, f"{common} is not supported")
-    return function(cast(a, TYPES[common]), cast(b, TYPES[common]))
+    return function(*(aligned(cast(x, TYPES[common]), out.lens) for x in (a, b)))
 
 
 def _sign(x: Value) -> Value:
@@ -111,10 +116,21 @@ def _dividing(result: Value, divisor: Value) -> Value | Checked:
     return result if result.type.is_float else Checked(result, divisor.convert(BOOL))
 
 
-@converts(aten.div)
+def _floored_quotient(x: Value, y: Value) -> Value:
+    """`x // y` of floats. It goes by the exact remainder, as `x / y` may be rounded up to a whole number."""
+    rest = ops.Fmod()(x, y)
+    near = (x - rest) / y
+    near = where(less(_sign(rest) * _sign(y), 0), near - 1, near)
+    whole = ops.Floor()(near)
+    return where(equal(y, 0), x / y, where(less(0.5, near - whole), whole + 1, whole))
+
+
+@converts(aten.div, aten.true_divide)
 def div(out: Shape, a: TensorOrScalar, b: TensorOrScalar, rounding_mode: str | None = None) -> Value | Checked:
-    require(not (rounding_mode and out.type.is_float), "only integers are divided with rounding")
     x, y = operands(out, a, b)
+    if rounding_mode and out.type.is_float:
+        require(out.type.size >= 4, "narrow floats are not divided with rounding")
+        return _floored_quotient(x, y) if rounding_mode == "floor" else trunc(out, x / y)
     quotient = x / y
     if rounding_mode == "floor":
         quotient = where(equal(ops.Mod()(x, y), ops.Fmod()(x, y)), quotient, quotient - 1)
@@ -161,7 +177,7 @@ converts(aten.isinf)(partial(classify, ops.IsInf()))
 
 @converts(aten.where.self)
 def select(out: Shape, condition: Value, a: Value, b: Value) -> Value:
-    return where(condition, *operands(out, a, b))
+    return where(aligned(condition, out.lens), *operands(out, a, b))
 
 
 @converts(aten.clamp)

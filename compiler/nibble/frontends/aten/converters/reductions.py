@@ -10,6 +10,7 @@ from nibble.builders.indexing import gather_elements
 from nibble.builders.normalization import moments
 from nibble.frontends.aten.converters.registry import Axes, aten, cast, converts
 from nibble.graph import ElementType, Shape, Value, ops
+from nibble_runtime.sizes import is_fixed
 
 
 def _axes(x: Value, axes: Axes | int | None) -> Ints:
@@ -56,10 +57,12 @@ def variance_and_mean(
     out: Shape, x: Value, axes: Axes | None = None, *, correction: float | None = None, keepdim: bool = False
 ) -> list[Value]:
     count = prod(x.lens[axis] for axis in _axes(x, axes))
-    freedom = count - (1 if correction is None else correction)
+    correction = 1 if correction is None else correction
+    freedom = count - (int(correction) if float(correction).is_integer() else correction)
     require(freedom > 0, "there are no degrees of freedom")
     mean, _, spread = moments(at_least_f32(x), _axes(x, axes))
-    return [(spread * (count / freedom)).reshape(out.lens), mean.reshape(out.lens)]
+    gain = count / freedom if is_fixed(count) else cast(count, spread.type) / freedom
+    return [(spread * gain).reshape(out.lens), mean.reshape(out.lens)]
 
 
 @converts(aten.var.correction)

@@ -4,7 +4,7 @@
     def permute(out: Shape, x: Value, axes: Axes) -> Value: ...
 
 Arguments such as `dtype` and `memory_format` are not passed. What it returns is converted to the result's type. It
-raises `Error`, with the reason, to leave the operator to PyTorch.
+raises `Error`, with the reason, to leave the operator to PyTorch. Lengths and integers may be symbolic.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,12 +15,14 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from nibble.builders.arguments import require
 from nibble.builders.basic import full
+from nibble.frontends.aten.sizes import FloatInput
 from nibble.graph import ElementType, Value
+from nibble_runtime.sizes import LONGEST, Size, assume, is_fixed
 
 aten = torch.ops.aten
 
 Axes = Sequence[int]
-TensorOrScalar = Value | float
+TensorOrScalar = Value | FloatInput | float
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,8 +50,21 @@ def converts(*operators: OpOverload | OpOverloadPacket) -> Callable[[Function], 
 
 def cast(x: TensorOrScalar, type: ElementType) -> Value:
     """Converts `x` as PyTorch does. A float becomes a narrow integer by way of i64, so that it wraps."""
-    if isinstance(x, Value):
+    if isinstance(x := x.value if isinstance(x, FloatInput) else x, Value):
         return (x.convert(ElementType.I64) if x.type.is_float and type.is_integer else x).convert(type)
     require(not isinstance(x, complex), "complex numbers are not supported")
-    require(not type.is_integer or type.limits[0] <= x <= type.limits[1], f"{x} is outside the range of {type.dtype}")
+    if type.is_integer:
+        low, high = type.limits
+        require(assume(x >= low) and assume(x <= high), f"{x} is outside the range of {type.dtype}")
+    if isinstance(x, Size):
+        require(assume(x >= -LONGEST) and assume(x <= LONGEST), f"{x} is past ±{LONGEST}")
     return full((), x, type)
+
+
+def aligned(x: Value, lens: Sequence[int]) -> Value:
+    """`x` with the last of `lens` for its own symbolic lengths, where the two must be equal. A run checks that."""
+    for axis, wanted in zip(reversed(range(x.rank)), reversed(lens), strict=False):
+        own = x.lens[axis]
+        if own not in (1, wanted) and not is_fixed(own, wanted) and assume(own >= wanted) and assume(own <= wanted):
+            x = x.slice(axis, 0, wanted)
+    return x
