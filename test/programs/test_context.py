@@ -11,8 +11,9 @@ import pytest
 
 import nibble
 from support.command_line import attempt, refusal, succeed
-from support.onnx_graphs import gaussian
-from support.samples import dense, onnx_model, reducing_model
+from support.onnx_graphs import gaussian, run_onnxruntime
+from support.samples import dense, onnx_model, reducing_model, search_inputs, searching_model
+from support.sessions import session
 
 X = gaussian(1, 8)
 
@@ -108,18 +109,33 @@ def test_a_full_disk_leaves_the_old_context_working(model, context, monkeypatch,
     [
         ([], "'x' [batch, tokens], 'mask' [?, 1];"),
         (["--max-dynamic-batch", 4], "'x' [batch, tokens];"),
-        (["--batch", 1, "--dim-param", "@tokens", "{min:1,max:4}"], "'x' [batch, tokens];"),
+        (["--dim-param", "@batch", 1, "@tokens", "{min:1,max:4}"], "'mask' [?, 1];"),
     ],
 )
-def test_dynamic_shapes_fail_before_anything_is_compiled_or_written(empty_cache, compilations, options, inputs):
+def test_unstated_lengths_fail_before_anything_is_compiled_or_written(empty_cache, compilations, options, inputs):
     onnx.save(onnx_model("g (float[batch, tokens] x, float[?, 1] mask) => (float y) { y = Mul(x, mask) }"), "m.onnx")
     message = refusal("compile", "m.onnx", "--cpu", "--ep-context", "ctx.onnx", *options)
-    for part in (f"are dynamic: {inputs}", "--input-dim", "--max-dynamic-batch", "--batch-sizes"):
+    for part in (f"are dynamic: {inputs}", "--input-dim", "--max-dynamic-batch", "--enable-symbolic"):
         assert part in message
     assert (compilations, list(Path().iterdir())) == ([], [Path("m.onnx")])
 
 
-def test_shapes_that_depend_on_values_cannot_go_in_a_context():
+def test_a_context_holds_ranges_measured_lengths_and_loops(compilations):
+    onnx.save(searching_model(), "m.onnx")
+    succeed("compile", "m.onnx", "--cpu", "--dim-param", "@n", "{min:0,max:99}", "--ep-context", "ctx.onnx")
+    onnx.checker.check_model("ctx.onnx")
+    compilations.clear()
+    program, opened = nibble.parse_onnx("ctx.onnx"), session("ctx.onnx")
+    for inputs in map(search_inputs, (99, 0, 1, 7)):
+        wanted = run_onnxruntime(searching_model(), inputs)
+        for got in (program.run(inputs), opened.run(None, inputs)):
+            assert [np.asarray(y).tolist() for y in got] == [y.tolist() for y in wanted]
+    with pytest.raises(nibble.Error, match=r"input 'x' has length 100 on axis 0, .* 0 to 99"):
+        program.run(search_inputs(100))
+    assert not compilations
+
+
+def test_a_model_that_is_not_symbolic_cannot_go_in_a_context():
     onnx.save(reducing_model(), "m.onnx")
     assert "values of input 'axes'" in refusal("compile", "m.onnx", "--cpu", "--ep-context", "ctx.onnx")
     assert list(Path().iterdir()) == [Path("m.onnx")]

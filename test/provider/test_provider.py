@@ -21,7 +21,7 @@ import nibble.provider
 from nibble.provider import plugin
 from support.command_line import refusal, succeed
 from support.onnx_graphs import gaussian, ints, run_onnxruntime
-from support.samples import WEIGHTS, dense, dense_model, onnx_model
+from support.samples import WEIGHTS, dense, dense_model, onnx_model, search_inputs, searching_model
 from support.sessions import placement, session
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -81,7 +81,8 @@ def test_attention_and_skip_layer_normalization_are_claimed():
 @pytest.mark.parametrize(
     ("body", "placed"),
     [
-        ("n = Neg(x)  i = NonZero(n)  y = Cast<to=1>(i)", ["Nibble", "NonZero", "Nibble"]),
+        ("n = Neg(x)  i = NonZero(n)  y = Cast<to=1>(i)", ["Nibble"]),
+        ("r = ReduceMax<keepdims=0>(x)  i = Cast<to=7>(r)  z = Sub(i, i)  y = CumSum(x, z)", ["Nibble", "CumSum"]),
         ("r = RandomUniformLike(x)  f = Floor(r)  y = Add(x, f)", ["RandomUniformLike", "Nibble"]),
         ("s = Cast<to=8>(x)  t = Transpose(s)  y = CastLike(t, x)", ["Cast", "Transpose", "Cast"]),
         ("s = SequenceConstruct(x, x)  y = ConcatFromSequence<axis=0>(s)", ["SequenceConstruct", "ConcatFromSequence"]),
@@ -92,7 +93,13 @@ def test_attention_and_skip_layer_normalization_are_claimed():
             """n = Neg(x)  t = ReduceSum<keepdims=0>(x)  c = Cast<to=9>(t)
             b = If<then_branch=p () => (float q) { q = Abs(n) }, else_branch=r () => (float s) { s = Neg(n) }>(c)
             y = Add(b, n)""",
-            ["Nibble", "If", "Abs", "Nibble"],
+            ["Nibble"],
+        ),
+        (
+            """t = ReduceSum<keepdims=0>(x)  c = Cast<to=9>(t)
+            y = If<then_branch=p () => (float q) { r = RandomUniformLike(x)  q = Floor(r) },
+                   else_branch=r () => (float s) { s = Neg(x) }>(c)""",
+            ["Nibble", "If", "RandomUniformLike", "Floor"],
         ),
     ],
 )
@@ -101,6 +108,23 @@ def test_what_is_claimed(body, placed):
     opened = session(model, {"target": "ref"}, profiled=True)
     assert_matches(opened, model, {"x": gaussian(2, 8)})
     assert placement(opened) == placed
+
+
+def test_one_program_takes_every_size_and_so_does_its_context(compilations, capfd):
+    model = searching_model()
+    first = session(model, {}, CONTEXT | {"ep.context_file_path": "ctx.onnx"}, profiled=True)
+    compilations.clear()
+    for opened, length in product([first, session("ctx.onnx")], [300, 0, 1, 7]):
+        assert_matches(opened, model, search_inputs(length))
+    assert (set(placement(first)), compilations) == ({"Nibble"}, [])
+    assert "has to compile" not in capfd.readouterr().err
+
+
+def test_a_dimension_may_be_given_a_range(model):
+    opened = session(model, {"target": "ref", "dim_params": "batch:2:5"})
+    assert_matches(opened, dense_model(), {"x": gaussian(5, 8)})
+    with pytest.raises(Fail, match=r"input 'x' has length 6 on axis 0, .* 2 to 5"):
+        opened.run(None, {"x": gaussian(6, 8)})
 
 
 def test_a_session_runs_from_several_threads_and_is_then_released(model):
@@ -126,6 +150,8 @@ def test_an_error_in_a_run_reaches_the_caller():
     [
         ({"target": "tpu"}, "unknown target 'tpu'"),
         ({"cache": "x"}, "there is no provider option 'cache'"),
+        ({"dim_params": "batch:4:1"}, "takes NAME:MIN:MAX, .* not 'batch:4:1'"),
+        ({"dim_params": "rows:1:4"}, "no input has a dimension 'rows'; the open ones are 'batch'"),
         ({"device": "-1"}, "device must be a GPU's number, such as 0 or 1, not '-1'"),
         ({"disable_caching": "maybe"}, "must be 0, 1, true or false, not 'maybe'"),
     ],
@@ -199,10 +225,15 @@ def test_the_driver_and_the_provider_read_each_others_contexts():
     np.testing.assert_array_equal(nibble.parse_onnx("m_ctx.onnx").run(inputs), wanted)
 
 
-def test_dynamic_shapes_fail_a_context_at_once(model, compilations):
-    with pytest.raises(Fail, match=r"are dynamic: 'x' \[batch, 8\]; .*MAX_DYNAMIC_BATCH or .*USE_SPECIFIC_BATCH"):
-        session(model, {"cache_dir": "cache"}, CONTEXT)
-    assert (compilations, list(Path().iterdir())) == ([], [model])
+def test_a_model_that_is_not_symbolic_is_compiled_for_each_shape_but_fails_a_context_at_once(compilations, capfd):
+    model = onnx_model("g (float[] x) => (float[] y) { y = Neg(x) }")
+    with pytest.raises(Fail, match=r"not symbolic: input 'x': .*MAX_DYNAMIC_BATCH or .*USE_SPECIFIC_BATCH"):
+        session(model, {"cache_dir": "cache"}, CONTEXT | {"ep.context_file_path": "ctx.onnx"})
+    assert (compilations, list(Path().iterdir())) == ([], [])
+    opened = session(model)
+    for lens in [(2,), (1, 2)]:
+        assert_matches(opened, model, {"x": gaussian(*lens)})
+    assert capfd.readouterr().err.count("this run has to compile") == 1
 
 
 def test_no_context_is_written_if_its_program_cannot_be(model, monkeypatch):

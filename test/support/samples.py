@@ -49,3 +49,15 @@ def mx_network(depth=2, rows=16, width=128):
 def reducing_model():
     """An input says which axis is summed, which no one program can follow."""
     return onnx_model("g (float[2, 3] x, int64[1] axes) => (float y) { y = ReduceSum(x, axes) }")
+
+
+def searching_model():
+    """An open axis, a length that data decides, and a loop whose body has a constant and reads from outside."""
+    return onnx_model("""g (float[n] x, int64 trips) => (int64[1, found] at, float[n] y) {
+        at = NonZero(x)
+        y = Loop<body=b (int64 i, bool on, float[n] sum) => (bool go, float[n] next) <float two = {2}> {
+            go = Identity(on)  twice = Mul(sum, two)  next = Add(twice, x) }>(trips, , x) }""")
+
+
+def search_inputs(length):
+    return {"x": np.arange(length, dtype=np.float32) % 3, "trips": np.array(length % 6)}

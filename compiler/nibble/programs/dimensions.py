@@ -106,16 +106,9 @@ def _batch_axes(declared: Declared, options: ImportOptions) -> dict[str, list[in
     }
 
 
-def unfixed_inputs(declared: Declared, options: ImportOptions) -> list[str]:
-    """The names of the inputs with a length that nothing fixes, other than a batch of given sizes."""
-    if not options.default_dim_value:
-        options = replace(options, default_range=Range())
-    return [
-        name
-        for name, lens in open_dims(declared, options).items()
-        if lens is None or any(isinstance(n, Range) and not _is_batch(n, options) for n in lens)
-    ]
-
-
-def _is_batch(lengths: Range, options: ImportOptions) -> bool:
-    return bool(options.batch_sizes) and (lengths.name, lengths.optimals) == ("batch", options.batch_sizes)
+def unstated_inputs(declared: Declared, options: ImportOptions) -> list[str]:
+    """The names of the inputs with an open axis for which the options give neither a length nor a range."""
+    if options.default_dim_value or options.default_range:
+        return []
+    dims = open_dims(declared, replace(options, default_dim_value=-1))
+    return [name for name, lens in dims.items() if -1 in (lens or ()) or (not lens and declared[name] is None)]

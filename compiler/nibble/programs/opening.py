@@ -11,7 +11,7 @@ from nibble.frontends.onnx.options import ImportOptions, Range
 from nibble.frontends.onnx.report import ImportProblem, ImportReport, Refusal, text_of
 from nibble.frontends.onnx.source import ModelFile, Origin, declared_lens, read
 from nibble.programs import context
-from nibble.programs.dimensions import Declared, open_dims, unfixed_inputs
+from nibble.programs.dimensions import Declared, open_dims, unstated_inputs
 from nibble.programs.dynamic import Dynamic
 from nibble.programs.sources import Dependent, Precompiled, Source, Varying, from_model
 from nibble_runtime.errors import Error
@@ -34,11 +34,12 @@ def _declared(inputs: Iterable[ValueInfoProto]) -> Declared:
     return {text_of(value.name): declared_lens(value) for value in inputs}
 
 
-def require_fixed_shapes(inputs: Iterable[ValueInfoProto], options: ImportOptions, ways_forward: str) -> None:
-    """Refuses dynamic inputs in a context model, which has no compiler to handle a new shape, and should not guess."""
-    if names := unfixed_inputs(declared := _declared(inputs), options):
+def require_stated_shapes(inputs: Iterable[ValueInfoProto], options: ImportOptions, ways_forward: str) -> None:
+    """Refuses to take an open axis for 1 in a context model, whose user could not tell and could not change it."""
+    if names := unstated_inputs(declared := _declared(inputs), options):
         shapes = ", ".join(f"{name!r} {_show(options.input_ranges.get(name, declared[name]))}" for name in names)
-        raise Error(f"an EPContext needs fixed shapes, and these inputs are dynamic: {shapes}; {ways_forward}")
+        rule = "an EPContext needs a length or a range for each axis"
+        raise Error(f"{rule}, and these inputs are dynamic: {shapes}; {ways_forward}")
 
 
 def _show(lens: object) -> str:

@@ -2,14 +2,17 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Mapping
 
 from onnx import TensorProto
 
 from nibble.frontends.onnx.model import load_unfitted
-from nibble.frontends.onnx.options import ImportOptions
+from nibble.frontends.onnx.options import ImportOptions, Range
+from nibble.frontends.onnx.source import read
 from nibble.frontends.onnx.types import element_type
 from nibble.programs.context import OPERATOR, PROVIDER, is_context, maker
+from nibble.programs.opening import open_model
+from nibble.programs.sources import Varying
 from nibble.provider.graphs import OrtGraph, OrtNode
 from nibble_runtime.errors import Error
 
@@ -30,34 +33,64 @@ _MEASURING = {"Shape", "Size"}
 def partitions(graph: OrtGraph) -> list[list[OrtNode]]:
     """Groups the nodes that Nibble can take into partitions, one program each, and logs why any other node is left."""
     taken: set[OrtNode] = set()
+    deciding: dict[OrtNode, str] = {}  # The nodes whose shapes depend on data, each with the name of that data.
     foreseeable: set[str] = set()  # What follows from constants and from the lengths of tensors.
     for node in graph.nodes:
         if node.operator in _MEASURING or all(x in foreseeable or graph.is_constant(x) for x in node.reads):
             foreseeable.update(node.outputs)
         try:
-            _check(graph, node, foreseeable)
+            if data := _check(graph, node) - foreseeable:
+                _require_symbolic(graph, [node], min(data))
+                deciding[node] = min(data)
             taken.add(node)
         except Error as error:
-            _log.info("leaving node %r (%s): %s", node.name, node.operator, str(error).removeprefix("<model>: "))
+            _leave(node, error)
     contexts = [node for node in graph.nodes if node in taken and node.operator == OPERATOR]
-    return [*([node] for node in contexts), *_group(graph.nodes, taken.difference(contexts))]
+    taken.difference_update(contexts)
+    while unfit := _in_unsymbolic_groups(graph, taken, deciding):
+        taken -= unfit
+    return [*([node] for node in contexts), *_group(graph.nodes, taken)]
 
 
-def _check(graph: OrtGraph, node: OrtNode, foreseeable: Container[str]) -> None:
-    """Raises `Error` unless Nibble computes the node as ONNX Runtime would, and without compiling at every run."""
+def _leave(node: OrtNode, error: Error) -> None:
+    _log.info("leaving node %r (%s): %s", node.name, node.operator, str(error).removeprefix("<model>: "))
+
+
+def _check(graph: OrtGraph, node: OrtNode) -> frozenset[str]:
+    """Raises `Error` unless Nibble computes the node as ONNX Runtime would. Gives the inputs that decide a shape."""
     if node.is_taken:
         raise Error("another provider has claimed it")
     if is_context(node.proto):
         if maker(node.proto) != PROVIDER:
             raise Error(f"this context was made by the provider {maker(node.proto)!r}")
-        return
-    if node.operator in _RANDOM and (node.operator != "Dropout" or len(node.reads) > 2):
+        return frozenset()
+    if any(x.operator in _RANDOM and (x.operator != "Dropout" or len(x.reads) > 2) for x in node.nested):
         raise Error("Nibble would draw its random numbers only once")
-    for name in filter(None, [*node.inputs, *node.outputs]):
+    for name in filter(None, [*node.reads, *node.outputs]):
         _check_type(name, graph.declaration(name).type.tensor_type.elem_type)
-    model = load_unfitted(graph.model([node], list(filter(None, node.outputs))), ImportOptions())
-    if deciding := sorted(name for name in model.deciding if name not in foreseeable):
-        raise Error(f"its shapes depend on the values of {deciding[0]!r}")
+    return load_unfitted(graph.model([node], list(filter(None, node.outputs))), ImportOptions()).deciding
+
+
+def _require_symbolic(graph: OrtGraph, nodes: list[OrtNode], data: str) -> None:
+    """Raises `Error` if the nodes would have to be compiled again for each value of `data`."""
+    options = ImportOptions(default_range=Range())
+    model = graph.model(nodes, [name for node in nodes for name in node.outputs if name])
+    if isinstance(source := open_model(read(model, options), options), Varying) and source.obstacle:
+        raise Error(f"its shapes depend on the values of {data!r}, and it is not symbolic: {source.obstacle}")
+
+
+def _in_unsymbolic_groups(graph: OrtGraph, taken: set[OrtNode], deciding: Mapping[OrtNode, str]) -> set[OrtNode]:
+    """The nodes of `deciding` that could be symbolic alone, but not together with the rest of their partitions."""
+    unfit: set[OrtNode] = set()
+    for group in _group(graph.nodes, taken):
+        if nodes := [node for node in group if node in deciding]:
+            try:
+                _require_symbolic(graph, group, deciding[nodes[0]])
+            except Error as error:
+                unfit.update(nodes)
+                for node in nodes:
+                    _leave(node, error)
+    return unfit
 
 
 def _check_type(name: str, code: int) -> None:

@@ -9,13 +9,14 @@ from onnx import NodeProto, ValueInfoProto
 
 from nibble.compilation import cache
 from nibble.frontends.onnx.options import ImportOptions, Range
-from nibble.frontends.onnx.source import ModelFile, read
+from nibble.frontends.onnx.source import declared_lens, read
 from nibble.graph import Array
 from nibble.programs import context
 from nibble.programs.dispatch import compile_source
 from nibble.programs.documents import to_saved
-from nibble.programs.opening import open_model, require_fixed_shapes
+from nibble.programs.opening import open_model
 from nibble.programs.runners import Runner, load_executables
+from nibble.programs.sources import Source, Varying
 from nibble.provider.graphs import OrtGraph, OrtNode
 from nibble.provider.settings import BATCHES_VARIABLE, MAX_BATCH_VARIABLE, ProviderSettings, read_settings
 from nibble.targets import REFERENCE, default_target
@@ -23,7 +24,7 @@ from nibble_runtime import selection
 from nibble_runtime.errors import Error
 
 _WAYS_FORWARD = (
-    "fix them with SessionOptions.add_free_dimension_override_by_name, "
+    "fix its inputs with SessionOptions.add_free_dimension_override_by_name, "
     f"or leave just the batch open with {MAX_BATCH_VARIABLE} or {BATCHES_VARIABLE}"
 )
 
@@ -39,7 +40,7 @@ class FusedNode:
     cache: cache.CacheSettings
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        with cache.using(self.cache):  # A run with new shapes compiles.
+        with cache.using(self.cache):  # A run that the program cannot take compiles.
             results = self.runner.run(dict(zip(self.inputs, arrays, strict=True)))
         by_name = {result.name: result.array for result in results}
         return [by_name[name] for name in self.outputs]
@@ -58,11 +59,14 @@ class Provider:
 
     @property
     def _options(self) -> ImportOptions:
-        return ImportOptions(default_range=Range(), batch_sizes=self.settings.batch_sizes)
+        return ImportOptions(
+            default_range=Range(), named_ranges=self.settings.ranges, batch_sizes=self.settings.batch_sizes
+        )
 
     def compile(self, graphs: Sequence[OrtGraph], fused: Sequence[OrtNode]) -> tuple[list[FusedNode], list[NodeProto]]:
         """Compiles a partition for each graph, and if the session asks for them, a context node for each."""
         model_path = graphs[0].model_path
+        self._check_ranges()
         contents = list(map(self._read, graphs, fused))
         if self.settings.writes_context:
             self._check_context(contents, model_path)
@@ -73,24 +77,33 @@ class Provider:
             ]
             return partitions, self._context_nodes(partitions, model_path) if self.settings.writes_context else []
 
-    def _read(self, graph: OrtGraph, fused: OrtNode) -> ModelFile | NodeProto:
+    def _check_ranges(self) -> None:
+        names = {n for value in self.model_inputs for n in declared_lens(value) or () if n and isinstance(n, str)}
+        if unknown := sorted(self.settings.ranges.keys() - names):
+            listed = ", ".join(map(repr, sorted(names))) or "none"
+            raise Error(f"dim_params: no input has a dimension {unknown[0]!r}; the open ones are {listed}")
+
+    def _read(self, graph: OrtGraph, fused: OrtNode) -> Source | NodeProto:
         if context.is_context(first := graph.nodes[0].proto):
             return first
         positions = {name: position for position, name in enumerate(self.model_outputs)}
         outputs = sorted(fused.outputs, key=lambda name: positions.get(name, len(positions)))
-        return replace(read(graph.model(graph.nodes, outputs), self._options), name=str(graph.model_path or fused.name))
+        file = read(graph.model(graph.nodes, outputs), self._options)
+        return open_model(replace(file, name=str(graph.model_path or fused.name)), self._options)
 
-    def _runner(self, content: ModelFile | NodeProto, model_path: Path | None) -> Runner:
+    def _runner(self, content: Source | NodeProto, model_path: Path | None) -> Runner:
         target, device = self.settings.target, self.settings.device
         if isinstance(content, NodeProto):
             path = model_path or self.settings.context_path
             executables = context.load_node(content, path and path.absolute().parent)
             return load_executables(selection.for_target(executables, str(target) if target else None, device), device)
-        return compile_source(open_model(content, self._options), target or default_target(device), fast_math=True)
+        return compile_source(content, target or default_target(device), fast_math=True)
 
-    def _check_context(self, contents: Sequence[ModelFile | NodeProto], model_path: Path | None) -> None:
-        for inputs in [self.model_inputs, *(x.inputs for x in contents if isinstance(x, ModelFile))]:
-            require_fixed_shapes(inputs, self._options, _WAYS_FORWARD)
+    def _check_context(self, contents: Sequence[Source | NodeProto], model_path: Path | None) -> None:
+        for source in contents:
+            if isinstance(source, Varying) and source.obstacle and not self.settings.batch_sizes:
+                reason = f"{source}, and it is not symbolic: {source.obstacle}"
+                raise Error(f"the model cannot be an EPContext: {reason}; {_WAYS_FORWARD}")
         if self.settings.target is REFERENCE:
             raise Error("an EPContext holds machine code, which target ref does not have")
         if not (self.settings.embeds or self.settings.context_path or model_path):

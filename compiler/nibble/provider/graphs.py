@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from ctypes import c_bool, c_char_p, c_int64, c_size_t
+from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import onnx
-from onnx import ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from nibble.provider import abi, values
 from nibble.provider.abi import Handle
@@ -16,6 +16,10 @@ from nibble.provider.abi import Handle
 
 def _name(value_info: Handle | None) -> str:
     return abi.text("GetValueInfoName", value_info) if value_info else ""
+
+
+def _initializer(value_info: Handle) -> TensorProto:
+    return values.tensor(abi.get("ValueInfo_GetInitializerValue", value_info), _name(value_info))
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,26 @@ class OrtNode:
         return bool(abi.text("Node_GetEpName", self.handle))
 
     @cached_property
+    def subgraphs(self) -> "dict[str, OrtGraph]":
+        """The node's bodies or branches, by the names of their attributes."""
+        count = abi.get("Node_GetNumSubgraphs", self.handle, of=c_size_t)
+        graphs, names = (c_void_p * count)(), (c_char_p * count)()
+        if count:
+            abi.call("Node_GetSubgraphs", self.handle, graphs, count, names)
+        return {name.decode(): OrtGraph(graph) for name, graph in zip(names, graphs, strict=True)}
+
+    @property
+    def nested(self) -> "list[OrtNode]":
+        """The node, and those in its subgraphs, however deep."""
+        return [self, *(x for graph in self.subgraphs.values() for node in graph.nodes for x in node.nested)]
+
+    @cached_property
     def proto(self) -> NodeProto:
-        """The node as ONNX. Raises `Error` for a node with a subgraph."""
         domain = abi.text("Node_GetDomain", self.handle)
         node = helper.make_node(self.operator, self.inputs, self.outputs, self.name, domain=domain)
-        attributes = map(values.attribute, abi.items("Node_GetAttributes", self.handle))
+        handles = {abi.text("OpAttr_GetName", x): x for x in abi.items("Node_GetAttributes", self.handle)}
+        attributes = [values.attribute(x) for name, x in handles.items() if name not in self.subgraphs]
+        attributes += [helper.make_attribute(name, graph.body(name)) for name, graph in self.subgraphs.items()]
         node.attribute.extend(sorted(attributes, key=lambda attribute: attribute.name))
         return node
 
@@ -86,7 +105,8 @@ class OrtGraph:
 
     @cached_property
     def _values(self) -> dict[str, Handle]:
-        lists = (abi.items(kind, node.handle) for node in self.nodes for kind in ("Node_GetInputs", "Node_GetOutputs"))
+        kinds = "Node_GetImplicitInputs", "Node_GetInputs", "Node_GetOutputs"
+        lists = (abi.items(kind, node.handle) for node in self.nodes for kind in kinds)
         return {_name(value): value for listed in lists for value in listed if value}
 
     def declaration(self, name: str) -> ValueInfoProto:
@@ -102,6 +122,12 @@ class OrtGraph:
         abi.call("Graph_GetOperatorSets", self.handle, domains, versions, count)
         return list(map(helper.make_opsetid, domains, versions))
 
+    def body(self, name: str) -> GraphProto:
+        """A subgraph as ONNX, with a copy of its own constants."""
+        outputs = list(map(values.declaration, abi.items("Graph_GetOutputs", self.handle)))
+        constants = list(map(_initializer, abi.items("Graph_GetInitializers", self.handle)))
+        return helper.make_graph([node.proto for node in self.nodes], name, self.inputs, outputs, constants)
+
     def model(self, nodes: Sequence[OrtNode], outputs: Sequence[str]) -> ModelProto:
         """Builds a model of these nodes, with a copy of their constants. Whatever else they read is an input."""
         model = ModelProto(ir_version=onnx.IR_VERSION, opset_import=self._opsets)
@@ -110,8 +136,7 @@ class OrtGraph:
         made = {name for node in nodes for name in node.outputs}
         for name in dict.fromkeys(name for node in nodes for name in node.reads if name not in made):
             if self.is_constant(name):
-                constant = abi.get("ValueInfo_GetInitializerValue", self._values[name])
-                model.graph.initializer.add().CopyFrom(values.tensor(constant, name))
+                model.graph.initializer.add().CopyFrom(_initializer(self._values[name]))
             else:
                 model.graph.input.append(self.declaration(name))
         return model

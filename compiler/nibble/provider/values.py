@@ -139,7 +139,7 @@ def attribute(handle: Handle) -> AttributeProto:
             with abi.owned("Value", abi.get("OpAttr_GetTensorAttributeAsOrtValue", handle)) as held:
                 value = tensor(held)
         case _:
-            raise Error(f"attribute {name!r} is a subgraph or of another kind that stays with ONNX Runtime")
+            raise Error(f"attribute {name!r} is of a kind that stays with ONNX Runtime")
     return helper.make_attribute(name, value, attr_type=getattr(AttributeProto, AttributeType(type).name))
 
 

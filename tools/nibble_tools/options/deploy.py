@@ -16,7 +16,8 @@ from nibble_tools import output
 from nibble_tools.options.program import choose_targets
 
 _WAYS_FORWARD = (
-    "fix them with --input-dim or --dim-param, or leave just the batch open with --max-dynamic-batch or --batch-sizes"
+    "give those with --input-dim, --dim-param, --max-dynamic-batch or --batch-sizes, "
+    "or allow any length with --enable-symbolic"
 )
 
 
@@ -65,10 +66,10 @@ def saved_program(source: Source, targets: list[Target], arguments: Namespace) -
 def write_context(document: Document, arguments: Namespace) -> None:
     """Writes an EPContext model. On standard output it has no folder, so its program goes beside the source model."""
     from nibble.programs.context import context_model
-    from nibble.programs.opening import require_fixed_shapes
+    from nibble.programs.opening import require_stated_shapes
 
     if isinstance(document, OnnxDocument | DynamicDocument):
-        require_fixed_shapes(document.file.inputs, document.options, _WAYS_FORWARD)
+        require_stated_shapes(document.file.inputs, document.options, _WAYS_FORWARD)
     if REFERENCE in (targets := choose_targets(arguments, document)):
         raise Error("an EPContext holds machine code, which target ref does not have")
     executables = saved_program(document.source, targets, arguments).executables
