@@ -108,12 +108,17 @@ def suppress(
     require_lens("scores", scores, ("batch", "classes", "boxes"))
     require_lens("boxes", boxes, (scores.lens[0], scores.lens[2], 4))
     limit = limit.convert(ElementType.I64).reshape((1,)) if limit else full((1,), 0, ElementType.I64)
-    room = (
-        minimum(max(folder.contents(limit).item(), 0), scores.lens[2]) if folder.is_constant(limit) else scores.lens[2]
-    )
+    room = _room(limit, scores.lens[2], folder)
     corners = _corners(basic.as_wide_float(boxes), centred)
     threshold = iou_threshold.convert(corners.type).reshape((1,)) if iou_threshold else full((1,), 0, corners.type)
     return ops.Suppress(room)(corners, scores, eligible, limit, threshold)
+
+
+def _room(limit: Value, boxes: int, folder: Folder) -> int:
+    """The slots that a class needs. Later steps pass over all of them, so it pays to measure a computed limit."""
+    if folder.is_constant(limit):
+        return minimum(max(folder.contents(limit).item(), 0), boxes)
+    return folder.measured(basic.clamp(limit, 0, boxes), most=boxes) if folder.is_symbolic else boxes
 
 
 def _corners(boxes: Value, centred: bool) -> Value:
