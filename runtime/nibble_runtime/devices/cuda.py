@@ -4,15 +4,14 @@ import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p, pointer
-from functools import cache
+from functools import cache, lru_cache
 
 from nibble_runtime import buffers
 from nibble_runtime.devices.device import InstalledGpu, NotInstalled
 from nibble_runtime.devices.gpu import KernelArgument, Work
 from nibble_runtime.devices.streams import StreamDriver, argument_pointers
-from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error, InternalError
-from nibble_runtime.executable import TENSOR_MAP_BYTES, Kernel, Platform
+from nibble_runtime.executable import TENSOR_MAP_BYTES, Kernel, Platform, TensorMap
 
 _INTEGRATED, _COMPUTE_CAPABILITY = 18, (75, 76)
 _MAX_DYNAMIC_SHARED_SIZE = 8
@@ -58,7 +57,7 @@ def _library() -> ctypes.CDLL:
 
 def _call(name: str, *arguments: object) -> None:
     """Calls the driver, and raises unless that succeeds. Plain integers go as C's `int`."""
-    if status := _library()[name](*arguments):
+    if status := getattr(_library(), name)(*arguments):
         text = c_char_p()
         _library().cuGetErrorString(status, byref(text))
         message = f"CUDA's {name} failed with status {status}: {(text.value or b'unknown').decode()}"
@@ -114,33 +113,32 @@ class Cuda(StreamDriver):
         return function
 
     def launch(self, function: int, kernel: Kernel, arguments: Sequence[KernelArgument]) -> Work:
-        pointers = argument_pointers(arguments)
-        early = _Attribute(_PROGRAMMATIC_SERIALIZATION, (1,))  # Every kernel waits by itself for the one before.
-        shape = (kernel.grid, 1, 1), (kernel.block, 1, 1), kernel.shared
+        pointers, handle = argument_pointers(arguments), c_void_p(function)
+        shape = kernel.grid, kernel.block, kernel.shared
+        return lambda stream: _call("cuLaunchKernelEx", _configuration(*shape, stream.value), handle, pointers, None)
 
-        def work(stream: c_void_p) -> None:
-            _call(
-                "cuLaunchKernelEx",
-                byref(_Launch(*shape, stream, pointer(early), 1)),
-                c_void_p(function),
-                pointers,
-                None,
-            )
+    def encode_maps(self, kernel: Kernel, arguments: Sequence[int]) -> bytes:
+        return b"".join([_encoded(map, arguments[map.argument]) for map in kernel.maps])
 
-        return work
 
-    def encode_maps(self, kernel: Kernel, arguments: Sequence[int]) -> Array:
-        encoded = buffers.allocate(len(kernel.maps) * TENSOR_MAP_BYTES)
-        for position, map in enumerate(kernel.maps):
-            rank, (size, *strides) = len(map.lens), map.strides
-            _call(
-                "cuTensorMapEncodeTiled",
-                c_void_p(encoded.ctypes.data + position * TENSOR_MAP_BYTES),
-                size.bit_length() - 1,  # The types of 1, 2 and 4 unsigned bytes are numbered 0, 1 and 2.
-                rank,
-                c_void_p(arguments[map.argument] + map.start),
-                *((c_uint64 * rank)(*map.lens), (c_uint64 * rank)(*strides)),
-                *((c_uint * rank)(*map.box), (c_uint * rank)(*[1] * rank)),
-                *(_NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_ZERO),
-            )
-        return encoded
+@lru_cache(maxsize=1 << 10)
+def _configuration(grid: int, block: int, shared: int, stream: int | None) -> object:
+    early = _Attribute(_PROGRAMMATIC_SERIALIZATION, (1,))  # Every kernel waits by itself for the one before.
+    return pointer(_Launch((grid, 1, 1), (block, 1, 1), shared, stream, pointer(early), 1))
+
+
+@lru_cache(maxsize=1 << 12)
+def _encoded(map: TensorMap, address: int) -> bytes:
+    """A tensor map as TMA reads it. Layers share their slots, and weights have the same map at every size."""
+    encoded, rank, (size, *strides) = buffers.allocate(TENSOR_MAP_BYTES), len(map.lens), map.strides
+    _call(
+        "cuTensorMapEncodeTiled",
+        c_void_p(encoded.ctypes.data),
+        size.bit_length() - 1,  # The types of 1, 2 and 4 unsigned bytes are numbered 0, 1 and 2.
+        rank,
+        c_void_p(address + map.start),
+        *((c_uint64 * rank)(*map.lens), (c_uint64 * rank)(*strides)),
+        *((c_uint * rank)(*map.box), (c_uint * rank)(*[1] * rank)),
+        *(_NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_ZERO),
+    )
+    return encoded.tobytes()

@@ -12,6 +12,8 @@ from statistics import median
 from threading import Lock
 from typing import Protocol
 
+import numpy as np
+
 from nibble_runtime import buffers
 from nibble_runtime.devices.device import InstalledGpu, Profile
 from nibble_runtime.dlpack import GpuArray
@@ -53,7 +55,7 @@ class Driver(Protocol):
     def launch(self, function: int, kernel: Kernel, arguments: Sequence[KernelArgument]) -> Work:
         """Prepares one launch of the kernel, with these arguments."""
 
-    def encode_maps(self, kernel: Kernel, arguments: Sequence[int]) -> Array:
+    def encode_maps(self, kernel: Kernel, arguments: Sequence[int]) -> bytes:
         """Encodes the kernel's TMA tensor maps for these arguments."""
 
     def record(self, work: Work) -> Work:
@@ -231,6 +233,6 @@ def kernel_arguments(owner: Driver, kernel: Kernel, addresses: Sequence[int]) ->
         return arguments
     maps = owner.encode_maps(kernel, arguments)
     if kernel.maps_by_value:
-        return [*arguments, maps.tobytes()]
-    owner.upload(table := owner.allocate(maps.size), maps)
+        return [*arguments, maps]
+    owner.upload(table := owner.allocate(len(maps)), np.frombuffer(maps, np.uint8))
     return [*arguments, table]

@@ -10,7 +10,6 @@ from nibble_runtime.devices import hip_library
 from nibble_runtime.devices.device import InstalledGpu
 from nibble_runtime.devices.gpu import KernelArgument, Work
 from nibble_runtime.devices.streams import StreamDriver, argument_pointers
-from nibble_runtime.element_type import Array
 from nibble_runtime.errors import Error, InternalError
 from nibble_runtime.executable import Kernel, Platform
 
@@ -119,5 +118,5 @@ class Hip(StreamDriver):
         pointers, shape = argument_pointers(arguments), (kernel.grid, 1, 1, kernel.block, 1, 1)
         return lambda stream: _call("ModuleLaunchKernel", function, *shape, kernel.shared, stream, pointers, None)
 
-    def encode_maps(self, kernel: Kernel, arguments: Sequence[int]) -> Array:
+    def encode_maps(self, kernel: Kernel, arguments: Sequence[int]) -> bytes:
         raise Error(f"kernel {kernel.symbol} has tensor maps, which an AMD GPU does not have")

@@ -19,7 +19,7 @@ _EVENT_UNTIMED = 2
 
 def argument_pointers(arguments: Sequence[KernelArgument]) -> object:
     """A launch's `kernelParams`: a C array with a pointer to each argument's bytes. It keeps them alive."""
-    values = [x if isinstance(x, bytes) else bytes(c_uint64(x)) for x in arguments]
+    values = [x if isinstance(x, bytes) else x.to_bytes(8, "little", signed=x < 0) for x in arguments]
     return (c_char_p * len(values))(*values)
 
 
