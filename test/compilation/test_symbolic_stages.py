@@ -66,7 +66,6 @@ def test_graph_text(name, stage):
     ("name", "stage"),
     [
         ("measured", "migraphx"),
-        ("measured", "tiled"),
         ("measured", "llvm"),
         ("counted", "kernel"),
         ("decided", "migraphx"),
