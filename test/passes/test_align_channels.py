@@ -12,6 +12,7 @@ from support.running import assert_close, module_of, random_inputs, tensor
 @pytest.mark.parametrize("seed", range(12))
 def test_random_windows(seed, monkeypatch):
     monkeypatch.setattr(align_channels, "LEAST_WORK", 0)
+    monkeypatch.setattr(align_channels, "is_narrow", lambda op, filters: False)
     rng, rank, channels = np.random.default_rng(seed), 1 + seed % 3, [1, 3, 7, 11][seed % 4]
     window, stride, dilation, before, after = (tuple(rng.integers(1, 4, rank).tolist()) for _ in range(5))
     filters = literal(rng.standard_normal((5, channels, *window)).astype(np.float16))

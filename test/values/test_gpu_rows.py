@@ -56,7 +56,7 @@ def test_depthwise_and_narrow_groups_in_both_layouts(target):
         convolved(first, 6, 2, 3, dilations=(1, 2)),
         to_last(convolved(last, 16, 16, 5)),
         to_last(convolved(last, 16, 4, 3)),
-        convolved(tensor("pixels", "half", 1, 3, 6, 7), 8, 1, 3),
+        convolved(tensor("grey", "half", 1, 1, 6, 7), 8, 1, 3),
         to_last(group_norm(last, weights(last.type, 16), weights(last.type, 16), groups=4)),
         to_last(ops.Pooling(ops.PoolingMode.max, (1, 1), lengths=(3, 3))(last)),
     )

@@ -4,7 +4,7 @@ from math import prod
 
 from nibble.graph import Module, Value, ops, reference
 from nibble.graph.value import literal
-from nibble.passes.layout import VECTOR, to_first, to_last
+from nibble.passes.layout import VECTOR, is_narrow, to_first, to_last
 from nibble.passes.pack_weights import is_constant
 from nibble.passes.rewriting import rewrite
 from nibble_runtime.sizes import hint
@@ -21,7 +21,8 @@ def align_channels(module: Module) -> Module:
 def _align(value: Value) -> Value | None:
     match value:
         case Value(ops.Convolution(group=1) as op, [x, filters]) if x.type.size == 2 and is_constant(filters):
-            if x.lens[1] % VECTOR and hint(value.shape.elements) * prod(filters.lens[1:]) >= LEAST_WORK:
+            pays = hint(value.shape.elements) * prod(filters.lens[1:]) >= LEAST_WORK
+            if x.lens[1] % VECTOR and pays and not is_narrow(op, filters):
                 if x.lens[1] < VECTOR:
                     op, x, filters = _with_taps_as_channels(op, x, filters)
                 image, [weights] = _padded(x), reference.evaluate([to_first(_padded(filters))])

@@ -5,10 +5,9 @@ after it is sunk through the operators that follow, until it meets the one befor
 """
 
 from functools import cache
-from math import prod
 
 from nibble.graph import Module, Op, Value, ops
-from nibble.graph.access import beneath_views, through_views, viewed
+from nibble.graph.access import through_views, viewed
 from nibble.graph.index import Index, offset, variables
 from nibble.graph.ops.views import inverse
 from nibble.graph.value import literal
@@ -82,19 +81,15 @@ class _Layouts:
 
     def _on_gpu(self, op: ops.Convolution, old: Value, filters: Value) -> Value:
         image, views = _image(old.inputs[0], through_pads=True)
-        image, (outputs, depth, *_) = self.new[image], filters.lens
-        is_last, is_depthwise = self._is_last(image), depth == 1 < op.group
-        if is_depthwise and not is_last:
+        is_last = self._is_last(image := self.new[image])
+        if filters.lens[1] == 1 < op.group and not is_last:
             return _first_depthwise(op, viewed(image, views), filters, old)
-        is_small = (op.group > 1 or depth == 1) and proved(depth * outputs <= NARROW_GROUP * op.group)
-        if not (views or is_small) and (missing := _missing_channels(op, filters, is_last)):
-            image, filters = _copied(image.pad_end(1, missing)), filters.pad_end(1, missing)
-        elif not is_last and image.lens[1] % VECTOR == 0:
+        if not is_last and image.lens[1] % VECTOR == 0:
             image = _copied(image)
-        return self._channels_last(op, viewed(image, views), filters, old, is_depthwise or is_small)
+        return self._channels_last(op, viewed(image, views), filters, old, is_narrow(op, filters))
 
-    def _channels_last(self, op: ops.Convolution, x: Value, filters: Value, old: Value, is_narrow: bool) -> Value:
-        last = _weighted_windows(op, x, filters, old) if is_narrow else to_last(op(x, self.as_matrix(filters)))
+    def _channels_last(self, op: ops.Convolution, x: Value, filters: Value, old: Value, as_pooling: bool) -> Value:
+        last = _weighted_windows(op, x, filters, old) if as_pooling else to_last(op(x, self.as_matrix(filters)))
         return self._moving(last)
 
     def _through_groups(self, value: Value) -> Value | None:
@@ -124,12 +119,11 @@ def _are_groups(rows: tuple[int, ...], image: tuple[int, ...]) -> bool:
     return 0 < rows[1] < image[1] and image[1] % rows[1] == 0
 
 
-def _missing_channels(op: ops.Convolution, filters: Value, is_last: bool) -> int:
-    """Counts the channels of zeros that make a pixel whole loads, as the fastest products of a GPU need."""
-    is_constant = isinstance(beneath_views(filters).op, ops.Literal)
-    has_window = prod(filters.lens[2:]) != 1
-    pays = op.group == 1 and filters.type.size == 2 and is_constant and (has_window or not is_last)
-    return -filters.lens[1] % VECTOR if pays and is_fixed(*filters.lens) else 0
+def is_narrow(op: ops.Convolution, filters: Value) -> bool:
+    """Whether a GPU computes a convolution better as a weighted pooling than as a product."""
+    outputs, depth, *_ = filters.lens
+    is_small = proved(depth * outputs <= NARROW_GROUP * op.group)
+    return (depth == 1 or is_small) if op.group > 1 else (depth == 1 and is_small)
 
 
 def _image(x: Value, through_pads: bool) -> tuple[Value, list[Op]]:
@@ -183,8 +177,8 @@ def _as_matrix(filters: Value) -> Value:
 
 
 def _stored(view: Value) -> Value:
-    """A view of a literal, or its padding, as a literal of its own. Anything else stays as it is."""
-    if not isinstance(view.op, ops.View | ops.Pad):
+    """A view of a literal as a literal of its own. Anything else stays as it is."""
+    if not isinstance(view.op, ops.View):
         return view
     source = _stored(view.inputs[0]).op
     return literal(view.op.evaluate(source.data), view.type) if isinstance(source, ops.Literal) else view

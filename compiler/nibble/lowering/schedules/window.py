@@ -7,17 +7,18 @@ unrolled, so that an element which several windows hold, or a weight, is loaded 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from math import gcd
 from typing import Any
 
 import numpy as np
 from mlir.dialects import arith
 
-from nibble.graph.index import Index
+from nibble.graph.index import Index, Quotient
 from nibble.lowering.emit.coalescing import CoalescingInliner
 from nibble.lowering.emit.frame import Frame, lanes_of
 from nibble.lowering.emit.ssa import Val, constant, multiply_add
 from nibble.lowering.integers import ceil_div, divisors
-from nibble.lowering.schedules.footprints import inside
+from nibble.lowering.schedules.footprints import COLUMN, inside
 from nibble.lowering.schedules.row import MOST_UNROLL, RowCandidate, combined, identity_of
 from nibble.lowering.schedules.schedule import Functions, Inliners, Schedule, require
 from nibble.lowering.schedules.stacks import Stack, stack_count, verify_stacks
@@ -74,9 +75,12 @@ class WindowSchedule(Schedule):
                         functions(name).store(row, inner, *results[place])
 
 
-def unrolls(problem: RowProblem, most: int) -> list[int]:
-    """Lists the numbers of columns that a step of the loop can take, the largest first."""
-    return [n for n in divisors(int(np.gcd.reduce(problem.lengths))) if n <= max(min(most, MOST_UNROLL), 1)]
+def unroll_within(problem: RowProblem, most: int) -> int:
+    """Chooses the columns of a step: as many as nest with the window's axes, so that none needs a division."""
+    atoms = (atom for x in problem.loads for atom in x.offset.atoms() if isinstance(atom, Quotient))
+    axes = [atom.divisor for atom in atoms if any(x.name == COLUMN for x in atom.operand.variables)]
+    nesting = (n for n in divisors(gcd(*problem.lengths)) if all(n % axis == 0 or axis % n == 0 for axis in axes))
+    return next(n for n in nesting if n <= max(min(most, MOST_UNROLL), 1))
 
 
 def _rows_overlap(problem: RowProblem) -> bool:

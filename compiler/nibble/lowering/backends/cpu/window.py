@@ -8,7 +8,7 @@ from nibble.lowering.schedules.footprints import INNER
 from nibble.lowering.schedules.row import RowCandidate
 from nibble.lowering.schedules.stacks import stack_count
 from nibble.lowering.schedules.threads import RowProblem
-from nibble.lowering.schedules.window import WindowSchedule, unrolls
+from nibble.lowering.schedules.window import WindowSchedule, unroll_within
 from nibble.targets import Cpu
 from nibble_runtime.sizes import hint, is_fixed
 
@@ -29,5 +29,5 @@ class CpuWindow(WindowSchedule):
         for stack in range(1, min(hint(problem.period), 8) + 1):
             items = stack_count(hint(problem.outer), hint(problem.period), stack) * ceil_div(hint(inner), lanes)
             cycles = items * (stack + 2) * sum(problem.lengths) / 2  # Two more, for the weights and the addresses.
-            unroll = unrolls(problem, MOST_TERMS // stack)[0]
+            unroll = unroll_within(problem, MOST_TERMS // stack)
             yield RowCandidate(self.name, cycles, 1, lanes, True, unroll=unroll, stack=stack, period=problem.period)

@@ -13,7 +13,7 @@ from nibble.lowering.schedules.footprints import INNER, inside
 from nibble.lowering.schedules.row import RowCandidate
 from nibble.lowering.schedules.stacks import stack_count
 from nibble.lowering.schedules.threads import RowProblem
-from nibble.lowering.schedules.window import WindowSchedule, unrolls
+from nibble.lowering.schedules.window import WindowSchedule, unroll_within
 from nibble.targets import Gpu
 from nibble_runtime.sizes import hint
 
@@ -35,7 +35,7 @@ class GpuWindow(WindowSchedule):
         widest = max((x.vector for x in problem.loads if x.stride(INNER) == 1), default=1)
         for lanes in powers_of_two(numeric_factor(problem.inner, min(widest, 8)))[-2:]:
             for stack in range(1, min(hint(problem.period), MOST_TOTALS // lanes, 8) + 1):
-                unroll = unrolls(problem, MOST_TERMS // (stack * lanes))[0]
+                unroll = unroll_within(problem, MOST_TERMS // (stack * lanes))
                 cycles = self._cycles(problem, lanes, stack, unroll)
                 yield RowCandidate(self.name, cycles, 1, lanes, True, unroll=unroll, stack=stack, period=problem.period)
 
