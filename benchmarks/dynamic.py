@@ -226,7 +226,7 @@ def nms(bench: Bench, boxes: int = 8400, classes: int = 80) -> Iterator[str]:
 def lstm(bench: Bench, steps: int = 1000, size: int = 128) -> Iterator[str]:
     lens = {"x": (steps, 1, size), "w": (1, 4 * size, size), "r": (1, 4 * size, size)}
     declared = ", ".join(f"float{list(each)} {name}" for name, each in lens.items())
-    model = bench.written(f"lstm ({declared}) => (float y) {{ y = LSTM<hidden_size = {size}>(x, w, r) }}")
+    model = bench.written(f"lstm ({declared}) => (float[?, ?, ?, ?] y) {{ y = LSTM<hidden_size = {size}>(x, w, r) }}")
     yield from _compiled_and_checked(bench, model, lens)
 
 
