@@ -30,6 +30,9 @@ Run = Callable[[Inputs], Sequence[np.ndarray]]
 
 TOLERANCE = 1e-4
 HALF_TOLERANCE = 1e-2
+SPEECH_TOLERANCE = 3e-4
+"""Piper amplifies rounding: ONNX Runtime's waves are up to 6e-5 from `ref`'s, and as far from its own unoptimised."""
+
 SENTENCES = {"batch": (1, 32), "sequence": (1, 512)}
 
 
@@ -92,14 +95,14 @@ class Bench:
         results = work()
         return clock() - start, results
 
-    def race(self, ours: Run, theirs: Run, cases: Sequence[Inputs], warm_up: Inputs) -> str:
+    def race(self, ours: Run, theirs: Run, cases: Sequence[Inputs], warm_up: Inputs, limit: float = TOLERANCE) -> str:
         """Runs each case once on each side, in turns, and compares the total times and the first outputs."""
         ours(warm_up), theirs(warm_up)
         totals, errors = np.zeros(2), []
         for inputs in cases:
             seconds, results = zip(*(self.timed(partial(run, inputs)) for run in (ours, theirs)), strict=True)
             totals += seconds
-            errors.append(_error(results[0][0], results[1][0], TOLERANCE if self.on_cpu else HALF_TOLERANCE))
+            errors.append(_error(results[0][0], results[1][0], limit if self.on_cpu else HALF_TOLERANCE))
         each = totals / len(cases) * 1e3
         times = f"{each[0]:.2f} ms each, ONNX Runtime {each[1]:.2f}"
         return f"{times}: speed-up {each[1] / each[0]:.2f}, error {max(errors):.1e}"
@@ -194,7 +197,7 @@ def piper(bench: Bench) -> Iterator[str]:
         for n in (200, 23, 40, 61, 77, 96, 131, 150)
     ]
     if not bench.compile_only:
-        yield bench.race(_load(saved), bench.peer(model), cases[1:], cases[0])
+        yield bench.race(_load(saved), bench.peer(model), cases[1:], cases[0], SPEECH_TOLERANCE)
 
 
 def resnet(bench: Bench) -> Iterator[str]:

@@ -168,6 +168,8 @@ def _slab(matmul: Matmul, deepest: int, reads_a_in_place: Callable[[int], bool])
     if k <= deepest:
         return k
     even = [depth for depth in divisors(k) if deepest // 3 < depth <= deepest]
+    if not any(map(reads_a_in_place, even)):  # Gathering short runs of A costs more than a panel that spills from L1.
+        even += [depth for depth in divisors(k) if deepest < depth <= 2 * deepest and reads_a_in_place(depth)][:1]
     best = max(even, key=lambda depth: (reads_a_in_place(depth), depth % ops.MX_BLOCK == 0), default=0)
     return best or round_up(ceil_div(k, ceil_div(k, deepest)), 8)
 
