@@ -60,3 +60,10 @@ def test_the_tricks_reach_the_machine_code():
     skinny = ops.Dot()(tensor("x", "float", 1, 64), packed_weights(32, 64))
     assert "prefetcht1" in stages.emit(module_of(tall), get_target(V3), "asm")
     assert "vpshufb" in stages.emit(module_of(skinny), get_target(V3), "asm")
+
+
+def test_windows_of_few_channels_are_read_in_place():
+    filters = literal(np.random.default_rng(0).standard_normal((64, 3, 7, 7), np.float32))
+    result = ops.Convolution((3, 3), (2, 2))(tensor("x", "float", 1, 3, 18, 20), filters)
+    assert '"staged"' not in stages.emit(module_of(result), get_target(V4), "kernel")
+    assert_right(V4, result)
