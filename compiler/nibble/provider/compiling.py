@@ -9,11 +9,13 @@ from onnx import NodeProto, ValueInfoProto
 
 from nibble.compilation import cache
 from nibble.frontends.onnx.options import ImportOptions, Range
-from nibble.frontends.onnx.source import declared_lens, read
+from nibble.frontends.onnx.source import declared_lens, read, without_weights
+from nibble.frontends.onnx.tensors import TensorReader
 from nibble.graph import Array
 from nibble.programs import context
 from nibble.programs.dispatch import compile_source
 from nibble.programs.documents import to_saved
+from nibble.programs.dynamic import Dynamic
 from nibble.programs.opening import open_model
 from nibble.programs.runners import Runner, load_executables
 from nibble.programs.sources import Source, Varying
@@ -88,8 +90,11 @@ class Provider:
             return first
         positions = {name: position for position, name in enumerate(self.model_outputs)}
         outputs = sorted(fused.outputs, key=lambda name: positions.get(name, len(positions)))
-        file = read(graph.model(graph.nodes, outputs), self._options)
-        return open_model(replace(file, name=str(graph.model_path or fused.name)), self._options)
+        model = without_weights(graph.model(graph.nodes, outputs), tensors := TensorReader(None))
+        file = replace(read(model, self._options), name=str(graph.model_path or fused.name), tensors=tensors)
+        if isinstance(source := open_model(file, self._options), Dynamic):
+            tensors.spill()  # The model is kept, but only for a run that its program cannot take.
+        return source
 
     def _runner(self, content: Source | NodeProto, model_path: Path | None) -> Runner:
         target, device = self.settings.target, self.settings.device
@@ -97,7 +102,10 @@ class Provider:
             path = model_path or self.settings.context_path
             executables = context.load_node(content, path and path.absolute().parent)
             return load_executables(selection.for_target(executables, str(target) if target else None, device), device)
-        return compile_source(content, target or default_target(device), fast_math=True)
+        runner = compile_source(content, target or default_target(device), fast_math=True)
+        if isinstance(content, Dynamic):
+            content.file.tensors.evict()
+        return runner
 
     def _check_context(self, contents: Sequence[Source | NodeProto], model_path: Path | None) -> None:
         for source in contents:

@@ -52,7 +52,7 @@ def read(origin: Origin, options: ImportOptions, lean: bool = False) -> ModelFil
     try:
         proto = origin if isinstance(origin, ModelProto) else _decode(origin)
         if lean and proto is not origin:
-            proto = _without_weights(proto, tensors)
+            proto = without_weights(proto, tensors)
         _check_header(proto)
         outputs = [output.name for output in proto.graph.output]
         nodes = schedule(proto.graph.node, outputs)
@@ -108,7 +108,7 @@ def _decode(origin: str | PathLike[str] | bytes) -> ModelProto:
         raise Error(f"not an ONNX model, or a truncated one: its {len(data)} bytes do not decode") from None
 
 
-def _without_weights(proto: ModelProto, tensors: TensorReader) -> ModelProto:
+def without_weights(proto: ModelProto, tensors: TensorReader) -> ModelProto:
     """Moves the weights into `tensors`. Protobuf hands out only copies, and frees nothing until the message goes."""
     for tensor in proto.graph.initializer:
         tensors.hold(tensor)

@@ -1,9 +1,12 @@
 """Turns stored tensors into literals. Raw bytes are viewed in place, and external files are memory-mapped."""
 
 import mmap
+from contextlib import suppress
 from dataclasses import dataclass, field
+from os import SEEK_CUR
 from os.path import normpath, realpath
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
@@ -30,6 +33,7 @@ class TensorReader:
 
     _files: dict[Path, Array] = field(default_factory=dict)
     _held: dict[str, Array] = field(default_factory=dict)
+    _spilled: list[mmap.mmap] = field(default_factory=list)
 
     def hold(self, tensor: TensorProto) -> None:
         """Takes the raw bytes out of a large tensor, which then names them as external data that only this can find."""
@@ -38,6 +42,24 @@ class TensorReader:
             self._held[location] = np.frombuffer(raw, np.uint8)
             set_external_data(tensor, location, length=len(raw))
             tensor.ClearField("raw_data")
+
+    def spill(self) -> None:
+        """Moves the held bytes to an unnamed file, and maps that. Where no file can be written, they stay."""
+        with suppress(OSError), TemporaryFile() as file:
+            starts = {}
+            for location, data in self._held.items():
+                starts[location] = file.seek(-file.tell() % mmap.PAGESIZE, SEEK_CUR)
+                file.write(data.data)
+            file.flush()
+            if starts:
+                self._spilled.append(mapping := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                for location, start in starts.items():
+                    self._held[location] = np.frombuffer(mapping, np.uint8, self._held[location].size, start)
+
+    def evict(self) -> None:
+        """Gives up the memory of what was spilled, until it is next read."""
+        for mapping in self._spilled:
+            mapping.madvise(mmap.MADV_DONTNEED)
 
     def read(self, tensor: TensorProto) -> Value:
         shape = Shape(element_type(tensor.data_type), tensor.dims)
