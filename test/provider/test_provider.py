@@ -18,6 +18,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import nibble
 import nibble.provider
+import nibble_runtime.saved
 from nibble.provider import plugin
 from support.command_line import refusal, succeed
 from support.onnx_graphs import gaussian, ints, run_onnxruntime
@@ -61,7 +62,7 @@ def test_the_provider_can_be_chosen_as_a_device(model):
 
 def test_a_model_with_an_unsupported_node_is_split_and_matches(caplog):
     caplog.set_level("INFO", "nibble.provider")
-    opened = session(split_model(), profiled=True)
+    opened = session(split_model(), {"target": "ref"}, profiled=True)
     assert_matches(opened, split_model(), {"x": gaussian(2, 8)})
     assert placement(opened) == ["Nibble", "Normalizer", "Nibble"]
     assert "leaving node '/Normalizer' (Normalizer)" in caplog.text
@@ -73,7 +74,7 @@ def test_attention_and_skip_layer_normalization_are_claimed():
         y = com.microsoft.SkipLayerNormalization(a, x, gain, shift) }"""
     model = onnx_model(graph, w=gaussian(8, 24) / 3, bias=gaussian(24), gain=gaussian(8), shift=gaussian(8, seed=1))
     model.opset_import.add(domain="com.microsoft", version=1)
-    opened = session(model, profiled=True)
+    opened = session(model, {"target": "ref"}, profiled=True)
     assert_matches(opened, model, {"x": gaussian(2, 5, 8), "lengths": np.int32([5, 3])})
     assert placement(opened) == ["Nibble"]
 
@@ -118,6 +119,17 @@ def test_one_program_takes_every_size_and_so_does_its_context(compilations, capf
         assert_matches(opened, model, search_inputs(length))
     assert (set(placement(first)), compilations) == ({"Nibble"}, [])
     assert "has to compile" not in capfd.readouterr().err
+
+
+def test_inputs_that_the_program_cannot_take_are_compiled_from_the_weights_on_disk(capfd):
+    """The symbolic program takes the two lengths to be equal, where ONNX lets one of them be 1."""
+    graph = "g (float[m, 64] x, float[n, 300] z) => (float[k, 300] y) { p = MatMul(x, w)  y = Add(p, z) }"
+    opened = session(model := onnx_model(graph, w=gaussian(64, 300) / 8))
+    [*_, partition] = plugin._partitions.values()
+    assert [len(mapping) for mapping in partition.runner.source.file.tensors._spilled] == [64 * 300 * 4]
+    for rows, notices in [(3, 0), (1, 1)]:
+        assert_matches(opened, model, {"x": gaussian(3, 64), "z": gaussian(rows, 300)})
+        assert capfd.readouterr().err.count("this run has to compile") == notices
 
 
 def test_a_dimension_may_be_given_a_range(model):
@@ -169,17 +181,19 @@ def test_the_target_option(model):
 
 
 @pytest.mark.parametrize(("variable", "value"), [("MAX_DYNAMIC_BATCH", "4"), ("USE_SPECIFIC_BATCH", "1, 4")])
-def test_batch_variables(model, monkeypatch, empty_cache, compilations, variable, value):
+def test_batch_variables(model, monkeypatch, compilations, variable, value):
     monkeypatch.setenv(f"ORT_MIGRAPHX_{variable}", value)
     first = session(model, configuration=CONTEXT)
+    compilations.clear()
     for opened, size in product([first, session("m_ctx.onnx")], [1, 2, 3, 4, 5]):
         assert_matches(opened, dense_model(), {"x": gaussian(size, 8)})
-    assert len(compilations) == 1
+    assert not compilations
+    assert nibble_runtime.saved.load(next(Path().glob("*.nib"))).executables[0].symbols[0].optimals[-1] == 4
 
 
 def test_every_kind_of_context_can_be_moved_and_run_without_compiling(model, empty_cache):
     nibble.provider.register()
-    kinds = list(product([True, False], repeat=3))
+    kinds = [(a, b, a != b) for a, b in product([True, False], repeat=2)]  # Any two settings meet in every way.
     for number, (has_folder, caches, embeds) in enumerate(kinds):
         shutil.rmtree(empty_cache, ignore_errors=True)
         Path("out").mkdir()

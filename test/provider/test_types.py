@@ -63,10 +63,10 @@ def cast_bytes(data, source, to, target):
     return result.tobytes()
 
 
-@pytest.mark.parametrize("target", ["ref", "cpu"])
 @pytest.mark.parametrize("code", TYPES, ids=type_name)
-def test_each_type_as_an_input_and_as_an_output(code, target):
-    numbers = telling_numbers(code)
+def test_each_type_as_an_input_and_as_an_output(code):
+    """Only for a type that the provider must unpack does it matter what runs the program."""
+    numbers, target = telling_numbers(code), "cpu" if code in CARRIERS else "ref"
     other = TensorProto.DOUBLE if code == TensorProto.FLOAT else TensorProto.FLOAT
     packed, wide = numpy_helper.from_array(numbers).raw_data, numbers.astype(numpy_type(other)).tobytes()
     assert cast_bytes(packed, code, other, target) == wide
@@ -100,9 +100,12 @@ def assert_runs_quantized(layer, activations, target, dtype):
 @pytest.mark.parametrize("activations", [None, "fp4", "fp8"])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_what_quantize_writes_runs_in_the_provider(layer, activations, dtype):
-    assert_runs_quantized(layer, activations, "cpu", dtype)
+    assert_runs_quantized(layer, activations, "ref", dtype)
 
 
-@pytest.mark.parametrize("activations", [None, "fp4", "fp8"])
-def test_what_quantize_writes_runs_on_emulated_mx_hardware(activations):
-    assert_runs_quantized("matmul", activations, "gfx950", np.float32)
+@pytest.mark.parametrize(
+    ("layer", "activations", "target", "dtype"),
+    [("gemm", "fp8", "cpu", np.float16), ("conv", None, "cpu", np.float32), ("matmul", "fp4", "gfx950", np.float32)],
+)
+def test_what_quantize_writes_runs_as_machine_code(layer, activations, target, dtype):
+    assert_runs_quantized(layer, activations, target, dtype)

@@ -57,16 +57,16 @@ def test_operators_take_symbolic_lengths(function):
     assert_one_program_for_all(function, [(normal(*lens),) for lens in [(9, 7), (5, 12), (13, 6)]])
 
 
-def test_integer_arguments_are_symbols_too(compilations, empty_cache):
+def test_integer_arguments_are_symbols_too(compilations):
     def shifted(x, count, gain):
-        return x.sum() * gain + torch.arange(count), count + len(x)
+        return x[0] * gain + torch.arange(count), count + len(x)
 
     ours, report = compiled(shifted, "cpu", dynamic=True)
+    ours(normal(3), 5, 7)
+    compilations.clear()
     for rows, count, gain in [(3, 5, 7), (4, 9, -2), (70, 2, 0), (2, 33, 1)]:
         assert_same(ours(x := normal(rows), count, gain), shifted(x, count, gain))
-        assert compilations.pop() if rows == 3 else not compilations
-        compilations.clear()
-    assert str(report) == "programs: 1, left to PyTorch: 0"
+    assert (str(report), compilations) == ("programs: 1, left to PyTorch: 0", [])
     assert_same(ours(x, 4, 1 << 40), shifted(x, 4, 1 << 40))
     assert report.programs == 2 and "an integer argument is past" in report.specialized[0]
 

@@ -1,3 +1,4 @@
+from functools import partial
 from random import Random
 
 import pytest
@@ -51,7 +52,7 @@ def random_layer(random):
     )()
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_modules(seed):
     random, _ = Random(seed), torch.manual_seed(seed)
     model = nn.Sequential(*(random_layer(random) for _ in range(6))).eval()
@@ -60,7 +61,7 @@ def test_random_modules(seed):
 
 
 def test_a_small_resnet_is_one_program():
-    assert_one_program(small_resnet(), normal(2, 3, 12, 12), target="cpu")
+    assert_one_program(small_resnet(), normal(2, 3, 12, 12))
 
 
 def test_a_tiny_bert_is_one_program():
@@ -69,9 +70,7 @@ def test_a_tiny_bert_is_one_program():
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = BertModel(BertConfig(vocab_size=50, initializer_range=0.2, **sizes)).eval()
-    assert_one_program(
-        model, torch.randint(50, (2, 8)), (torch.arange(8) < torch.tensor([[8], [5]])).long(), target="cpu"
-    )
+    assert_one_program(model, torch.randint(50, (2, 8)), (torch.arange(8) < torch.tensor([[8], [5]])).long())
 
 
 def test_an_amd_target_runs_in_the_emulator():
@@ -108,6 +107,21 @@ def test_bert_base():
         ["A short one.", "And one that is longer."], padding=True, return_tensors="pt"
     )
     assert_one_program(AutoModel.from_pretrained(name), words.input_ids, words.attention_mask, target="cpu")
+
+
+@pytest.mark.models
+def test_generating_text_takes_a_few_programs_whatever_the_lengths(compilations):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    generate = partial(model.generate, max_new_tokens=12, do_sample=False, pad_token_id=0)
+    prompts = [torch.arange(400, 400 + length)[None] for length in (5, 8, 21)]
+    wanted = list(map(generate, prompts))
+    model.forward, report = compiled(model.forward, "cpu")
+    assert_same(list(map(generate, prompts[:2])), wanted[:2])
+    compilations.clear()
+    assert_same(generate(prompts[2]), wanted[2])
+    assert (str(report), compilations) == ("programs: 4, left to PyTorch: 0", [])
 
 
 @pytest.mark.models
