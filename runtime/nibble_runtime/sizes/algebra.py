@@ -263,7 +263,8 @@ def common_factor(*lengths: Length) -> Length:
     shared = reduce(Counter.__and__, (factors for _, factors, _ in factored))
     monomial = _collected([(tuple(shared.elements()), gcd(*(k for k, _, _ in factored)))])
     rests = [rest for _, _, rest in factored]
-    return monomial * next((x for x in rests if all(_divided(y, x) is not None for y in rests)), 1)
+    rest = next((x for x in rests if all(_divided(y, x) is not None for y in rests)), 1)
+    return monomial * (-rest if proved(rest <= 0) else rest)  # The term that leads in `n - n // 2` is negative.
 
 
 def _source(length: Length) -> str:

@@ -95,3 +95,8 @@ def test_symbols_are_solved_for_in_any_order():
 def test_bad_text_is_refused(text):
     with pytest.raises(Error):
         parse_length(text, SYMBOLS)
+
+
+def test_a_common_factor_is_positive_whichever_term_leads():
+    n = Symbol("n", 1, 300).size
+    assert common_factor(12 * (half := n - n // 2), 8 * half) == 4 * half
