@@ -111,6 +111,13 @@ def test_what_is_claimed(body, placed):
     assert placement(opened) == placed
 
 
+def test_a_length_from_data_is_left_if_its_partition_is_not_symbolic():
+    model = onnx_model("g (float[n] x, float[] u) => (int64[1, k] i, float[] y) { i = NonZero(x)  y = Add(x, u) }")
+    opened = session(model, {"target": "ref"}, profiled=True)
+    assert_matches(opened, model, {"x": gaussian(3), "u": gaussian(2, 3)})
+    assert sorted(placement(opened)) == ["Nibble", "NonZero"]
+
+
 def test_one_program_takes_every_size_and_so_does_its_context(compilations, capfd):
     model = searching_model()
     first = session(model, {}, CONTEXT | {"ep.context_file_path": "ctx.onnx"}, profiled=True)
@@ -239,14 +246,16 @@ def test_the_driver_and_the_provider_read_each_others_contexts():
     np.testing.assert_array_equal(nibble.parse_onnx("m_ctx.onnx").run(inputs), wanted)
 
 
-def test_a_model_that_is_not_symbolic_is_compiled_for_each_shape_but_fails_a_context_at_once(compilations, capfd):
+def test_an_open_rank_is_compiled_for_each_rank_and_fails_a_context_at_once(compilations, capfd):
     model = onnx_model("g (float[] x) => (float[] y) { y = Neg(x) }")
     with pytest.raises(Fail, match=r"not symbolic: input 'x': .*MAX_DYNAMIC_BATCH or .*USE_SPECIFIC_BATCH"):
         session(model, {"cache_dir": "cache"}, CONTEXT | {"ep.context_file_path": "ctx.onnx"})
     assert (compilations, list(Path().iterdir())) == ([], [])
     opened = session(model)
-    for lens in [(2,), (1, 2)]:
-        assert_matches(opened, model, {"x": gaussian(*lens)})
+    for lens, is_new in [((2,), True), ((1, 2), True), ((), True), ((9,), False), ((1, 0), False), ((1, 70), False)]:
+        compilations.clear()
+        assert_matches(opened, model, {"x": np.asarray(gaussian(*lens))})
+        assert is_new or not compilations
     assert capfd.readouterr().err.count("this run has to compile") == 1
 
 

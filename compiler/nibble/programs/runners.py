@@ -161,6 +161,8 @@ def unguarded(runner: Runner) -> Runner:
 
 def sharing_constants(runner: AnyRunner) -> AnyRunner:
     """`runner`, holding no constant of its own that another live program already has."""
+    if isinstance(runner, Guarded):
+        return replace(runner, symbolic=sharing_constants(runner.symbolic))
     if not isinstance(runner, Native):
         return runner
     constants = tuple(_constants.setdefault(sha256(x.data).digest(), x) for x in runner.executable.constants)

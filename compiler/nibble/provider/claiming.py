@@ -40,20 +40,19 @@ def partitions(graph: OrtGraph) -> list[list[OrtNode]]:
             foreseeable.update(node.outputs)
         try:
             if data := _check(graph, node) - foreseeable:
-                _require_symbolic(graph, [node], min(data))
                 deciding[node] = min(data)
             taken.add(node)
         except Error as error:
-            _leave(node, error)
+            _leave(node, str(error))
     contexts = [node for node in graph.nodes if node in taken and node.operator == OPERATOR]
     taken.difference_update(contexts)
-    while unfit := _in_unsymbolic_groups(graph, taken, deciding):
+    while unfit := _compiled_at_each_run(graph, taken, deciding):
         taken -= unfit
     return [*([node] for node in contexts), *_group(graph.nodes, taken)]
 
 
-def _leave(node: OrtNode, error: Error) -> None:
-    _log.info("leaving node %r (%s): %s", node.name, node.operator, str(error).removeprefix("<model>: "))
+def _leave(node: OrtNode, reason: str) -> None:
+    _log.info("leaving node %r (%s): %s", node.name, node.operator, reason.removeprefix("<model>: "))
 
 
 def _check(graph: OrtGraph, node: OrtNode) -> frozenset[str]:
@@ -71,26 +70,27 @@ def _check(graph: OrtGraph, node: OrtNode) -> frozenset[str]:
     return load_unfitted(graph.model([node], list(filter(None, node.outputs))), ImportOptions()).deciding
 
 
-def _require_symbolic(graph: OrtGraph, nodes: list[OrtNode], data: str) -> None:
-    """Raises `Error` if the nodes would have to be compiled again for each value of `data`."""
+def _obstacle(graph: OrtGraph, nodes: list[OrtNode]) -> str:
+    """Why the nodes cannot be one symbolic program, or nothing."""
     options = ImportOptions(default_range=Range())
     model = graph.model(nodes, [name for node in nodes for name in node.outputs if name])
-    if isinstance(source := open_model(read(model, options), options), Varying) and source.obstacle:
-        raise Error(f"its shapes depend on the values of {data!r}, and it is not symbolic: {source.obstacle}")
+    try:
+        source = open_model(read(model, options), options)
+    except Error as error:
+        return str(error)
+    return source.obstacle if isinstance(source, Varying) else ""
 
 
-def _in_unsymbolic_groups(graph: OrtGraph, taken: set[OrtNode], deciding: Mapping[OrtNode, str]) -> set[OrtNode]:
-    """The nodes of `deciding` that could be symbolic alone, but not together with the rest of their partitions."""
-    unfit: set[OrtNode] = set()
+def _compiled_at_each_run(graph: OrtGraph, taken: set[OrtNode], deciding: Mapping[OrtNode, str]) -> set[OrtNode]:
+    """The nodes of `deciding` to leave, as their partitions are not symbolic: first any that is not so even alone."""
+    unfit: dict[OrtNode, str] = {}
     for group in _group(graph.nodes, taken):
-        if nodes := [node for node in group if node in deciding]:
-            try:
-                _require_symbolic(graph, group, deciding[nodes[0]])
-            except Error as error:
-                unfit.update(nodes)
-                for node in nodes:
-                    _leave(node, error)
-    return unfit
+        if (nodes := [node for node in group if node in deciding]) and (obstacle := _obstacle(graph, group)):
+            alone = {node: reason for node in nodes if (reason := _obstacle(graph, [node]))}
+            unfit |= alone or dict.fromkeys(nodes, obstacle)
+    for node, reason in unfit.items():
+        _leave(node, f"its shapes depend on the values of {deciding[node]!r}, and it is not symbolic: {reason}")
+    return set(unfit)
 
 
 def _check_type(name: str, code: int) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeGuard
 
 from onnx import NodeProto, ValueInfoProto
 
@@ -20,6 +21,7 @@ from nibble.programs.opening import open_model
 from nibble.programs.runners import Runner, load_executables
 from nibble.programs.sources import Source, Varying
 from nibble.provider.graphs import OrtGraph, OrtNode
+from nibble.provider.ranks import ByRank
 from nibble.provider.settings import BATCHES_VARIABLE, MAX_BATCH_VARIABLE, ProviderSettings, read_settings
 from nibble.targets import REFERENCE, default_target
 from nibble_runtime import selection
@@ -102,14 +104,16 @@ class Provider:
             path = model_path or self.settings.context_path
             executables = context.load_node(content, path and path.absolute().parent)
             return load_executables(selection.for_target(executables, str(target) if target else None, device), device)
-        runner = compile_source(content, target or default_target(device), fast_math=True)
+        compile = partial(compile_source, target=target or default_target(device), fast_math=True)
+        runner = ByRank(content, compile) if _lacks_ranks(content) else compile(content)
         if isinstance(content, Dynamic):
             content.file.tensors.evict()
         return runner
 
     def _check_context(self, contents: Sequence[Source | NodeProto], model_path: Path | None) -> None:
         for source in contents:
-            if isinstance(source, Varying) and source.obstacle and not self.settings.batch_sizes:
+            has_batches = self.settings.batch_sizes and not _lacks_ranks(source)
+            if isinstance(source, Varying) and source.obstacle and not has_batches:
                 reason = f"{source}, and it is not symbolic: {source.obstacle}"
                 raise Error(f"the model cannot be an EPContext: {reason}; {_WAYS_FORWARD}")
         if self.settings.target is REFERENCE:
@@ -121,3 +125,7 @@ class Provider:
         beside = None if self.settings.embeds else self.settings.context_path or model_path
         programs = [to_saved(partition.runner) for partition in partitions]  # All may still fail, so none is written.
         return [context.context_node(p.executables, x.name, beside) for p, x in zip(programs, partitions, strict=True)]
+
+
+def _lacks_ranks(source: Source | NodeProto) -> TypeGuard[Dynamic]:
+    return isinstance(source, Dynamic) and None in source.dims.values()
