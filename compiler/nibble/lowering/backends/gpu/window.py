@@ -20,6 +20,9 @@ from nibble_runtime.sizes import hint
 BLOCK = 128
 """The threads of a workgroup. Each has many registers, so larger workgroups would leave some of them unused."""
 
+WIDEST = 4
+"""The most lanes. Registers gain more from a taller stack than from a wider vector."""
+
 MOST_TOTALS = 32
 """The most results that a thread keeps in registers."""
 
@@ -33,7 +36,7 @@ class GpuWindow(WindowSchedule):
 
     def choices(self, problem: RowProblem) -> Iterator[RowCandidate]:
         widest = max((x.vector for x in problem.loads if x.stride(INNER) == 1), default=1)
-        for lanes in powers_of_two(numeric_factor(problem.inner, min(widest, 8)))[-2:]:
+        for lanes in powers_of_two(numeric_factor(problem.inner, min(widest, WIDEST)))[-2:]:
             for stack in range(1, min(hint(problem.period), MOST_TOTALS // lanes, 8) + 1):
                 unroll = unroll_within(problem, MOST_TERMS // (stack * lanes))
                 cycles = self._cycles(problem, lanes, stack, unroll)
