@@ -68,7 +68,7 @@ def with_an_outlier_channel(type, width, outlier):
 
 
 @on_every_target
-@pytest.mark.parametrize("width", [64, 160])
+@pytest.mark.parametrize("width", [64, 272])
 @pytest.mark.parametrize(("type", "outlier"), [("half", 260), ("bf16", 40)])
 def test_scores_stay_in_f32_whether_or_not_it_is_fused(target, type, outlier, width):
     inputs, right = with_an_outlier_channel(type, width, outlier)

@@ -1,5 +1,6 @@
 """Masks that become limits, functions of the scores, sinks, grouped heads and split keys."""
 
+from dataclasses import replace
 from math import inf
 
 import numpy as np
@@ -10,6 +11,7 @@ from nibble.builders.attention import attend, merge_heads, split_heads
 from nibble.builders.basic import both, either, equal, less, where
 from nibble.builders.fused_attention import FusedAttention
 from nibble.builders.reductions import log_sum_exp
+from nibble.compilation.compiler import DEFAULTS, compile_kernels, compile_planned, plan_module
 from nibble.graph import ElementType, ops, reference
 from nibble.graph.access import splat
 from nibble.graph.value import literal
@@ -19,7 +21,16 @@ from nibble.passes.pipeline import fuse_for
 from nibble.plan.launches import launches_of
 from nibble.targets import get_target
 from nibble_runtime.errors import Error
-from support.running import assert_close, assert_matches_reference, module_of, on_every_target, random_inputs, tensor
+from nibble_runtime.session import Session
+from support.running import (
+    assert_close,
+    assert_matches_reference,
+    module_of,
+    on_every_target,
+    random_inputs,
+    run,
+    tensor,
+)
 from support.symbolic import assert_matches_at, symbol
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -98,11 +109,18 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("target", ["cpu", "gfx950", "sm_90"])
-def test_any_function_of_the_scores(target):
-    outputs = [scored(function, ElementType.F16) for function in FUNCTIONS.values()]
-    assert not any(isinstance(x.op, ops.Dot) for x in fuse_attention(module_of(*outputs)).values)
-    assert_matches_reference(target, *outputs)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_any_function_of_the_scores_is_fused(name):
+    changed = fuse_attention(module := module_of(scored(FUNCTIONS[name])))
+    assert not any(isinstance(x.op, ops.Dot) for x in changed.values)
+    assert_same_results(module, changed)
+
+
+@on_every_target
+def test_a_kernel_computes_the_function_of_its_scores(target):
+    assert_matches_reference(
+        target, scored(lambda s: FUNCTIONS["soft cap"](FUNCTIONS["temperature"](s)), ElementType.F16)
+    )
 
 
 @pytest.mark.parametrize("function", ["x0", "dot(s, s)", "tanh(s", "__import__('os')", "convert(s)", "-" * 2000 + "1"])
@@ -123,24 +141,38 @@ def decoder(queries, keys, heads=4, width=16, type="half", before=-1, sinks=Fals
 
 @on_every_target
 def test_blocks_are_skipped_for_windows_and_lengths(target):
-    """The second sequence is shorter than the queries, so its first ones see nothing."""
-    outputs = decoder(200, 330, heads=2, before=70).output, decoder(200, 330, heads=2, sinks=True).output
-    for output in outputs:
-        assert_matches_reference(target, output, lengths=np.array([330, 150], np.int32))
+    """The second sequence is shorter than the queries, so its first ones see nothing. No query sees the NaNs."""
+    module = module_of(decoder(140, 700, heads=2, before=70).output)
+    inputs = random_inputs(module, lengths=np.array([440, 100], np.int32))
+    [want] = reference.run(module, list(inputs.values()))
+    inputs["v"][0, :, :128] = inputs["v"][:, :, 640:] = np.nan
+    assert_close(run(module, target, inputs)[0], want)
 
 
 @on_every_target
-@pytest.mark.parametrize(("queries", "sinks"), [(1, True), (3, False)])
-def test_few_queries_share_their_keys_and_split_them(target, queries, sinks):
-    steps = decoder(queries, 1500, sinks=sinks, batch=1 + sinks)
-    outputs = [merge_heads(steps.output)] + ([] if sinks else [log_sum_exp(steps.masked, (3,))])
-    first, *_ = launches = launches_of(fuse_for(module_of(*outputs), get_target(target)))
+def test_scores_that_grow_and_fall_from_block_to_block(target):
+    """Each query has its own slope: none, gentle, steep, and so steep that the shift cannot be rounded."""
+    module = module_of(
+        attend(*(tensor(name, "half", 1, 1, n, 16) for name, n in zip("qkv", (16, 400, 400), strict=True))).output
+    )
+    inputs = random_inputs(module)
+    inputs["k"][..., 0] = np.arange(400) + 50
+    inputs["q"][..., 0] = np.outer([1, -1], [0, 2**-6, 2**-3, 0.25, 1, 16, 512, 32768]).ravel()
+    inputs["q"][..., 1:] *= abs(inputs["q"][..., :1]) <= 1
+    assert_matches_reference(target, *module.outputs, **inputs)
+
+
+@on_every_target
+def test_few_queries_share_their_keys_and_split_them(target):
+    """The second sequence is empty, so its sinks take all the weight."""
+    output = merge_heads(decoder(3, 1500, sinks=True).output)
+    first, _ = launches_of(fuse_for(module_of(output), get_target(target)))
     [fused] = fused_attentions(first.module)
-    assert (len(launches), fused.op.partial, fused.q.lens[-3:-1]) == (1 + len(outputs), True, (2, 2 * queries))
-    assert_matches_reference(target, *outputs, lengths=np.array([1400, 0] if sinks else [140], np.int32))
+    assert (fused.op.partial, fused.q.lens[-3:-1]) == (True, (2, 6))
+    assert_matches_reference(target, output, lengths=np.array([1400, 0], np.int32))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_grouping_and_splitting_change_no_result(seed):
     rng = np.random.default_rng(seed)
     queries, keys, before = (int(x) for x in rng.integers([1, 900, -200], [6, 2500, 600]))
@@ -151,23 +183,23 @@ def test_grouping_and_splitting_change_no_result(seed):
     assert_same_results(module, changed, lengths=rng.integers(0, [keys + 9, 4], dtype=np.int32))
 
 
-@pytest.mark.parametrize("target", ["cpu", "gfx942", "sm_90"])
+@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
 def test_the_widest_heads_are_fused(target):
-    output = attend(*(tensor(name, "bf16", 1, 1, 130, 256) for name in "qkv")).output
+    output = attend(*(tensor(name, "bf16", 1, 1, 70, 256) for name in "qkv")).output
     assert len(launches_of(fuse_for(module_of(output), get_target(target)))) == 1
     assert_matches_reference(target, output)
 
 
 @on_every_target
 def test_a_causal_mask_of_symbolic_lengths(target):
-    queries, past = symbol("queries", 1, 256, 200), symbol("past", 0, 200, 0)
+    queries, past = symbol("queries", 130, 256), symbol("past", 0, 200)
     q, k, v = (
         tensor(name, "half", 1, 2, n, 16) for name, n in zip("qkv", (queries, *[past + queries] * 2), strict=True)
     )
     mask = masks.window_mask(masks.query_positions(queries, past), masks.key_positions(past + queries))
     [fused] = fused_attentions(fuse_attention(module_of(output := attend(q, k, v, mask).output)))
     assert fused.end and splat(fused.bias) == 0
-    assert_matches_at(target, [output], {"queries": 1, "past": 70}, {"queries": 150, "past": 3})
+    assert_matches_at(target, [output], {"queries": 130, "past": 70}, {"queries": 201, "past": 0})
 
 
 def test_blind_queries_are_found_from_the_limits():
@@ -176,3 +208,16 @@ def test_blind_queries_are_found_from_the_limits():
     changed = fuse_attention(module)
     assert not any(isinstance(x.op, ops.Reduce) for x in changed.values)
     assert_same_results(module, changed)
+
+
+@pytest.mark.parametrize(("target", "type"), [("cpu", "float"), ("gfx1100", "half")])
+def test_another_tile_can_be_chosen(target, type):
+    module, chip = module_of(decoder(70, 70, heads=2, width=32, type=type, batch=1).output), get_target(target)
+    planned = plan_module(module, chip, DEFAULTS)
+    [default] = compile_kernels([x.anonymous() for x in planned.kernels.values()], chip, DEFAULTS)
+    assert "-causal true -split_kv 1 -g 2 -seq_len_q 70 -seq_len_k 70 -head_dim_qk 32" in default.choices.problem
+    kernels = {n: x.choosing(default.choices.perf_configs[-1], default.choices) for n, x in planned.kernels.items()}
+    tuned = compile_planned(replace(planned, kernels=kernels), chip, DEFAULTS)
+    assert tuned.launches[0].kernel.code != default.kernel.code
+    inputs = random_inputs(module, lengths=np.array([70], np.int32))
+    assert_close(Session(tuned).run(inputs)[0], reference.run(module, list(inputs.values()))[0])

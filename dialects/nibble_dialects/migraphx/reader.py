@@ -27,6 +27,7 @@ _SHAPED = (
 _IN_ATTRIBUTES = re.compile(rf"(?P<type>{re.escape(PREFIX)}<)(?!\s*tensor<)|{STRING}|{COMMENT}")
 _ANYWHERE = re.compile(
     r'(?P<generic>"migraphx\.\w+"\s*\([^()]*\)\s*(?=<\{))'
+    rf'|(?P<attention>"migraphx\.(?:masked_attention|attention_lse)"\([^()]*\) \{{)(?=scale = [^{{}},]*\}})'
     rf"|[{{,]{_BLANK}migraphx\.[\w.]++(?=\s*[=,}}])"  # The name of an attribute, which is passed over.
     r"|(?P<custom>(?<![\w$.@%#!^-])migraphx\.[\w.]++)"
     rf"|{_IN_ATTRIBUTES.pattern}",
@@ -73,12 +74,17 @@ class _Reader:
             self.at = match.start() if match.lastgroup in ("custom", "type") else match.end()
             if match.lastgroup:
                 self.output.copy(copied, self.at)
-                {"generic": self.properties, "custom": self.operation, "type": self.lone_type}[match.lastgroup]()
+                rewrites = {"generic": self.properties, "custom": self.operation, "type": self.lone_type}
+                (rewrites | {"attention": self.attention_segments})[match.lastgroup]()
                 copied = self.at
         self.output.copy(copied, end)
 
     def lone_type(self) -> None:
         self.output.write(*self.type())
+
+    def attention_segments(self) -> None:
+        """Says which operands a generic attention has, as the first release, which knew only five, did not."""
+        self.output.write(f"{SEGMENT_SIZES} = array<i32: 1, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0>, ", self.at)
 
     def properties(self) -> None:
         """Merges `<{...}>` into the attribute dictionary, since IRDL's operations have no properties."""

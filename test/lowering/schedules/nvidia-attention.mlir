@@ -7,20 +7,24 @@
 // CHECK-COUNT-2: nvvm.cp.async.bulk.tensor
 // CHECK:      nvvm.setmaxregister increase
 
-// In its turn, a consumer starts the scores of one block and the sums of the block before.
-// CHECK:      "bar.sync $0, 256;"
+// After the first block, a consumer starts the scores of one block and the sums of the block before.
+// CHECK:      nvvm.wgmma.wait.group.sync.aligned 0
 // CHECK:      wgmma.mma_async.sync.aligned.m64n64k16
 // CHECK-NOT:  nvvm.wgmma.wait
 // CHECK:      wgmma.mma_async.sync.aligned.m64n32k16
-// CHECK:      "bar.arrive $0, 256;"
 
-// The softmax runs under the second product. The mask stands in a branch, and another branch keeps the wait behind.
+// The softmax runs under the second product. The mask stands in a branch, and so does the maximum across lanes.
 // CHECK:      nvvm.wgmma.wait.group.sync.aligned 1
 // CHECK:      scf.if {{.*}} -> (f32,
 // CHECK:        arith.cmpi ult
+// CHECK-NOT:  gpu.shuffle
+// CHECK:      nvvm.vote.sync all
 // CHECK:      } else {
-// CHECK-NEXT:   scf.yield
-// CHECK-COUNT-34: "llvm.nvvm.ex2.approx.ftz"
+// CHECK:        gpu.shuffle
+// CHECK:        scf.yield
+// CHECK-COUNT-32: "llvm.nvvm.ex2.approx.ftz"
+
+// The branch of a barrier's wait keeps `ptxas` from waiting for the sums any earlier.
 // CHECK:      nvvm.mbarrier.try_wait
 // CHECK-NEXT: nvvm.wgmma.wait.group.sync.aligned 0
 

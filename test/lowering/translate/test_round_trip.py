@@ -1,6 +1,7 @@
 """Graphs keep their meaning, types and layouts on the way to text and back."""
 
 import random
+import re
 from contextlib import suppress
 from dataclasses import fields
 
@@ -265,3 +266,12 @@ def test_a_kernel_call_is_refused():
     x = parameter("x", Shape(F32, (2,)))
     with pytest.raises(Error, match="kernel has no counterpart"):
         translated(Module((x,), (ops.KernelCall(Module((x,), (-x,)))(x),)))
+
+
+def test_generic_attention_of_the_first_release_is_read():
+    x, keep = parameter("x", Shape(F32, (4, 4))), parameter("keep", Shape(ElementType.BOOL, (4, 4)))
+    graph = Module((x, keep), (ops.Attention(0.5)(x, x, x, x, keep),))
+    text, count = re.subn(r"\{function = .*(scale = )", r"{\1", to_text(translated(graph), generic=True))
+    assert count == 1
+    module = parse(text)
+    assert_same(graph, raise_function(module.body.operations[0]), random.Random(0))

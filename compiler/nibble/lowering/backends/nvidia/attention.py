@@ -1,15 +1,11 @@
 """The schedule `nvidia.attention`: persistent, warp-specialised flash attention with TMA and `wgmma`.
 
-One warp copies queries, keys and values into three rings. Each further warpgroup takes 64 queries, and keeps the tensor
-cores busy under its softmax in two ways. It works on the scores of one block while the weights of the block before
-meet their values. And the warpgroups take turns to start their products, so that one multiplies while another
-exponentiates.
+One warp copies queries, keys and values into three rings. Each further warpgroup takes 64 queries, and does the softmax
+of one block while the weights of the block before meet their values. The warpgroups drift apart, so that some multiply
+while others exponentiate; making them take turns gains nothing.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
-from math import e, inf, log2
 
 from mlir import ir
 
@@ -23,8 +19,9 @@ from nibble.lowering.backends.nvidia.attention_rings import SLAB, Ring, Rings, m
 from nibble.lowering.backends.nvidia.copies import TmaTensor, loaded_tensor, tma_tensor
 from nibble.lowering.backends.nvidia.frame import NvidiaFrame
 from nibble.lowering.backends.nvidia.instructions import MOST_WGMMA_COLUMNS, WARPGROUP, WGMMA_ROWS
+from nibble.lowering.backends.nvidia.softmax import BOOST, Softmax, in_row, row_of
 from nibble.lowering.emit.frame import lane, lanes_of, window
-from nibble.lowering.emit.ssa import Val, constant, element_name, from_lanes, intrinsic, multiply_add, select
+from nibble.lowering.emit.ssa import Val, constant, element_name, from_lanes, select
 from nibble.lowering.integers import ceil_div, round_up
 from nibble.lowering.schedules.attention import (
     AttentionProblem,
@@ -33,7 +30,6 @@ from nibble.lowering.schedules.attention import (
     KeyRange,
     finish_query,
     plain_scale,
-    shift_for,
 )
 from nibble.lowering.schedules.checks import require_loads
 from nibble.lowering.schedules.matmul import Factor
@@ -46,12 +42,14 @@ from nibble_runtime.errors import Error
 STEP = 16
 """The elements of k in one `wgmma`."""
 
-_REGISTERS = {1: (248, 248), 2: (40, 232), 3: (32, 160)}
+_REGISTERS = {1: (248, 248), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 """For each number of consumers, the registers of a producer's thread and of a consumer's."""
 
 _SPARE_REGISTERS = 32
+"""What a consumer needs for addresses, limits and the state of its softmax."""
+
 _TILE_OVERHEAD_CYCLES = 1500
-_BLOCK_OVERHEAD_CYCLES = 400
+_BLOCK_OVERHEAD_CYCLES = 100
 
 
 @dataclass
@@ -81,8 +79,8 @@ class PipelinedAttention(Schedule):
         """Estimates the time. A block takes the tensor cores' time or the softmax's, and a part of the other."""
         consumers, tiles = tile.m // WGMMA_ROWS, problem.tile_count(tile.m)
         products = tile.m * tile.k * (round_up(problem.extents[3], STEP) + tile.n) / 2048
-        softmax = tile.m * tile.k / 14
-        block = max(products, softmax) + min(products, softmax) / consumers**1.5 + _BLOCK_OVERHEAD_CYCLES
+        softmax = tile.m * tile.k / 13
+        block = max(products, softmax) + min(products, softmax) / consumers + _BLOCK_OVERHEAD_CYCLES
         rounds: float = ceil_div(tiles, self.target.compute_units)
         if problem.is_limited and rounds > 1:  # Short tiles fill the gaps.
             rounds = max(tiles / self.target.compute_units, 2)
@@ -188,21 +186,11 @@ class Consumer(Role):
     def __post_init__(self) -> None:
         self.element, self.quad = self.functions(self.form.q.element).element, self.thread % 4
         self.scale = plain_scale(self.functions(self.form.score))
-        self.boost = 15 if self.element == "f16" else 0  # It keeps small weights clear of the coarse subnormals.
-        self.consumers = self.form.tile.m // WGMMA_ROWS
-        self.takes_turns = self.consumers > 1
-        for _ in self.frame.when_below((self.part, 1)) if self.takes_turns else ():
-            self._turn(self.part, wait=False)
+        self.softmax = Softmax(self.frame, self.scale or 1)
 
-    def _turn(self, part: Index, *, wait: bool) -> None:
-        """Waits for a warpgroup's turn at the tensor cores, or grants it."""
-        if self.takes_turns:
-            instructions.named_barrier(self.frame.emit(part % self.consumers + 1), 2 * WARPGROUP, wait=wait)
-
-    def _release(self, ring: Ring | None, count: Index) -> None:
+    def _release(self, ring: Ring, count: Index) -> None:
         for _ in self.frame.when_below((self.thread % self.frame.target.wave, 1)):
-            if ring:
-                ring.release(count)
+            ring.release(count)
 
     def attend(self, batch: Index, top: Index, tiles: Index, before: Index) -> Index:
         """Computes and stores one tile, after so many `tiles` and blocks. Gives its number of blocks."""
@@ -221,45 +209,43 @@ class Consumer(Role):
             values = rings.values.descriptors(count)
             return instructions.chained_wgmma(self.element, steps, values, rings.values.copy.along_k, sums)
 
-        def softmax(step: Index, products: list[Val], state: list[Val]) -> tuple[list[Val], list[Val], list[Val]]:
+        def finish_scores(step: Index, products: list[Val]) -> list[Val]:
             products, block = instructions.pinned(products), blocks.block(step)
             self._release(rings.keys, before + step)
             scores = products if self.scale else self._scores(batch, rows, block, products)
-            return self._weights(blocks.masked(block, scores, lambda x: self._masked(block, ranges, x)), state)
+            return blocks.masked(block, scores, lambda x: self._masked(block, ranges, x))
 
         def advance(step: Index, carried: list[Val]) -> list[Val]:
             state, weights, sums = carried[:4], carried[4 : 4 + tile.k // 4], carried[4 + tile.k // 4 :]
             rings.keys.wait(before + step + 1)
-            self._turn(self.part, wait=True)
             products = start_scores(before + step + 1)
             sums = start_sums(before + step, weights, sums)
-            self._turn(self.part + 1, wait=False)
             instructions.finish_wgmma(in_flight=1)
-            weights, state, decays = softmax(step + 1, products, state)
-            weights = instructions.pinned(weights)
+            weights, state, decay = self.softmax.next(finish_scores(step + 1, products), state)
+            state, weights = instructions.pinned(state), instructions.pinned(weights)
             rings.values.wait(before + step + 1)  # Its branch also keeps `ptxas` from finishing the sums any earlier.
             instructions.finish_wgmma()
             sums = instructions.pinned(sums)
             self._release(rings.values, before + step)
-            return [*state, *self._rounded(weights), *(x * decays[i // 2 % 2] for i, x in enumerate(sums))]
+            return [*state, *self._rounded(weights), *self.softmax.decayed(sums, decay)]
 
         rings.keys.wait(before)
         products = start_scores(before)
         instructions.finish_wgmma()
-        zero = constant(0, "f32")
-        weights, state, _ = softmax(Index(), products, [constant(-inf, "f32")] * 2 + [zero] * 2)
-        carried = [*state, *self._rounded(weights), *instructions.pinned([zero] * (tile.n // 2))]
+        weights, state = self.softmax.first(finish_scores(Index(), products))
+        carried = [*state, *self._rounded(weights), *instructions.pinned([constant(0, "f32")] * (tile.n // 2))]
         rings.values.wait(before)
         carried = frame.fold(blocks.count - 1, carried, advance)
-        self._release(rings.queries, tiles)
+        if rings.queries:
+            self._release(rings.queries, tiles)
         last = before + blocks.count - 1
         sums = start_sums(last, carried[4 : 4 + tile.k // 4], carried[4 + tile.k // 4 :])
-        factors = [self._finish(batch, row, carried[half], carried[2 + half]) for half, row in enumerate(rows)]
+        factors = [self._finish(batch, row, *self.softmax.finished(carried, half)) for half, row in enumerate(rows)]
         instructions.finish_wgmma()
         sums = instructions.pinned(sums)
         self._release(rings.values, last)
         for half, row in enumerate(rows):
-            self._store(batch, row, [x * factors[half] for x in _of_row(sums, half)])
+            self._store(batch, row, [x * factors[half] for x in in_row(sums, half)])
         return blocks.count
 
     def _queries(self, batch: Index, rows: tuple[Index, Index], tiles: Index) -> list[Val] | list[list[Val]]:
@@ -281,38 +267,22 @@ class Consumer(Role):
         form, scores = self.form, []
         for i in range(0, len(products), 2):
             keys = window(block * form.tile.k + i // 4 * 8 + self.quad * 2, 2, form.keys)
-            row = rows[i // 2 % 2].clamp(0, form.queries - 1)
+            row = rows[row_of(i)].clamp(0, form.queries - 1)
             pair = self.functions(form.score)(batch, row, keys, from_lanes(products[i : i + 2]))
             scores += [pair[0], pair[1]]
         return scores
 
     def _masked(self, block: Index, ranges: list[KeyRange], scores: list[Val]) -> list[Val]:
         masks = [seen.masker(self.frame.emit(block * self.form.tile.k + self.quad * 2)) for seen in ranges]
-        return instructions.pinned([masks[i // 2 % 2](i // 4 * 8 + i % 2, x) for i, x in enumerate(scores)])
-
-    def _weights(self, scores: list[Val], state: list[Val]) -> tuple[list[Val], list[Val], list[Val]]:
-        """Exponentiates a block. The `state` is each row's largest score, and then this lane's total for each.
-
-        Gives the weights, the new state and the factors by which the sums decay. A plain scale is applied only here.
-        """
-        frame, factor = self.frame, (self.scale or 1) * log2(e)
-        largest = [_tree(_larger, [*_of_row(scores, half), state[half]]) for half in (0, 1)]
-        largest = [frame.combine_across(x, 4, _larger) for x in largest]
-        shifts = list(map(shift_for, largest))
-        decays = [frame.exp2((state[half] - shifts[half]) * factor) for half in (0, 1)]
-        weights = [frame.exp2(multiply_add(x - shifts[i // 2 % 2], factor, self.boost)) for i, x in enumerate(scores)]
-        totals = [reduce(Val.__add__, _of_row(weights, half), state[2 + half] * decays[half]) for half in (0, 1)]
-        return weights, [*largest, *totals], decays
+        return instructions.pinned([masks[row_of(i)](i // 4 * 8 + i % 2, x) for i, x in enumerate(scores)])
 
     def _rounded(self, weights: list[Val]) -> list[Val]:
         """Packs the weights in pairs. As they stand, four words are then A for 16 keys."""
         return [instructions.rounded_pair(self.element, *weights[i : i + 2]) for i in range(0, len(weights), 2)]
 
-    def _finish(self, batch: Index, row: Index, largest: Val, total: Val) -> Val:
-        total = self.frame.combine_across(total, 4, Val.__add__) * 2.0**-self.boost
-        largest *= self.scale or 1
-        factor = finish_query(self.frame, self.form, self.functions, (batch, row), largest, total, (self.quad, 1))
-        return factor * 2.0**-self.boost
+    def _finish(self, batch: Index, row: Index, shift: Val, total: Val) -> Val:
+        factor = finish_query(self.frame, self.form, self.functions, (batch, row), shift, total, (self.quad, 1))
+        return factor * 2.0**-BOOST
 
     def _store(self, batch: Index, row: Index, results: list[Val]) -> None:
         """Runs the epilogue of a row. Neighbouring lanes first trade pairs, so that a store fills whole sectors."""
@@ -327,16 +297,3 @@ class Consumer(Role):
             for number, run in enumerate(runs):
                 for columns in frame.vectors(self.quad % 2 * 2 + self.quad // 2 + 4 * number, 4, form.width):
                     self.functions(form.body).store(batch, row, columns, from_lanes(run[: lanes_of(columns)]))
-
-
-def _of_row(registers: list[Val], half: int) -> list[Val]:
-    return [x for i, x in enumerate(registers) if i // 2 % 2 == half]
-
-
-def _larger(a: Val, b: Val) -> Val:
-    return intrinsic("llvm.maximum", a, b)
-
-
-def _tree(combine: Callable[[Val, Val], Val], values: list[Val]) -> Val:
-    """Combines the values in four chains, whose latencies overlap."""
-    return reduce(combine, (reduce(combine, values[i::4]) for i in range(4)))

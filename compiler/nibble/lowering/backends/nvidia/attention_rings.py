@@ -17,7 +17,7 @@ from nibble.lowering.schedules.schedule import Inliners
 from nibble.targets import Gpu
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load, Tile
-from nibble_runtime.sizes import minimum
+from nibble_runtime.sizes import maximum, minimum
 
 SLAB = ROW_BYTES // 2
 """The elements of k in one box of TMA."""
@@ -50,43 +50,46 @@ def tile_loop(frame: NvidiaFrame, form: forms.Attention, threads: int) -> tuple[
     """Starts the kernel. Gives a function that emits the loop over this workgroup's tiles, and the thread's number.
 
     With limits, later queries are taken to see more keys. The heads then go in sections that fill an even number of
-    rounds. A section has its longest tiles first, and every other round is dealt backwards, which evens out the work.
+    rounds, and the last takes those that are left over too. A section has its longest tiles first, and every other
+    round is dealt backwards, which evens out the work.
     """
     units, tiles = frame.target.compute_units, ceil_div(form.queries, form.tile.m)
     is_sorted = bool(form.limits) and tiles != 1
     workgroup, thread = frame.start(minimum(form.batch * tiles, units), threads)
     rounds = 2 * ceil_div(SECTION_HEADS * tiles, 2 * units)  # Of one section.
     heads = rounds * units // tiles
+    last = maximum(form.batch // heads, 1) - 1 if is_sorted else 0
 
     def number(length: Index | int) -> Val:
         return frame.emit(Index.of(length))
 
-    def place(round: Index) -> tuple[Val, Callable[[], tuple[Val, Val]]]:
-        """Emits whether this workgroup has a tile in the round, and gives a function for its batch and its number."""
+    def place(round: Index) -> tuple[Val, Val, Val]:
+        """Emits whether this workgroup has a tile in the round, and that tile's batch and number."""
         if not is_sorted:
             item = round * units + workgroup
-            return frame.is_below(item, form.batch * tiles), lambda: (number(item // tiles), number(item % tiles))
+            return frame.is_below(item, form.batch * tiles), number(item // tiles), number(item % tiles)
+        section = ssa.minimum(number(round // rounds), number(last))
         seat = select(number(round % 2).equals(0), number(workgroup), number(units - 1 - workgroup))
-        slot, first = number(round % rounds * units) + seat, number(round // rounds * heads)
-        count = ssa.minimum(number(form.batch) - first, number(heads))
-        quotient = binary(arith.divui, slot, count)
-        return quotient < number(tiles), lambda: (first + slot - quotient * count, number(tiles - 1) - quotient)
+        slot, first = (number(round) - section * number(rounds)) * units + seat, section * number(heads)
+        count = select(section < number(last), number(heads), number(form.batch) - first)
+        rank = binary(arith.divui, slot, count)
+        return rank < number(tiles), first + slot - rank * count, number(tiles - 1) - rank
 
     def loop(work: TileWork) -> None:
         def step(round: Index, counts: list[Val]) -> list[Val]:
-            has_tile, corner = place(round)
+            has_tile, batch, tile = place(round)
 
             def branch(is_taken: bool) -> list[Val]:
                 if not is_taken:
                     return counts
-                batch, tile = (frame.variable(*x) for x in zip(corner(), (form.batch, tiles), strict=True))
-                blocks = work(batch, tile * form.tile.m, *(frame.variable(x, _MOST_STEPS) for x in counts))
+                corner = frame.variable(batch, form.batch), frame.variable(tile, tiles) * form.tile.m
+                blocks = work(*corner, *(frame.variable(x, _MOST_STEPS) for x in counts))
                 return [counts[0] + 1, counts[1] + number(blocks)]
 
             return frame.choose(has_tile, counts, branch)
 
-        whole, rest = divmod(form.batch, heads) if is_sorted else (0, form.batch)
-        frame.fold(whole * rounds + ceil_div(rest * tiles, units), [constant(0, "index")] * 2, step)
+        total = last * rounds + ceil_div((form.batch - last * heads) * tiles, units)
+        frame.fold(total, [constant(0, "index")] * 2, step)
 
     return loop, thread
 
