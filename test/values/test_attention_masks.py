@@ -221,3 +221,13 @@ def test_another_tile_can_be_chosen(target, type):
     assert tuned.launches[0].kernel.code != default.kernel.code
     inputs = random_inputs(module, lengths=np.array([70], np.int32))
     assert_close(Session(tuned).run(inputs)[0], reference.run(module, list(inputs.values()))[0])
+
+
+@pytest.mark.parametrize("by_nan", [False, True])
+def test_weights_that_are_zeroed_for_blind_queries(by_nan):
+    mask, (q, k, v) = masks.window_mask(ROWS - 2, KEYS, PADDING), HEADS
+    weights = ops.Softmax(3)(ops.Dot()(q, k.swapped) + mask)
+    module = module_of(ops.Dot()(where(ops.IsNan()(weights) if by_nan else masks.fully_masked(mask), 0, weights), v))
+    changed = fuse_attention(module)
+    assert not any(isinstance(x.op, ops.Dot) for x in changed.values)
+    assert_same_results(module, changed)

@@ -5,9 +5,10 @@ from functools import partial
 
 import numpy as np
 
+from nibble.builders.basic import either, where
 from nibble.builders.fused_attention import FusedAttention
 from nibble.graph import ElementType, Module, Value, ops
-from nibble.graph.access import beneath_views, under_views
+from nibble.graph.access import beneath_views, splat, under_views
 from nibble.graph.value import literal
 from nibble.passes.attention_masks import fold_mask_maxima, split_mask
 from nibble.passes.attention_scores import match_scores, unconverted
@@ -64,6 +65,11 @@ def join_attention(
     if not isinstance(value.op, ops.Dot) or value.type not in types:
         return None
     weights, v = value.inputs
+    match unconverted(weights):
+        case Value(ops.Where(), [is_blind, zero, inner]) if splat(zero) == 0:
+            attention = join_attention(types, widest, attentions, ops.Dot()(inner.convert(v.type), v))
+            blind = attention and _blind_queries(is_blind, inner, attention)
+            return where(blind, 0, attention) if attention and blind else None
     if not (found := _softmax_under(weights)):
         return None
     softmax, scores, sink = found
@@ -75,6 +81,17 @@ def join_attention(
     attention = replace(fused, q=q, k=k, sink=sink and in_f32(sink).convert(ElementType.F32)).value()
     attentions[scores_element(softmax.inputs[0])] = attention
     return attention
+
+
+def _blind_queries(condition: Value, weights: Value, attention: Value) -> Value | None:
+    """The queries whose weights a condition zeroes, if it takes whole rows. Exporters so guard a fully masked one."""
+    match condition:
+        case Value(ops.Multibroadcast(), [rows]) if rows.lens[-1:] == (1,):
+            return rows
+        case Value(ops.IsNan(), [x]) if x is weights and (twin := attention.op.twin()):
+            lse = twin(*attention.inputs)
+            return either(ops.IsNan()(lse), ops.IsInf()(lse))
+    return None
 
 
 def _softmax_under(weights: Value) -> tuple[Value, Value, Value | None] | None:
