@@ -93,14 +93,48 @@ class Binding:
     lent: weakref.WeakSet[GpuArray] = field(default_factory=weakref.WeakSet)
 
 
+class _Upload:
+    """Constants in a GPU's memory. They are freed together, once no program uses any of them."""
+
+    def __init__(self, owner: Driver, arrays: Mapping[int, Array]) -> None:
+        weakref.finalize(self, owner.close).atexit = False
+        self.arrays = arrays  # While they live, their ids are no other array's.
+        self.addresses = {key: owner.allocate(data.size) for key, data in arrays.items()}
+        for key, data in arrays.items():
+            owner.upload(self.addresses[key], data)
+        owner.synchronize()
+
+
+_uploads: weakref.WeakValueDictionary[tuple[InstalledGpu, int], _Upload] = weakref.WeakValueDictionary()
+_uploads_lock = Lock()
+
+
+def _uploaded(driver: Driver, constants: Sequence[Array]) -> dict[int, _Upload]:
+    """The upload that holds each constant, by its id. Programs that share an array share its copy on a GPU too."""
+    with _uploads_lock:
+        found = {id(x): upload for x in constants if (upload := _uploads.get((driver.gpu, id(x))))}
+        if missing := {id(x): x for x in constants if id(x) not in found}:
+            found |= dict.fromkeys(missing, new := _Upload(type(driver)(driver.gpu), missing))
+            _uploads.update({(driver.gpu, key): new for key in missing})
+        return found
+
+
+def _close(driver: Driver, kept_alive: object) -> None:
+    """Closing waits for the last run, and the constants must outlast that."""
+    driver.close()
+
+
 class GpuDevice(ABC):
     """An executable's code on a GPU. Its runs take turns."""
 
     def __init__(self, driver: Driver, executable: Executable) -> None:
         self.driver, self.executable, self.lock = driver, executable, Lock()
         self.launches_directly = _launches_directly()
-        weakref.finalize(self, driver.close).atexit = False
+        uploads: dict[int, _Upload] = {}
+        weakref.finalize(self, _close, driver, uploads).atexit = False
         with driver.current():
+            uploads |= _uploaded(driver, executable.constants)
+            self.constants = [uploads[id(x)].addresses[id(x)] for x in executable.constants]
             loaded = {kernel: driver.load(kernel) for kernel in dict.fromkeys(executable.functions)}
             self.functions = {id(kernel): loaded[kernel] for kernel in executable.functions}
             self._load(executable)
@@ -146,11 +180,10 @@ class FixedGpuDevice(GpuDevice):
         sizes = {
             Space.INPUT: map(buffers.size_of, executable.inputs),
             Space.OUTPUT: map(buffers.size_of, executable.outputs),
-            Space.CONSTANT: map(len, executable.constants),
             Space.ARENA: [executable.arena],
         }
         self.addresses = {space: list(map(self.driver.allocate, listed)) for space, listed in sizes.items()}
-        self._upload(Space.CONSTANT, executable.constants)
+        self.addresses[Space.CONSTANT] = self.constants
         self.work = self._prepare(self.driver, self.addresses, executable.launches)
 
     def _upload(self, space: Space, arrays: Sequence[Array]) -> None:

@@ -75,10 +75,6 @@ class TracedGpuDevice(GpuDevice):
         self.outputs, self.lendable = SizedTensors(executable.outputs), list[_Outputs]()
         self.allocations: dict[int, _Allocation] = {}
         self.arena = self.driver.allocate(max(executable.arena, ALIGNMENT))
-        self.constants = [self.driver.allocate(data.size) for data in executable.constants]
-        for address, data in zip(self.constants, executable.constants, strict=True):
-            self.driver.upload(address, data)
-        self.driver.synchronize()
 
     def run(self, inputs: Sequence[Array], values: Values) -> tuple[list[Array], Values]:
         with self.lock, self.driver.current():

@@ -1,6 +1,7 @@
 """The HIP device, against a stand-in library and against the real headers."""
 
 import ctypes
+import gc
 import subprocess
 from importlib.metadata import distribution
 
@@ -11,6 +12,7 @@ import nibble
 from nibble.compilation.compiler import compile_module
 from nibble.graph import ElementType, ops, reference
 from nibble.graph.effects import after
+from nibble.graph.value import literal
 from nibble.programs.sources import Fixed
 from nibble.targets import get_target
 from nibble_runtime.devices import hip
@@ -159,6 +161,23 @@ def test_a_program_is_unloaded_only_after_its_last_run_has_ended(gpu, executable
     session.run_async({name: nibble.to_gpu(array) for name, array in INPUTS.items()}, 0)
     del session
     assert gpu.calls.index("EventSynchronize") < gpu.calls.index("ModuleUnload")
+
+
+def test_programs_that_share_a_constant_share_its_copy_until_the_last_has_gone(gpu):
+    weights = literal(np.arange(1000, dtype=np.float32))
+    shared = compile_module(module_of(tensor("x", "float", 1000) + weights), get_target("gfx942"))
+    first, second = Session(shared), Session(shared)
+    [address] = first.device.constants
+    assert second.device.constants == [address]
+    del first
+    gc.collect()
+    [y] = second.run_async({"x": nibble.to_gpu(np.ones(1000, np.float32))}, 0)
+    assert np.asarray(y).tolist() == list(range(1, 1001))
+    gpu.before["EventSynchronize"] = lambda: waited.append(address in gpu.live)
+    waited = []
+    del second, y
+    gc.collect()
+    assert waited[:1] == [True] and address not in gpu.live
 
 
 def test_the_switch_for_direct_launches_is_checked(gpu, executable, monkeypatch):
