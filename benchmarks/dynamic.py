@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -62,17 +62,15 @@ class Bench:
 
     def compile(self, model: Path, **lengths: int | tuple[int, int]) -> Saved:
         """Each of `lengths` is for the model's dimensions whose names start so."""
-        declared = onnx.load(model, load_external_data=False).graph.input
-        names = {dim.dim_param for value in declared for dim in value.type.tensor_type.shape.dim}
         words = [] if self.on_cpu else ["--fp16"]
         for start, n in lengths.items():
-            for name in sorted(name for name in names if name.startswith(start)):
+            for name in (name for name in _dimension_names(model) if name.startswith(start)):
                 words += ["--dim-param", f"@{name}", str(n) if isinstance(n, int) else f"{{min:{n[0]},max:{n[1]}}}"]
         path = self.folder / f"{len(list(self.folder.glob('*.nib')))}.nib"
         command = [sys.executable, "-m", "nibble_tools", "compile", model, *words, "--target", self.target, "-o", path]
-        cache = {"NIBBLE_CACHE_DIR": str(path.with_suffix(".cache"))} if self.cold else {}
+        own_cache = {"NIBBLE_CACHE_DIR": str(path.with_suffix(".cache"))} if self.cold else {}
         start_seconds = _children_seconds()
-        subprocess.run(command, env=os.environ | cache, check=True)
+        subprocess.run(command, env=os.environ | own_cache, check=True)
         return Saved(path, _children_seconds() - start_seconds)
 
     def written(self, text: str) -> Path:
@@ -106,6 +104,12 @@ class Bench:
         each = totals / len(cases) * 1e3
         times = f"{each[0]:.2f} ms each, ONNX Runtime {each[1]:.2f}"
         return f"{times}: speed-up {each[1] / each[0]:.2f}, error {max(errors):.1e}"
+
+
+@cache
+def _dimension_names(model: Path) -> list[str]:
+    declared = onnx.load(model, load_external_data=False).graph.input
+    return sorted({dim.dim_param for value in declared for dim in value.type.tensor_type.shape.dim})
 
 
 def _children_seconds() -> float:
@@ -152,6 +156,7 @@ def against_fixed(name: str, shapes: Sequence[tuple[int, int]], bench: Bench) ->
     for batch, length in shapes:
         pair = symbolic, bench.compile(model, batch=batch, sequence=length)
         if bench.compile_only:
+            yield f"{batch}×{length}: compiled in {symbolic.seconds:.1f} s, fixed in {pair[1].seconds:.1f} s"
             continue
         inputs, sessions = _sentences(batch, length), [Session(*load_saved(x.path).executables) for x in pair]
         error = _error(*(x.run(inputs)[0] for x in sessions), TOLERANCE if bench.on_cpu else HALF_TOLERANCE)
