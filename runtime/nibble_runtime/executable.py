@@ -39,13 +39,14 @@ class TensorMap:
     start: Length
     lens: tuple[Length, ...]
     strides: tuple[Length, ...]
-    box: tuple[int, ...]
+    box: tuple[Length, ...]
 
     def at(self, values: Values) -> "TensorMap":
         """The map for these values. TMA refuses an empty tensor, which no kernel copies from, so a 0 is raised."""
         lens = tuple(evaluate(n, values) or 1 for n in self.lens)
         strides = tuple(evaluate(n, values) or LEAST_ALIGNMENT for n in self.strides)
-        return replace(self, start=evaluate(self.start, values), lens=lens, strides=strides)
+        box = tuple(evaluate(n, values) or 1 for n in self.box)
+        return replace(self, start=evaluate(self.start, values), lens=lens, strides=strides, box=box)
 
 
 @dataclass(frozen=True)

@@ -222,11 +222,7 @@ def read_kernel(field: Field, code: bytes, is_variant: bool = False) -> Kernel:
 
 
 def _tensor_map(field: Field, symbols: Sequence[Symbol]) -> TensorMap:
-    lens, strides, box = (
-        field["lens"].lengths(symbols),
-        field["strides"].lengths(symbols),
-        field["box"].each(Field.count),
-    )
+    lens, strides, box = (field[key].lengths(symbols) for key in ("lens", "strides", "box"))
     if not 0 < len(lens) == len(strides) == len(box):
         raise field.error("a tensor map with a length, a stride and a box side for each axis")
     return TensorMap(field["argument"].count(), field["start"].length(symbols), lens, strides, box)

@@ -9,7 +9,7 @@ from nibble.passes.pack_weights import is_constant
 from nibble.passes.rewriting import rewrite
 from nibble_runtime.sizes import hint
 
-LEAST_WORK = 1 << 24
+LEAST_WORK = 1 << 27
 """The fewest multiply-adds for which the faster product pays for the copy's launch."""
 
 

@@ -1,10 +1,10 @@
 // RUN: nibble-opt %s --target sm_90 --kernel-to-tiled | FileCheck %s
 
 // A producer and a consumer meet in a ring of three stages, each with two barriers. The barriers are set up before
-// the wait for the kernel ahead.
+// the wait for the kernel ahead. A's box has only the 32 rows that A has, and not the tile's 64.
 // CHECK-LABEL:   gpu.func @tma(
 // CHECK-SAME:    block = 256
-// CHECK-SAME:    box = [64, 64]
+// CHECK-SAME:    box = [64, 32]
 // CHECK-SAME:    box = [64, 32]
 // CHECK-SAME:    shared = 36912
 // CHECK-COUNT-2: nvvm.mbarrier.init
@@ -18,8 +18,7 @@
 
 // With `cp.async`, A has no tensor map. Each thread copies four chunks of it, and the consumer needs a fence.
 // CHECK-LABEL:   gpu.func @chunks(
-// CHECK-NOT:     box = [64, 64]
-// CHECK-SAME:    box = [64, 32]
+// CHECK-SAME:    maps = [{argument = {{[^{]*}}}], shared
 // CHECK:         nvvm.cp.async.bulk.tensor
 // CHECK-COUNT-4: nvvm.cp.async.shared.global
 // CHECK:         nvvm.cp.async.mbarrier.arrive

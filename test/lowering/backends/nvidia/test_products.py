@@ -126,3 +126,11 @@ def test_weights_that_the_epilogue_reads_too_are_not_interleaved():
     result = ops.Dot()(tensor("a", "half", 64, 64), widened) + widened
     assert b"ldmatrix" not in code_of(result)
     assert_matches_reference("sm_90", result)
+
+
+def test_the_last_box_of_symbolic_rows_is_as_long_as_they_are():
+    rows = Symbol("rows", 0, 700).size
+    product = ops.Dot()(tensor("a", "half", rows, 136), weights("half", 136, 72))
+    [kernel] = compile_module(module_of(product), get_target("sm_90")).kernels
+    assert [x.box for x in kernel.at({"rows": 3}).maps if x.argument == 0][-1] == (64, 3)
+    assert_matches_at("sm_90", [product], *({"rows": n} for n in (0, 1, 8, 64, 129, 700)))

@@ -24,7 +24,7 @@ from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import TENSOR_MAP_BYTES, TensorMap
-from nibble_runtime.sizes import proved
+from nibble_runtime.sizes import maximum, proved
 
 Extents = tuple[int, int, int]
 """The batch, the rows and k of an operand."""
@@ -106,18 +106,59 @@ class TmaCopy(AsyncCopy):
         tensor = loaded_tensor(self.element, self.extents)
         assert tensor
         self.batch, self.along_k = tensor.batch, tensor.along_k
-        size, (_, rows, depth) = ROW_BYTES // self.depth, self.extents
+        self.tensor = tensor
+        self.map = self._map(self._first_box_rows())
+
+    def _first_box_rows(self) -> int:
+        return self.rows
+
+    def _map(self, box_rows: int) -> ir.Value:
+        tensor, size, (_, rows, depth) = self.tensor, ROW_BYTES // self.depth, self.extents
         lens = (*((depth, rows) if self.along_k else (rows, depth)), *(index.high + 1 for index in self.batch))
-        box = (self.depth, self.rows if self.along_k else self.depth, *[1] * len(self.batch))
+        box = (self.depth, box_rows if self.along_k else self.depth, *[1] * len(self.batch))
         strides, argument = tuple(stride * size for stride in tensor.strides), self.element.loaded_buffer.arg_number
         table, number = self.frame.tensor_map(TensorMap(argument, tensor.start * size, lens, strides, box))
-        self.map = instructions.advance(table, number * TENSOR_MAP_BYTES, type_of("i8"))
+        return instructions.advance(table, number * TENSOR_MAP_BYTES, type_of("i8"))
+
+    def _map_at(self, row: Index) -> ir.Value:
+        return self.map
 
     def start(self, address: Val, batch: Index, row: Index, k: Index, barrier: Val) -> None:
         batches = [index.substitute(dict.fromkeys(index.variables, batch)) for index in self.batch]
         for first in range(0, self.rows, self.rows if self.along_k else self.depth):
             corner = [*((k, row) if self.along_k else (row + first, k)), *batches]
-            instructions.copy_tensor(address + first * ROW_BYTES, self.map, list(map(self.frame.emit, corner)), barrier)
+            coordinates = list(map(self.frame.emit, corner))
+            instructions.copy_tensor(address + first * ROW_BYTES, self._map_at(row), coordinates, barrier)
+
+
+class TrimmedTmaCopy(TmaCopy):
+    """Copies no row past the operand's edge, as TMA takes several times as long to fill one with zeros as to copy one.
+
+    The last tile has a map with a shorter box. What its other rows hold reaches only results that are dropped.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        extent = self.extents[1]
+        self.is_ragged = self.along_k and bool(extent % self.rows) and not proved(extent <= self.rows)
+        self.last_rows = (maximum(extent, 1) - 1) % self.rows + 1 if self.along_k else self.rows
+        self.maps = [self.map, self._map(self.last_rows)] if self.is_ragged else [self.map]
+
+    def _first_box_rows(self) -> int:
+        return maximum(self.extents[1], 1) if proved(self.extents[1] <= self.rows) else self.rows
+
+    def _is_whole(self, row: Index) -> Val:
+        return self.frame.is_below(row + self.rows - 1, self.extents[1])
+
+    def _map_at(self, row: Index) -> ir.Value:
+        if not self.is_ragged:
+            return self.map
+        return instructions.advance(self.map, (~self._is_whole(row)).cast("i32") * TENSOR_MAP_BYTES, type_of("i8"))
+
+    def copied_bytes(self, row: Index) -> Val:
+        """Emits the number of bytes that `start` copies for the tile whose first row this is."""
+        last = self.frame.emit(Index.of(self.last_rows * ROW_BYTES))
+        return select(self._is_whole(row), self.size, last) if self.is_ragged else last
 
 
 class ChunkCopy(AsyncCopy):

@@ -94,7 +94,7 @@ def arrive(barrier: Val) -> None:
     nvvm.mbarrier_arrive(None, _shared(barrier))
 
 
-def arrive_expecting(barrier: Val, size: int) -> None:
+def arrive_expecting(barrier: Val, size: Val | int) -> None:
     """Arrives, and makes the barrier also wait for `size` bytes from TMA."""
     nvvm.mbarrier_arrive_expect_tx(None, _shared(barrier), _word(size))
 
@@ -185,21 +185,6 @@ def wgmma(element: str, steps: Sequence[tuple[Val, Val]], along_k: tuple[bool, b
         registers = nvvm.wgmma_mma_async(registers.type, registers, a.ir, b.ir, *attributes)
     nvvm.wgmma_commit_group_sync_aligned()
     return _unpack(registers, sums)
-
-
-def wgmma_from_registers(element: str, steps: Sequence[tuple[Sequence[Val], Val]], sums: list[Val]) -> list[Val]:
-    """Starts a group of products whose left operands are four words each. `nvvm` has no op for this kind."""
-    count = len(sums)
-    words = iter(pinned([word for a, _ in steps for word in a]))  # Or LLVM may compute them after the fence.
-    results, left = (",".join(f"${i}" for i in numbers) for numbers in (range(count), range(count, count + 4)))
-    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{element}.{element}"
-    text = f"{name} {{{results}}}, {{{left}}}, ${count + 4}, 1, 1, 1, 0;"
-    constraints = ",".join(["=f"] * count + ["r"] * 4 + ["l", *map(str, range(count))])
-    nvvm.wgmma_fence_aligned()
-    for a, b in steps:
-        sums = _assembly(text, constraints, [*(next(words) for _ in a), b, *sums], like=sums)
-    nvvm.wgmma_commit_group_sync_aligned()
-    return sums
 
 
 def finish_wgmma(in_flight: int = 0) -> None:

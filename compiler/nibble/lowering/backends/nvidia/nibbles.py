@@ -5,6 +5,7 @@ rounds once, is right for every scale and needs no branch.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import product
@@ -117,17 +118,33 @@ def _fp4_factors(element: str, exponent: Val) -> Val:
     return select(byte.equals(_E8M0_NAN), _NAN * BOTH_HALVES, factors)
 
 
-def widen(word: Val, factors: Val, element: str, interleaving: Interleaving) -> list[Val]:
+def halves(factors: Val, element: str) -> list[Val]:
+    """Spreads each half of a word of factors over a pair."""
+    return [factors.bitcast(element).shuffle([half, half]) for half in (0, 1)]
+
+
+def has_room(exponent: Val) -> Val:
+    """Whether one f16 or bf16 holds both factors of this E8M0 scale, as it does for every weight below 16."""
+    return exponent <= _E8M0_BIAS + 1
+
+
+def single_factor(element: str, exponent: Val) -> Val:
+    """Makes a pair of that one float. In f16, the least normal one already rounds every weight to zero."""
+    biased = exponent + (2 * _BIAS[element] - 1 - _E8M0_BIAS)
+    biased = maximum(biased, 1) if element == "f16" else biased
+    return (biased * (BOTH_HALVES << _MANTISSA_BITS[element])).bitcast(element)
+
+
+def widen(word: Val, factors: Sequence[Val], interleaving: Interleaving) -> list[Val]:
     """Widens the four pairs of a word, each to a word."""
-    first, second = (factors.bitcast(element).shuffle([half, half]) for half in (0, 1))
-    words = []
+    (first, *others), words = factors, []
     for places in interleaving.places:
         bits = _moved(word, places, interleaving.places[0])
         if interleaving is Interleaving.UINT4:
-            exact = (bits | _integer_base(element) * BOTH_HALVES).bitcast(element) - first
+            pair = (bits | _integer_base(first.element) * BOTH_HALVES).bitcast(first.element) - first
         else:
-            exact = bits.bitcast(element) * first
-        words.append((exact * second).bitcast("i32")[0])
+            pair = bits.bitcast(first.element) * first
+        words.append(reduce(Val.__mul__, others, pair).bitcast("i32")[0])
     return words
 
 

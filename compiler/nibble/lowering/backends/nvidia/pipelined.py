@@ -6,17 +6,19 @@ keeps rows apart: it then also multiplies whatever follows them in shared memory
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 
 from nibble.graph.index import Index
 from nibble.lowering.backends.gpu.staging import CHUNKS, ROW_BYTES
 from nibble.lowering.backends.gpu.tilings import family_of, k_major_packings, unscaled_matmul
 from nibble.lowering.backends.gpu.workgroup import instruction_for
 from nibble.lowering.backends.nvidia import instructions
-from nibble.lowering.backends.nvidia.copies import AsyncCopy, ChunkCopy, TmaCopy, load_for, verify_copy
+from nibble.lowering.backends.nvidia.copies import AsyncCopy, ChunkCopy, TrimmedTmaCopy, load_for, verify_copy
 from nibble.lowering.backends.nvidia.costs import ring_cycles
 from nibble.lowering.backends.nvidia.frame import NvidiaFrame
 from nibble.lowering.backends.nvidia.instructions import MOST_WGMMA_COLUMNS, WARPGROUP, WGMMA_ROWS
 from nibble.lowering.backends.nvidia.ring import (
+    MOST_STAGES,
     RUN,
     Pair,
     Ring,
@@ -50,6 +52,9 @@ _SHAPES = [
 ]
 _FEW_ROWS, _FEW_ROWS_COLUMNS = range(8, WGMMA_ROWS, 8), (128, 64, 32)
 
+_LEAST_LONE_STAGES = 6
+"""The stages that hide the latency of memory from a workgroup that has an SM to itself."""
+
 _CHUNKED_ROW_CYCLES = 6
 """The time in which the producer works out the addresses of a row, and copies it with `cp.async`."""
 
@@ -74,12 +79,14 @@ class Pipelined(Schedule):
         shapes = list(_SHAPES)
         if a is Load.CP_ASYNC or matmul.a.runs_along_k(packings):
             rows = round_up(matmul.m, WARPGROUP // CHUNKS if a is Load.CP_ASYNC else _FEW_ROWS.step)
-            if rows in _FEW_ROWS:  # TMA takes several times as long for a row past the edge as for a real one.
+            if rows in _FEW_ROWS:
                 shapes = [*((rows, n) for n in _FEW_ROWS_COLUMNS), *shapes]
 
         def tilings(tile: Tile) -> Iterator[Tiling]:
             for splits in useful_splits(self.target, matmul, tile, _resident(tile)):
-                stages = ring_stages(self.target, tile, matmul.tile_count(tile), ceil_div(matmul.k, k * splits))
+                stages = ring_stages(
+                    self.target, tile, matmul.tile_count(tile) * splits, ceil_div(matmul.k, k * splits)
+                )
                 cycles = self._cycles(matmul, tile, splits, (a, b))
                 yield Tiling(self.name, cycles, matmul, tile, (a, b), packings, stages, splits=splits)
 
@@ -106,7 +113,7 @@ class Pipelined(Schedule):
         )
         fits = tile.n % 32 == 0 and max(tile.m, tile.n) <= MOST_WGMMA_COLUMNS and tile.m * tile.n <= 128 * 256
         require(fits, "a tile within 128 by 256 or 256 by 128, with n a multiple of 32", f"{tile.m} by {tile.n}")
-        most = _fitting_stages(self.target, tile)
+        most = fitting_stages(self.target, _stage_bytes(tile), 1)
         require(2 <= form.stages <= most, f"2 to {most} stages", form.stages)
         require_cluster(self.target, form.splits)
         verify_copy("a", form.a, functions, (form.batch, form.m, form.k), tile.m)
@@ -121,33 +128,37 @@ def _resident(tile: Tile) -> int:
     return 2 if max(tile.m, WGMMA_ROWS) * tile.n <= 128 * 64 else 1
 
 
-def _shape(tile: Tile) -> RingShape:
+def _stage_bytes(tile: Tile) -> int:
+    return (tile.m + tile.n) * ROW_BYTES
+
+
+def _shape(target: Gpu, tile: Tile, stages: int) -> RingShape:
     overhang = max(WGMMA_ROWS - tile.m - tile.n, 0) * ROW_BYTES
-    return RingShape(ceil_div(tile.m, WGMMA_ROWS), _resident(tile), (tile.m + tile.n) * ROW_BYTES, overhang)
+    resident = _resident(tile) if stages <= fitting_stages(target, _stage_bytes(tile), _resident(tile)) else 1
+    return RingShape(ceil_div(tile.m, WGMMA_ROWS), resident, _stage_bytes(tile), overhang)
 
 
-def _fitting_stages(target: Gpu, tile: Tile) -> int:
-    return fitting_stages(target, _shape(tile).stage_bytes, _resident(tile))
-
-
-def ring_stages(target: Gpu, tile: Tile, tiles: int, steps: int) -> int:
+def ring_stages(target: Gpu, tile: Tile, workgroups: int, steps: int) -> int:
     """Chooses as many stages as fit, but no more than a workgroup has steps in all of its tiles."""
-    return min(_fitting_stages(target, tile), max(ceil_div(tiles, _resident(tile) * target.compute_units) * steps, 2))
+    most = fitting_stages(target, _stage_bytes(tile), _resident(tile))
+    if workgroups <= target.compute_units and most < _LEAST_LONE_STAGES and steps > 2 * MOST_STAGES:
+        return fitting_stages(target, _stage_bytes(tile), 1)
+    return min(most, max(ceil_div(workgroups, _resident(tile) * target.compute_units) * steps, 2))
 
 
 class PipelinedLoops(Ring):
     """Writes the producer's loop and the consumers'."""
 
     def __init__(self, frame: NvidiaFrame, form: forms.Contraction, functions: Inliners) -> None:
-        super().__init__(frame, form, functions, _shape(form.tile))
+        super().__init__(frame, form, functions, _shape(frame.target, form.tile, form.stages))
 
         def copy(operand: forms.Operand, extent: int, rows: int) -> AsyncCopy:
-            kind = TmaCopy if operand.load is Load.TMA else ChunkCopy
+            kind = TrimmedTmaCopy if operand.load is Load.TMA else ChunkCopy
             return kind(frame, functions(operand.element), (form.batch, extent, form.k), rows)
 
         self.a, self.b = copy(form.a, form.m, form.tile.m), copy(form.b, form.n, form.tile.n)
         self.element = self.a.element.element
-        self.by_tma = [x for x in (self.a, self.b) if isinstance(x, TmaCopy)]
+        self.by_tma = [x for x in (self.a, self.b) if isinstance(x, TrimmedTmaCopy)]
         self.by_chunks = len(self.by_tma) < 2
 
     def _tiles(self, count: Index) -> tuple[Val, Val]:
@@ -156,7 +167,9 @@ class PipelinedLoops(Ring):
         return a, a + self.a.size
 
     def write(self) -> None:
-        group = self.prepare([copy.map for copy in self.by_tma], bool(self.by_tma) + WARPGROUP * self.by_chunks)
+        group = self.prepare(
+            [x for copy in self.by_tma for x in copy.maps], bool(self.by_tma) + WARPGROUP * self.by_chunks
+        )
         kept = 88 if self.by_chunks else 40  # For `cp.async`, the producer computes addresses.
         with self.frame.after_previous_kernel():
             self.run(group, kept if self.form.tile.n > 128 and self.shape.consumers == 2 else None)
@@ -171,9 +184,10 @@ class PipelinedLoops(Ring):
     def _fill(self, count: Index, work: Work, k: Index, thread: Index) -> None:
         full, sides = self.full(count), list(zip((self.a, self.b), self._tiles(count), (work.m, work.n), strict=True))
         for _ in self.frame.when_below((thread, 1)) if self.by_tma else ():
-            instructions.arrive_expecting(full, sum(copy.size for copy in self.by_tma))
+            sizes = (copy.copied_bytes(first) for copy, _, first in sides if isinstance(copy, TrimmedTmaCopy))
+            instructions.arrive_expecting(full, reduce(Val.__add__, sizes))
             for copy, address, first in sides:
-                if isinstance(copy, TmaCopy):
+                if isinstance(copy, TrimmedTmaCopy):
                     copy.start(address, work.batch, first, k, full)
         for copy, address, first in sides:
             if isinstance(copy, ChunkCopy):

@@ -16,7 +16,7 @@ from nibble.graph.index import Index, unravel, variables
 from nibble.graph.ops import MX_BLOCK
 from nibble.lowering.backends.gpu.staging import CHUNK_BYTES, CHUNKS, ROW_BYTES
 from nibble.lowering.backends.nvidia import instructions, nibbles
-from nibble.lowering.backends.nvidia.copies import TmaCopy, load_for, verify_copy
+from nibble.lowering.backends.nvidia.copies import TrimmedTmaCopy, load_for, verify_copy
 from nibble.lowering.backends.nvidia.costs import ring_cycles
 from nibble.lowering.backends.nvidia.frame import NvidiaFrame
 from nibble.lowering.backends.nvidia.instructions import MOST_WGMMA_COLUMNS, WARPGROUP, WGMMA_ROWS
@@ -63,11 +63,11 @@ PANEL_BLOCK_BYTES = WGMMA_ROWS * BLOCK_BYTES
 """The weights are packed in panels of 64 columns, block after block."""
 
 _ROWS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
-_UNIT_CYCLES, _UNIT_ROW_CYCLES = 190, 1.6
+_UNIT_CYCLES, _UNIT_ROW_CYCLES = 210, 1.5
 """The measured time of an SM for one unit of a panel, and what each row of A adds to it."""
 
-_LONE_CONSUMER_FACTOR = 1.3
-"""How much longer that takes when no other consumer multiplies while one widens."""
+_LONE_CONSUMER_FACTOR, _TWIN_FACTOR = 1.3, 1.05
+"""How much longer that takes a workgroup of one consumer: alone on its SM, and beside another that also copies A."""
 
 
 @dataclass
@@ -101,7 +101,8 @@ class Widening(Schedule):
     def _cycles(self, matmul: Matmul, tile: Tile, splits: int, resident: int) -> float:
         work = tile.n // WGMMA_ROWS * (tile.k // UNIT) * (_UNIT_CYCLES + _UNIT_ROW_CYCLES * tile.m)
         is_shared = resident > 1 and matmul.tile_count(tile) * splits > self.target.compute_units
-        work *= 1 if tile.n > WGMMA_ROWS or is_shared else _LONE_CONSUMER_FACTOR
+        if tile.n == WGMMA_ROWS:
+            work *= _TWIN_FACTOR if is_shared else _LONE_CONSUMER_FACTOR
         return ring_cycles(self.target, matmul, tile, splits, resident, work)
 
     def verify(self, form: forms.Contraction, functions: Functions) -> None:
@@ -166,7 +167,7 @@ class WideningLoops(Ring):
         super().__init__(
             frame, form, functions, RingShape(tile.n // WGMMA_ROWS, 2 if fits_twice else 1, size, band=BAND)
         )
-        self.a = TmaCopy(frame, functions(form.a.element), (form.batch, form.m, form.k), tile.m)
+        self.a = TrimmedTmaCopy(frame, functions(form.a.element), (form.batch, form.m, form.k), tile.m)
         self.element, self.units, self.blocks = self.a.element.element, tile.k // UNIT, ceil_div(form.k, MX_BLOCK)
         self.weights_start = self.units * self.a.size
         self.factors_start = self.weights_start + tile.n * tile.k // 2
@@ -179,7 +180,7 @@ class WideningLoops(Ring):
         self.map = instructions.advance(table, number * TENSOR_MAP_BYTES, type_of("i8"))
 
     def write(self) -> None:
-        group = self.prepare([self.a.map, self.map], arrivals=2 + self.frame.target.wave)
+        group = self.prepare([*self.a.maps, self.map], arrivals=2 + self.frame.target.wave)
         self.run(group, 56 if self.form.tile.m > 128 and self.shape.consumers == 2 else None)
 
     def produce(self, thread: Index) -> None:
@@ -198,7 +199,7 @@ class WideningLoops(Ring):
                     for step in self.frame.loop(self.steps):
                         count, k = work.before + step, work.k + step * self.form.tile.k
                         self.wait_until_free(count)
-                        instructions.arrive_expecting(self.full(count), self.weights_start)
+                        instructions.arrive_expecting(self.full(count), self.a.copied_bytes(work.m) * self.units)
                         for unit in range(self.units):
                             address = self.address(self.stage(count) + unit * self.a.size)
                             self.a.start(address, work.batch, work.m, k + unit * UNIT, self.full(count))
@@ -258,7 +259,7 @@ class WideningLoops(Ring):
         for unit in range(self.units):
             weights = self._widened(count, unit, part, thread)
             rows = self.a.descriptors(self.address(self.stage(count) + unit * self.a.size))
-            sums = instructions.wgmma_from_registers(self.element, list(zip(weights, rows, strict=True)), sums)
+            sums = instructions.chained_wgmma(self.element, weights, rows, True, sums)
             instructions.finish_wgmma(in_flight=int(unit + 1 < self.units))
         self.release(count)
         return sums
@@ -278,7 +279,8 @@ class WideningLoops(Ring):
         interleaving, operands = nibbles.interleaving_for(self.element, bool(self.form.b.zero_points)), []
         for i in (0, 1):
             upper, lower = (
-                nibbles.widen(words[2 * i + j], factors[2 * j + i], self.element, interleaving) for j in (0, 1)
+                nibbles.widen(words[2 * i + j], nibbles.halves(factors[2 * j + i], self.element), interleaving)
+                for j in (0, 1)
             )
             operands += [[upper[j], lower[j], upper[j + 1], lower[j + 1]] for j in (0, 2)]
         return operands
