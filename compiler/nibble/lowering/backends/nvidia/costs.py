@@ -13,9 +13,9 @@ _ATTAINED_BANDWIDTH = 0.88
 _TILE_CYCLES, _PAIR_CYCLES, _CLUSTER_CYCLES = 1500, 2000, 3200
 """What a tile's start and end take, and what a cluster of two or of more adds."""
 
-_FP4_CYCLES, _UINT4_CYCLES, _ROW_ELEMENT_CYCLES = 0.032, 0.04, 0.045
+_FP4_CYCLES, _UINT4_CYCLES, _FURTHER_MMA_CYCLES, _ROW_ELEMENT_CYCLES = 0.032, 0.04, 0.004, 0.045
 _STEP_CYCLES, _ROUND_CYCLES, _LAUNCH_CYCLES = 120, 500, 2200
-"""What an SM takes in `nvidia.skinny`: to widen a weight, to load an element of A, and to wait."""
+"""What an SM takes in `nvidia.skinny`: for a weight, for 8 more rows of it, for an element of A, and in waiting."""
 
 _SPILLING_FACTOR = 1.2
 _GPC_SMS = 16
@@ -41,7 +41,7 @@ def skinny_cycles(target: Gpu, matmul: Matmul, tile: Tile, threads: int) -> floa
     registers = threads * (16 + 3 * tile.n // 2 + 2 * tile.m)
     resident = target.simd.count * target.wave * target.simd.registers // registers
     rounds = ceil_div(per_sm, max(resident, 1))
-    weight = _UINT4_CYCLES if matmul.b.zero_point else _FP4_CYCLES
+    weight = (_UINT4_CYCLES if matmul.b.zero_point else _FP4_CYCLES) + (tile.m // 8 - 1) * _FURTHER_MMA_CYCLES
     one = steps * tile.k * (tile.n * weight + min(matmul.m, tile.m) * _ROW_ELEMENT_CYCLES)
     busy = per_sm * one * (1 if resident else _SPILLING_FACTOR) + rounds * (steps * _STEP_CYCLES + _ROUND_CYCLES)
     return max(busy, _memory_cycles(target, matmul)) + busy / 16 + one / 8 + _LAUNCH_CYCLES

@@ -63,7 +63,7 @@ PANEL_BLOCK_BYTES = WGMMA_ROWS * BLOCK_BYTES
 """The weights are packed in panels of 64 columns, block after block."""
 
 _ROWS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
-_UNIT_CYCLES, _UNIT_ROW_CYCLES = 210, 1.5
+_UNIT_CYCLES, _UNIT_ROW_CYCLES = 195, 1.6
 """The measured time of an SM for one unit of a panel, and what each row of A adds to it."""
 
 _LONE_CONSUMER_FACTOR, _TWIN_FACTOR = 1.3, 1.05
