@@ -7,6 +7,7 @@ from itertools import pairwise, zip_longest
 from math import prod
 
 from nibble.graph import Value, ops
+from nibble.graph.index import numeric_factor
 from nibble.lowering.kernel.attention import attention_form, attention_tilings
 from nibble.lowering.kernel.contractions import contraction_form, tilings
 from nibble.lowering.kernel.perf_configs import chosen_tiling
@@ -17,6 +18,7 @@ from nibble_dialects import records
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.operations import VARIANTS, Variant, Variants
 from nibble_runtime.sizes import Values, evaluate, expecting, hint, is_fixed, lower_bound, symbols_in, upper_bound
+from nibble_runtime.sizes.binding import TYPICAL
 
 MOST_OPTIMALS = 4
 """How many of the symbols' optimal values get a variant of their own, counting from the largest."""
@@ -31,7 +33,9 @@ def write_product(writer: KernelWriter, products: Sequence[Value]) -> None:
     """Writes the kernel that takes every size, after the variants that take its place at some."""
     *batch, m, _ = products[0].lens
     rows = prod(batch) if is_fixed(m) else m
-    *smaller, (_, largest) = [(0, {})] if is_fixed(rows) else _classes(rows, writer.backend.row_classes)
+    if isinstance(products[0].op, ops.Attention) and not is_fixed(m):  # Its tile depends on the sequences in all.
+        rows *= prod(batch) // numeric_factor(prod(batch))
+    *smaller, (_, largest) = [(0, {})] if is_fixed(rows) else _classes(rows, m, writer.backend.row_classes)
     if writer.perf_config:  # It is for the likely number of rows, and for any more.
         smaller, largest = [x for x in smaller if x[0] < hint(rows)], {}
     with expecting(largest):
@@ -45,7 +49,7 @@ def write_product(writer: KernelWriter, products: Sequence[Value]) -> None:
     chosen = {up_to: found[0] for up_to, values in smaller if (found := fitting(values))}
     if isinstance(general, Tiling) and not (is_fixed(rows) or writer.perf_config):
         limits = [n for n in writer.backend.wave_rows if lower_bound(rows) <= n <= upper_bound(rows)]
-        chosen = _refined({n: fitting(_values_for(rows, n, exactly=True)) for n in limits}, chosen, general)
+        chosen = _refined({n: fitting(_values_for(rows, m, n, exactly=True)) for n in limits}, chosen, general)
     names: dict[object, records.SymbolRef] = {}
     variants: list[Variant] = []
     for (_, above), (up_to, tiling) in pairwise([(0, general), *sorted(chosen.items(), reverse=True)]):
@@ -96,26 +100,29 @@ def _packings(tiling: Tiling | AttentionTiling) -> object:
     return tiling.packings if isinstance(tiling, Tiling) else {}
 
 
-def _classes(rows: int, limits: Sequence[int]) -> list[tuple[int, Values]]:
+def _classes(rows: int, m: int, limits: Sequence[int]) -> list[tuple[int, Values]]:
     """Lists rising numbers of rows, each with values of the symbols that give about so many."""
     symbols = sorted(symbols_in(rows), key=str)
     optimal = zip_longest(*(sorted(x.optimals, reverse=True)[:MOST_OPTIMALS] for x in symbols))
-    classes: dict[int, Values] = {min(n, upper_bound(rows)): _values_for(rows, n) for n in limits}
+    classes: dict[int, Values] = {min(n, upper_bound(rows)): _values_for(rows, m, n) for n in limits}
     for numbers in optimal:
         values = {
             x.name: min(x.optimals, default=x.max) if n is None else n for x, n in zip(symbols, numbers, strict=True)
         }
         classes[evaluate(rows, values)] = values
-    return sorted((up_to, values) for up_to, values in classes.items() if up_to >= evaluate(rows, values) > 0) or [
-        (0, {})
-    ]
+    reached = [(up_to, values) for up_to, values in classes.items() if up_to >= evaluate(rows, values) > 0]
+    return sorted(reached) or [(0, {})]
 
 
-def _values_for(rows: int, limit: int, exactly: bool = False) -> Values:
-    """Doubles the symbols in turn while `rows` stays within `limit`. If `exactly`, each then grows all it can."""
+def _values_for(rows: int, m: int, limit: int, exactly: bool = False) -> Values:
+    """Doubles the symbols in turn while `rows` stays within `limit`. If `exactly`, each then grows all it can.
+
+    Where `rows` spans a batch, the symbols of `m` first reach a typical length.
+    """
     symbols = sorted(symbols_in(rows), key=str)
     values = {x.name: max(x.min, 1) for x in symbols}
-    for symbol in symbols * limit.bit_length():
+    first = [] if rows == m else sorted(symbols_in(m), key=str) * (TYPICAL.bit_length() - 1)
+    for symbol in first + symbols * limit.bit_length():
         larger = values | {symbol.name: min(2 * values[symbol.name], symbol.max)}
         values = larger if evaluate(rows, larger) <= limit else values
     for symbol in sorted(symbols, key=lambda x: -values[x.name]) if exactly else ():

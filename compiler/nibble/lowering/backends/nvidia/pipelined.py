@@ -4,7 +4,7 @@ The producer copies both operands into a ring, and each consumer multiplies 64 r
 keeps rows apart: it then also multiplies whatever follows them in shared memory, and those results are dropped.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 
@@ -37,6 +37,7 @@ from nibble.targets import Gpu
 from nibble.targets.description import Family
 from nibble_dialects.kernel import forms
 from nibble_dialects.kernel.forms import Load, Tile
+from nibble_runtime.sizes import is_fixed
 
 _SHAPES = [
     (128, 256),
@@ -230,6 +231,16 @@ class PipelinedLoops(Ring):
         if self.form.splits > 1:
             self.store_split(work, pairs, sums[0].element, part * WARPGROUP + thread)
             return
-        for first in range(0, len(pairs), 4):
-            row, column, _ = pairs[first]
-            self.store_run(work, row, (column // RUN + quad) * RUN, self.gather_run(pairs[first : first + 4], quad))
+        for is_inside in self._whole_or_not(work.m + part * WGMMA_ROWS):
+            for first in range(0, len(pairs), 4):
+                (row, column, _), run = pairs[first], self.gather_run(pairs[first : first + 4], quad)
+                self.store_run(work, row, (column // RUN + quad) * RUN, run, is_inside)
+
+    def _whole_or_not(self, first: Index) -> Iterable[bool]:
+        """Branches on whether all of a warpgroup's rows exist, if m is symbolic.
+
+        With a guard round each run, the epilogue's loads would wait for memory one after the other.
+        """
+        if is_fixed(self.form.m) or self.form.tile.m % WGMMA_ROWS:
+            return [False]
+        return self.frame.either(self.frame.is_below(first + WGMMA_ROWS - 1, self.form.m))

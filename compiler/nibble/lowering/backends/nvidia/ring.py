@@ -193,10 +193,10 @@ class Ring(ABC):
     def consume(self, part: Index, thread: Index) -> None:
         """Multiplies and stores one part of every tile."""
 
-    def store_run(self, work: Work, row: Index, column: Index, run: Sequence[Val]) -> None:
-        """Runs the epilogue on `RUN` neighbouring columns of the tile."""
+    def store_run(self, work: Work, row: Index, column: Index, run: Sequence[Val], is_inside: bool = False) -> None:
+        """Runs the epilogue on `RUN` neighbouring columns of the tile. `is_inside` says that the row exists."""
         frame, form = self.frame, self.form
-        for _ in frame.when_below((row, form.tile.m), (work.m + row, form.m)):
+        for _ in [None] if is_inside else frame.when_below((row, form.tile.m), (work.m + row, form.m)):
             for n in frame.vectors((work.n + column) // RUN, RUN, form.n):
                 self.functions(form.body).store(work.batch, work.m + row, n, from_lanes(run[: lanes_of(n)]))
 
@@ -238,5 +238,5 @@ class Ring(ABC):
                     for split in range(form.splits)
                 )
                 total = reduce(Val.__add__, parts)
-                self.store_run(work, row, column, [total[i] for i in range(RUN)])
+                self.store_run(work, row, column, [total[i] for i in range(RUN)], is_inside=True)
         instructions.cluster_barrier(orders=False)  # Shared memory lasts only as long as its workgroup.
