@@ -30,8 +30,6 @@ Run = Callable[[Inputs], Sequence[np.ndarray]]
 
 TOLERANCE = 1e-4
 HALF_TOLERANCE = 1e-2
-SPEECH_TOLERANCE = 3e-4
-"""Piper amplifies rounding: ONNX Runtime's waves are up to 6e-5 from `ref`'s, and as far from its own unoptimised."""
 
 SENTENCES = {"batch": (1, 32), "sequence": (1, 512)}
 
@@ -60,9 +58,9 @@ class Bench:
     def on_cpu(self) -> bool:
         return self.target.startswith("cpu")
 
-    def compile(self, model: Path, **lengths: int | tuple[int, int]) -> Saved:
+    def compile(self, model: Path, half: bool = False, **lengths: int | tuple[int, int]) -> Saved:
         """Each of `lengths` is for the model's dimensions whose names start so."""
-        words = [] if self.on_cpu else ["--fp16"]
+        words = ["--fp16"] if half else []
         for start, n in lengths.items():
             for name in (name for name in _dimension_names(model) if name.startswith(start)):
                 words += ["--dim-param", f"@{name}", str(n) if isinstance(n, int) else f"{{min:{n[0]},max:{n[1]}}}"]
@@ -93,14 +91,14 @@ class Bench:
         results = work()
         return clock() - start, results
 
-    def race(self, ours: Run, theirs: Run, cases: Sequence[Inputs], warm_up: Inputs, limit: float = TOLERANCE) -> str:
+    def race(self, ours: Run, theirs: Run, cases: Sequence[Inputs], warm_up: Inputs) -> str:
         """Runs each case once on each side, in turns, and compares the total times and the first outputs."""
         ours(warm_up), theirs(warm_up)
         totals, errors = np.zeros(2), []
         for inputs in cases:
             seconds, results = zip(*(self.timed(partial(run, inputs)) for run in (ours, theirs)), strict=True)
             totals += seconds
-            errors.append(_error(results[0][0], results[1][0], limit if self.on_cpu else HALF_TOLERANCE))
+            errors.append(_error(results[0][0], results[1][0], TOLERANCE))
         each = totals / len(cases) * 1e3
         times = f"{each[0]:.2f} ms each, ONNX Runtime {each[1]:.2f}"
         return f"{times}: speed-up {each[1] / each[0]:.2f}, error {max(errors):.1e}"
@@ -150,11 +148,11 @@ def minilm(bench: Bench) -> Iterator[str]:
 
 
 def against_fixed(name: str, shapes: Sequence[tuple[int, int]], bench: Bench) -> Iterator[str]:
-    """On a GPU the times are the device's, without the copies."""
+    """A GPU computes these in f16, and its times are the device's, without the copies."""
     model = model_path(name, random_weights=name == "bert-large" or not bench.on_cpu)
-    symbolic = bench.compile(model, **SENTENCES)
+    symbolic = bench.compile(model, not bench.on_cpu, **SENTENCES)
     for batch, length in shapes:
-        pair = symbolic, bench.compile(model, batch=batch, sequence=length)
+        pair = symbolic, bench.compile(model, not bench.on_cpu, batch=batch, sequence=length)
         if bench.compile_only:
             yield f"{batch}×{length}: compiled in {symbolic.seconds:.1f} s, fixed in {pair[1].seconds:.1f} s"
             continue
@@ -202,7 +200,7 @@ def piper(bench: Bench) -> Iterator[str]:
         for n in (200, 23, 40, 61, 77, 96, 131, 150)
     ]
     if not bench.compile_only:
-        yield bench.race(_load(saved), bench.peer(model), cases[1:], cases[0], SPEECH_TOLERANCE)
+        yield bench.race(_load(saved), bench.peer(model), cases[1:], cases[0])
 
 
 def resnet(bench: Bench) -> Iterator[str]:
@@ -264,7 +262,7 @@ ROWS = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help=f"only the rows whose names hold one: {', '.join(ROWS)}")
-    parser.add_argument("--target", default="cpu", help="a GPU computes in f16, and takes the rows named fixed (cpu)")
+    parser.add_argument("--target", default="cpu", help="a GPU takes MiniLM and BERT-large, with random weights (cpu)")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="default: all")
     parser.add_argument("--turns", type=int, default=10, help="timings of one shape (10)")
     parser.add_argument("--compile-only", action="store_true", help="run nothing; this fills the kernel cache")
@@ -273,7 +271,9 @@ def main() -> int:
     os.environ["NIBBLE_THREADS"] = str(args.threads)
     on_cpu, failures = args.target.startswith("cpu"), 0
     print(f"{args.target}; threads: {args.threads}; compile times are processor seconds")
-    for name in (name for name in ROWS if any(word in name for word in args.words or ["" if on_cpu else "fixed"])):
+    for name in (
+        name for name in ROWS if any(word in name for word in args.words or ([""] if on_cpu else ["minilm", "bert"]))
+    ):
         with TemporaryDirectory() as folder:
             cold = on_cpu and not (args.warm or args.compile_only)
             bench = Bench(Path(folder), args.target, args.threads, args.turns, args.compile_only, cold)

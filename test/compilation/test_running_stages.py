@@ -259,7 +259,7 @@ def test_text_without_its_weights_compiles_further_but_does_not_run():
 
 def test_every_tool_numbers_kernels_and_launches_alike():
     """The first and the third launch share a kernel."""
-    Path("p.mxt").write_text("x = @param:x -> float, {8, 8}\na = dot(x, x)\nb = softmax[axis=1](a)\nc = dot(b, b)")
+    Path("p.mxt").write_text("x = @param:x -> float, {8, 8}\na = dot(x, x)\nb = logsoftmax[axis=1](a)\nc = dot(b, b)")
     succeed("compile", "p.mxt", "--cpu", "-o", "p.nib")
     succeed("explain", "p.mxt", "--cpu", "-o", "p.html")
     wanted = [("1", "1"), ("2", "2"), ("3", "1")]

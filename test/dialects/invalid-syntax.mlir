@@ -98,7 +98,7 @@ func.func private @too_few_strides(!migraphx.shaped<3x7xf16, 1>)
 
 // -----
 
-// expected-error @+1 {{needs fixed lengths, a scalar element and one stride for each axis}}
+// expected-error @+1 {{needs a rank, a scalar element and one stride for each axis}}
 func.func private @too_few_generic_strides(!migraphx.shaped<tensor<3x7xf16>, strided<[1]>>)
 
 // -----

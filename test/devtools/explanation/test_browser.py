@@ -24,8 +24,8 @@ RIGHT_TO_LEFT = "שכבה 1"
 
 
 def layers(names, x="x", y="y"):
-    """Three launches: a product with its activation, a softmax, and the first kernel again."""
-    kinds = [("MatMul", "w0"), ("Relu",), ("Softmax",), ("MatMul", "w1"), ("Relu",)]
+    """Three launches: a product with its activation, a log-softmax, and the first kernel again."""
+    kinds = [("MatMul", "w0"), ("Relu",), ("LogSoftmax",), ("MatMul", "w1"), ("Relu",)]
     tensors = [x, "t1", "t2", "t3", "t4", y]
     nodes = [
         helper.make_node(kind, [tensors[place], *more], [tensors[place + 1]], name)

@@ -254,7 +254,7 @@ def test_the_driver_runs_a_file_whose_shapes_depend_on_data():
     np.save("x.npy", np.int64([3, 1, 3]))
     succeed("run", "m.mxr", "--target", "ref", "--input", "x=x.npy", "--output", "output_0=y.npy")
     assert np.load("y.npy").tolist() == [1, 3]
-    assert "depend on the values of input 'x'" in refusal("read", "m.mxr")
+    assert "measure[" in succeed("read", "m.mxr").text
 
 
 def test_graph_text_takes_migraphxs_operators():

@@ -150,7 +150,7 @@ def fake_quantized(op_type, lens, filter_lens, axis, dtype=np.uint8, **attribute
         (fake_quantized("MatMul", (2, 3, 8), (8, 5), 1), "quant_dot"),
         (fake_quantized("MatMul", (2, 3, 8), (2, 8, 5), 0, np.int8), "quant_dot"),
         (fake_quantized("Gemm", (3, 8), (5, 8), 0, transB=1), "quant_dot"),
-        (fake_quantized("Conv", (2, 4, 5, 5), (6, 2, 3, 3), 0, group=2, pads=[1, 0, 1, 2]), "quant_convolution"),
+        (fake_quantized("Conv", (2, 16, 5, 5), (24, 8, 3, 3), 0, group=2, pads=[1, 0, 1, 2]), "quant_convolution"),
     ],
 )
 def test_a_product_of_dequantized_bytes_is_an_int8_product(case, product):
