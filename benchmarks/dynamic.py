@@ -31,6 +31,8 @@ Run = Callable[[Inputs], Sequence[np.ndarray]]
 TOLERANCE = 1e-4
 HALF_TOLERANCE = 1e-2
 
+DRIVER = sys.executable, "-m", "nibble_tools"
+
 SENTENCES = {"batch": (1, 32), "sequence": (1, 512)}
 
 
@@ -65,7 +67,7 @@ class Bench:
             for name in (name for name in _dimension_names(model) if name.startswith(start)):
                 words += ["--dim-param", f"@{name}", str(n) if isinstance(n, int) else f"{{min:{n[0]},max:{n[1]}}}"]
         path = self.folder / f"{len(list(self.folder.glob('*.nib')))}.nib"
-        command = [sys.executable, "-m", "nibble_tools", "compile", model, *words, "--target", self.target, "-o", path]
+        command = [*DRIVER, "compile", model, *words, "--target", self.target, "-o", path]
         own_cache = {"NIBBLE_CACHE_DIR": str(path.with_suffix(".cache"))} if self.cold else {}
         start_seconds = _children_seconds()
         subprocess.run(command, env=os.environ | own_cache, check=True)
@@ -83,6 +85,20 @@ class Bench:
         options.intra_op_num_threads = self.threads
         return partial(onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run, None)
 
+    def reference(self, model: Path) -> Run:
+        """The `ref` target, which rounds once for each operator, through the driver. It gives the first output."""
+        name, result = onnx.load(model, load_external_data=False).graph.output[0].name, self.folder / "exact.npy"
+
+        def run(inputs: Inputs) -> list[np.ndarray]:
+            words = ["--target", "ref", "--output", f"{name}={result}"]
+            for number, (key, array) in enumerate(inputs.items()):
+                np.save(path := self.folder / f"{number}.npy", array)
+                words += ["--input", f"{key}={path}"]
+            subprocess.run([*DRIVER, "run", model, *words], check=True, stdout=subprocess.DEVNULL)
+            return [np.load(result)]
+
+        return run
+
     def timed(self, work: Callable[[], Sequence[np.ndarray]]) -> tuple[float, Sequence[np.ndarray]]:
         """One thread is timed by its CPU time. The pause lets the other side's threads stop spinning."""
         clock = time.thread_time if self.threads == 1 and self.on_cpu else time.perf_counter
@@ -91,17 +107,23 @@ class Bench:
         results = work()
         return clock() - start, results
 
-    def race(self, ours: Run, theirs: Run, cases: Sequence[Inputs], warm_up: Inputs) -> str:
-        """Runs each case once on each side, in turns, and compares the total times and the first outputs."""
+    def race(self, ours: Run, theirs: Run, cases: Sequence[Inputs], warm_up: Inputs, exact: Run | None = None) -> str:
+        """Runs each case once on each side, in turns, and compares the total times and the first outputs.
+
+        With `exact`, ours must be within the tolerance of that, and its distance from theirs is only reported.
+        """
         ours(warm_up), theirs(warm_up)
         totals, errors = np.zeros(2), []
         for inputs in cases:
             seconds, results = zip(*(self.timed(partial(run, inputs)) for run in (ours, theirs)), strict=True)
             totals += seconds
-            errors.append(_error(results[0][0], results[1][0], TOLERANCE))
+            got, peers = (outputs[0] for outputs in results)
+            errors.append([_error(got, exact(inputs)[0] if exact else peers, TOLERANCE), _error(got, peers, np.inf)])
         each = totals / len(cases) * 1e3
         times = f"{each[0]:.2f} ms each, ONNX Runtime {each[1]:.2f}"
-        return f"{times}: speed-up {each[1] / each[0]:.2f}, error {max(errors):.1e}"
+        error, distance = np.max(errors, 0)
+        beside = f" from ref, and {distance:.1e} from ONNX Runtime" if exact else ""
+        return f"{times}: speed-up {each[1] / each[0]:.2f}, error {error:.1e}{beside}"
 
 
 @cache
@@ -191,7 +213,7 @@ def smollm2(bench: Bench, prompt: int = 24, tokens: int = 64) -> Iterator[str]:
 
 
 def piper(bench: Bench) -> Iterator[str]:
-    """Sentences of random phonemes, without noise."""
+    """Sentences of random phonemes, without noise. Piper amplifies rounding, ONNX Runtime's too, so `ref` is the judge."""
     model, rng = open_model_path("piper"), np.random.default_rng(SEED)
     saved = bench.compile(model, batch=1, phonemes=(1, 2048))
     yield f"compiled in {saved.seconds:.1f} s"
@@ -200,7 +222,7 @@ def piper(bench: Bench) -> Iterator[str]:
         for n in (200, 23, 40, 61, 77, 96, 131, 150)
     ]
     if not bench.compile_only:
-        yield bench.race(_load(saved), bench.peer(model), cases[1:], cases[0])
+        yield bench.race(_load(saved), bench.peer(model), cases[1:], cases[0], bench.reference(model))
 
 
 def resnet(bench: Bench) -> Iterator[str]:

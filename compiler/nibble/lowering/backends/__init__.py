@@ -43,7 +43,7 @@ from nibble.targets import Cpu, Gpu, Machine
 from nibble.targets.chips import CPUS, GPUS
 from nibble.targets.description import AmdGpu
 
-_CPU_ROWS = 1, 32, 64, 256, 2048
+_CPU_ROWS = 1, 16, 128, 512, 2048
 _GPU_ROWS = 16, 128, 1024, 8192
 _HOPPER_ROWS = 8, 16, 32, 64, 128, 512, 2048, 8192
 _WAVE_ROWS = 256, *range(512, 8192, 512), *range(8192, 16385, 2048)

@@ -93,10 +93,15 @@ class Group:
 
 
 def is_product(value: Value) -> bool:
-    """Whether `value` is a product, or the transpose that makes a convolution channels-last and decides its layout."""
+    """Whether `value` is a product, or a transpose that decides the layout in which one is stored.
+
+    That makes a convolution channels-last. It joins attention's heads, or their reader would divide by a symbol.
+    """
     match value:
         case Value(ops.Transpose(), [Value(ops.Convolution())]):
             return True
+        case Value(ops.Transpose(), [Value(ops.Attention())]):
+            return not value.shape.is_fixed
     return isinstance(value.op, ops.Product)
 
 
