@@ -213,7 +213,7 @@ def smollm2(bench: Bench, prompt: int = 24, tokens: int = 64) -> Iterator[str]:
 
 
 def piper(bench: Bench) -> Iterator[str]:
-    """Sentences of random phonemes, without noise. Piper amplifies rounding, ONNX Runtime's too, so `ref` is the judge."""
+    """Random phonemes, without noise. Piper amplifies rounding, ONNX Runtime's too, so `ref` is the judge."""
     model, rng = open_model_path("piper"), np.random.default_rng(SEED)
     saved = bench.compile(model, batch=1, phonemes=(1, 2048))
     yield f"compiled in {saved.seconds:.1f} s"

@@ -90,3 +90,11 @@ def test_projections_of_one_input_share_a_product(target):
     outputs = q + weights(8), k, weights(4) + v
     assert launches_of(fuse_for(module_of(*outputs), get_target(target)))[0].results[0].lens == (10, 36)
     assert_matches_reference(target, *outputs)
+
+
+@pytest.mark.parametrize("indices", [1, [2, 0], [[1], [3]]])
+def test_a_gather_of_any_rank_along_the_last_axis_follows_a_convolution(indices):
+    y = ops.Gather(2)(convolved(tensor("x", "float", 2, 3, 4), 5), literal(indices))
+    module = module_of(y)
+    inputs = list(random_inputs(module).values())
+    assert_close(*(reference.run(x, inputs)[0] for x in (fuse_for(module, get_target("cpu")), module)))

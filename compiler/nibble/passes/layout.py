@@ -197,7 +197,7 @@ def _sunk(value: Value) -> Value | None:
         case ops.Concat(axis), parts:
             return ops.Concat(order.index(axis))(*map(to_last, parts))
         case ops.Gather(axis), [x, indices] if indices.rank == 1 or axis >= 2:
-            return ops.Gather(order.index(axis))(to_last(x), indices)
+            return ops.Gather(channels_last(x.rank).index(axis))(to_last(x), indices)
         case ops.Pad(pads=pads) as pad, [x]:
             return pad.replace(pads=tuple(pads[side + axis] for side in (0, x.rank) for axis in order))(to_last(x))
         case ops.Multibroadcast(), [x] if x.rank == value.rank:

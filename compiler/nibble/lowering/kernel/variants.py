@@ -1,10 +1,9 @@
 """Writes a product's kernel. One whose rows are symbolic gets variants, as no tile suits both one row and thousands."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise, zip_longest
-from math import prod
+from math import inf, prod
 
 from nibble.graph import Value, ops
 from nibble.graph.index import numeric_factor
@@ -23,8 +22,11 @@ from nibble_runtime.sizes.binding import TYPICAL
 MOST_OPTIMALS = 4
 """How many of the symbols' optimal values get a variant of their own, counting from the largest."""
 
-LEAST_GAIN = 1.04
-"""How much faster another tile must be estimated to be, for it to take over a part of a class of rows."""
+FEW_KERNELS = 4
+"""The number of kernels for one product above which another must gain much, as each adds to the time to compile."""
+
+LOSS_AMONG_FEW, LOSS_AMONG_MANY = 1.05, 1.3
+"""How much slower than their best tile any rows may be estimated to run, so that a variant can be left out."""
 
 AnyTiling = Tiling | AttentionTiling
 
@@ -46,11 +48,13 @@ def write_product(writer: KernelWriter, products: Sequence[Value]) -> None:
         with expecting(values):
             return [x for x in ranked_candidates(untuned, products[0]) if _packings(x) == _packings(general)]
 
-    chosen = {up_to: found[0] for up_to, values in smaller if (found := fitting(values))}
+    sampled = dict(smaller)
     if isinstance(general, Tiling) and not (is_fixed(rows) or writer.perf_config):
         limits = [n for n in writer.backend.wave_rows if lower_bound(rows) <= n <= upper_bound(rows)]
-        chosen = _refined({n: fitting(_values_for(rows, m, n, exactly=True)) for n in limits}, chosen, general)
-    names: dict[object, records.SymbolRef] = {}
+        sampled = {n: _values_for(rows, m, n, exactly=True) for n in limits} | sampled
+    ranked = {up_to: found for up_to, values in sampled.items() if (found := fitting(values))}
+    chosen = _assigned(ranked, general, optimal=_optimal_classes(rows) or [TYPICAL])
+    names = {general.choice: records.SymbolRef(writer.graph.name)}
     variants: list[Variant] = []
     for (_, above), (up_to, tiling) in pairwise([(0, general), *sorted(chosen.items(), reverse=True)]):
         if tiling.choice != above.choice:
@@ -64,23 +68,30 @@ def write_product(writer: KernelWriter, products: Sequence[Value]) -> None:
         function.attributes[VARIANTS] = records.write(Variants(rows, tuple(variants)))
 
 
-def _refined(
-    ranked: Mapping[int, Sequence[AnyTiling]], chosen: Mapping[int, AnyTiling], general: AnyTiling
+def _assigned(
+    ranked: Mapping[int, Sequence[AnyTiling]], general: AnyTiling, optimal: Collection[int]
 ) -> dict[int, AnyTiling]:
-    """Splits the classes by the candidates at more numbers of rows. It uses their tiles, and the best one besides."""
-    at_hand = {x.choice for x in (general, *chosen.values())}
-    gains: defaultdict[object, float] = defaultdict(float)
-    for found in ranked.values():
-        least = min((x.cycles for x in found if x.choice in at_hand), default=0)
-        for x in found:
-            gains[x.choice] += least / x.cycles - 1 if least > LEAST_GAIN * x.cycles else 0
-    at_hand.update(sorted(filter(gains.get, gains), key=gains.__getitem__)[-1:])
-    refined = dict(chosen)
-    for rows, found in ranked.items():
-        usual = refined[rows] = next((chosen[n] for n in sorted(chosen) if n >= rows), general)
-        cycles = next((x.cycles for x in found if x.choice == usual.choice), 0)
-        refined[rows] = next((x for x in found if x.choice in at_hand and LEAST_GAIN * x.cycles < cycles), usual)
-    return refined
+    """Gives each number of rows a tiling. Each takes time to compile, so those that gain least are left out."""
+    costs: dict[int, dict[object, float]] = {}
+    known = {general.choice: general.cycles}  # Where a tiling is not offered, it costs at most what it does above.
+    for rows in sorted(ranked, reverse=True):
+        known = costs[rows] = known | {x.choice: x.cycles for x in reversed(ranked[rows])}
+    kept = {found[0].choice: found[0] for found in ranked.values()} | {general.choice: general}
+    needed = {general.choice, *(ranked[rows][0].choice for rows in optimal if rows in ranked)}
+
+    def loss_without(dropped: object) -> float:
+        least = {rows: min(costs[rows].get(x, inf) for x in kept if x != dropped) for rows in ranked}
+        return max(cycles / ranked[rows][0].cycles for rows, cycles in least.items())
+
+    while losses := {choice: loss_without(choice) for choice in kept if choice not in needed}:
+        cheapest = min(losses, key=losses.__getitem__)
+        if losses[cheapest] > (LOSS_AMONG_MANY if len(kept) > FEW_KERNELS else LOSS_AMONG_FEW):
+            break
+        del kept[cheapest]
+    return {
+        rows: kept.get(found[0].choice) or kept[min(kept, key=lambda choice: costs[rows].get(choice, inf))]
+        for rows, found in ranked.items()
+    }
 
 
 def ranked_candidates(writer: KernelWriter, product: Value) -> Sequence[Tiling | AttentionTiling]:
@@ -102,16 +113,19 @@ def _packings(tiling: Tiling | AttentionTiling) -> object:
 
 def _classes(rows: int, m: int, limits: Sequence[int]) -> list[tuple[int, Values]]:
     """Lists rising numbers of rows, each with values of the symbols that give about so many."""
-    symbols = sorted(symbols_in(rows), key=str)
-    optimal = zip_longest(*(sorted(x.optimals, reverse=True)[:MOST_OPTIMALS] for x in symbols))
-    classes: dict[int, Values] = {min(n, upper_bound(rows)): _values_for(rows, m, n) for n in limits}
-    for numbers in optimal:
-        values = {
-            x.name: min(x.optimals, default=x.max) if n is None else n for x, n in zip(symbols, numbers, strict=True)
-        }
-        classes[evaluate(rows, values)] = values
+    classes = {min(n, upper_bound(rows)): _values_for(rows, m, n) for n in limits} | _optimal_classes(rows)
     reached = [(up_to, values) for up_to, values in classes.items() if up_to >= evaluate(rows, values) > 0]
     return sorted(reached) or [(0, {})]
+
+
+def _optimal_classes(rows: int) -> dict[int, Values]:
+    """Maps the numbers of rows at the symbols' optimal values to those values."""
+    symbols, classes = sorted(symbols_in(rows), key=str), dict[int, Values]()
+    for numbers in zip_longest(*(sorted(x.optimals, reverse=True)[:MOST_OPTIMALS] for x in symbols)):
+        pairs = zip(symbols, numbers, strict=True)
+        values = {x.name: min(x.optimals, default=x.max) if n is None else n for x, n in pairs}
+        classes[evaluate(rows, values)] = values
+    return classes
 
 
 def _values_for(rows: int, m: int, limit: int, exactly: bool = False) -> Values:
