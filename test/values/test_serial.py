@@ -77,6 +77,7 @@ def test_updates_of_one_row_keep_their_order(target):
 
 @on_every_target
 def test_compaction(target):
+    rng = np.random.default_rng(0)  # The count is part of the kernel, so it must not depend on the tests before.
     masks = {"a": (rng.random(17001) < 0.1).astype("f"), "b": rng.random(45) < 0.5}
     a, b = tensor("a", "float", 17001), tensor("b", "bool", 45)
     assert_matches_reference(target, ops.Compact(np.count_nonzero(masks["a"]))(a), ops.Compact(5)(b), **masks)

@@ -48,6 +48,12 @@ def test_softmax_mean_and_scan_along_a_symbolic_axis(target):
 
 
 @on_every_target
+def test_a_norm_of_few_rows_and_of_many(target):
+    x = tensor("x", "half", B, N, 1024)
+    assert_matches_at(target, [x - ops.ReduceMean((2,))(x)], {"b": 1, "n": 257}, {"b": 2, "n": 128}, {"b": 1, "n": 1})
+
+
+@on_every_target
 def test_a_concatenation_or_a_pad_never_reads_an_empty_part(target):
     past, new = tensor("past", "float", 2, P, 8), tensor("new", "float", 2, N, 8)
     joined = ops.Concat(1)(past, new)

@@ -8,10 +8,10 @@ from mlir.dialects.func import FuncOp
 from nibble.graph import Module, ops
 from nibble.lowering.kernel.attention import attention_tilings
 from nibble.lowering.kernel.contractions import check_epilogue, tilings
-from nibble.lowering.kernel.loops import map_form, row_form
+from nibble.lowering.kernel.loops import map_form
 from nibble.lowering.kernel.perf_configs import attention_key, perf_config_of, problem_key, spelling
 from nibble.lowering.kernel.serial import serial_form
-from nibble.lowering.kernel.variants import write_product
+from nibble.lowering.kernel.variants import write_product, write_rows
 from nibble.lowering.kernel.writer import KernelWriter
 from nibble.lowering.module_attributes import STAGE, set_attribute, target_of
 from nibble.lowering.schedules.attention import AttentionProblem
@@ -79,6 +79,6 @@ def _write(writer: KernelWriter) -> None:
         check_epilogue(graph.outputs, products)
         write_product(writer, products)
     elif reductions := [value for value in graph.values if isinstance(value.op, ops.Reduce)]:
-        writer.finish(row_form(writer, reductions))
+        write_rows(writer, reductions)
     else:
         writer.finish(map_form(writer))

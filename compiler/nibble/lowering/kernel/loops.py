@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from nibble.graph import Value, ops
 from nibble.graph.access import Rows, spread
@@ -15,6 +15,7 @@ from nibble.lowering.kernel.writer import KernelWriter
 from nibble.lowering.schedules import strides
 from nibble.lowering.schedules.footprints import COLUMN, INNER, OUTER, Footprint, footprint, loaded
 from nibble.lowering.schedules.map import MapCandidate, MapProblem
+from nibble.lowering.schedules.row import RowCandidate
 from nibble.lowering.schedules.threads import RowProblem
 from nibble_dialects.kernel import forms
 from nibble_dialects.records import SymbolRef
@@ -137,22 +138,32 @@ def _row_problems(
         inner *= period
 
 
-def row_form(writer: KernelWriter, reductions: list[Value]) -> forms.Row:
+class RowChoice(NamedTuple):
+    rows: Rows
+    problem: RowProblem
+    candidate: RowCandidate
+
+
+def choose_rows(writer: KernelWriter, reductions: list[Value]) -> RowChoice:
+    """Finds the kernel's rows, and the cheapest way to share them out."""
     if not (rows := find_rows(writer.results)):
         reason = "the result has no rows that each need one element of them"
         raise Error(f"one kernel cannot hold these reductions: {reason}")
-    results = dict(enumerate(writer.results))
-    per_row = {i: x for i, x in results.items() if computed(x).shape.elements != rows.count * rows.columns}
-    per_column = {i: x for i, x in results.items() if i not in per_row}
-    values = list(map(computed, per_column.values()))
+    values = [x for x in map(computed, writer.results) if x.shape.elements == rows.count * rows.columns]
     any_column = Index.below("place", rows.columns)
     _, inner = strides.split_domain(
         rows.row_lens, lambda row: [x for y in values for x in _accesses(y, own_point(y, rows, row, any_column))]
     )
     problems = _row_problems(rows, inner, reductions, values, _stores_mxfp4(writer))
-    offers = [(writer.backend.candidates(forms.Row, problem)[0], problem) for problem in problems]
-    chosen, problem = min(offers, key=lambda offer: offer[0].cycles)
-    outer, inner = problem.outer, problem.inner
+    offers = [RowChoice(rows, problem, writer.backend.candidates(forms.Row, problem)[0]) for problem in problems]
+    return min(offers, key=lambda offer: offer.candidate.cycles)
+
+
+def row_form(writer: KernelWriter, reductions: list[Value], choice: RowChoice) -> forms.Row:
+    rows, problem, chosen = choice
+    results, outer, inner = dict(enumerate(writer.results)), problem.outer, problem.inner
+    per_row = {i: x for i, x in results.items() if computed(x).shape.elements != rows.count * rows.columns}
+    per_column = {i: x for i, x in results.items() if i not in per_row}
 
     def function(
         role: str, columns: tuple[int, ...], known: list[Value], write: Callable[..., Val | None]

@@ -1,4 +1,4 @@
-"""Writes a product's kernel. One whose rows are symbolic gets variants, as no tile suits both one row and thousands."""
+"""Writes products and reductions. Where rows are symbolic they get variants, as no tile suits one row and thousands."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ from nibble.graph import Value, ops
 from nibble.graph.index import numeric_factor
 from nibble.lowering.kernel.attention import attention_form, attention_tilings
 from nibble.lowering.kernel.contractions import contraction_form, tilings
+from nibble.lowering.kernel.loops import choose_rows, row_form
 from nibble.lowering.kernel.perf_configs import chosen_tiling
 from nibble.lowering.kernel.writer import KernelWriter
 from nibble.lowering.schedules.attention import AttentionTiling
@@ -27,6 +28,9 @@ FEW_KERNELS = 4
 
 LOSS_AMONG_FEW, LOSS_AMONG_MANY = 1.05, 1.3
 """How much slower than their best tile any rows may be estimated to run, so that a variant can be left out."""
+
+FEW_ROWS = 256
+"""The most rows of a reduction that leave much of a GPU idle, if each gets one wave."""
 
 AnyTiling = Tiling | AttentionTiling
 
@@ -59,13 +63,30 @@ def write_product(writer: KernelWriter, products: Sequence[Value]) -> None:
     for (_, above), (up_to, tiling) in pairwise([(0, general), *sorted(chosen.items(), reverse=True)]):
         if tiling.choice != above.choice:
             if tiling.choice not in names:
-                graph = replace(writer.graph, name=f"{writer.graph.name}_up_to_{up_to}")
-                own = replace(untuned, graph=graph, tables={})
+                own = _variant_writer(untuned, up_to)
                 names[tiling.choice] = records.SymbolRef(own.finish(product_form(own, products, tiling)).name.value)
             variants.insert(0, Variant(names[tiling.choice], up_to))
     function = writer.finish(product_form(writer, products, general))
     if variants:
         function.attributes[VARIANTS] = records.write(Variants(rows, tuple(variants)))
+
+
+def write_rows(writer: KernelWriter, reductions: list[Value]) -> None:
+    """Writes a row kernel. If few rows are better shared among more threads than many are, they get a variant."""
+    general, variants = choose_rows(writer, reductions), []
+    if not is_fixed(count := general.rows.count) and lower_bound(count) <= FEW_ROWS < hint(count):
+        with expecting(_values_for(count, count, FEW_ROWS // 2)):
+            few = choose_rows(writer, reductions)
+        if few.candidate.threads > general.candidate.threads:
+            own = _variant_writer(writer, FEW_ROWS)
+            variants.append(Variant(records.SymbolRef(own.finish(row_form(own, reductions, few)).name.value), FEW_ROWS))
+    function = writer.finish(row_form(writer, reductions, general))
+    if variants:
+        function.attributes[VARIANTS] = records.write(Variants(count, tuple(variants)))
+
+
+def _variant_writer(writer: KernelWriter, up_to: int) -> KernelWriter:
+    return replace(writer, graph=replace(writer.graph, name=f"{writer.graph.name}_up_to_{up_to}"), tables={})
 
 
 def _assigned(

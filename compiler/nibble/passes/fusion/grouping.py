@@ -28,6 +28,11 @@ MOST_PLACES = 3
 MOST_REPEATS = 1.5
 """How often, on average, one access may compute each element. Above 1, so that a little padding is no obstacle."""
 
+_CHEAP_ON_INTEGERS = (
+    *(ops.View, ops.Convert, ops.Add, ops.Sub, ops.Mul),
+    *(ops.Less, ops.Greater, ops.Equal, ops.LogicalAnd, ops.LogicalOr),
+)
+
 
 @dataclass(frozen=True)
 class Access:
@@ -112,11 +117,21 @@ def is_free(value: Value) -> bool:
             return False
         case Value(ops.View() | ops.Pad() | ops.Unpack() | ops.DequantizeLinear() | ops.BitCast() | ops.Iota()):
             return True
-        case Value(ops.Convert(), [x]):
-            return x.type.size <= value.type.size or isinstance(beneath_views(x).op, ops.DequantizeLinear)
+        case Value(ops.Convert(), [x]) if x.type.size <= value.type.size:
+            return True
+        case Value(ops.Convert(), [x]) if isinstance(beneath_views(x).op, ops.DequantizeLinear):
+            return True
         case Value(ops.Literal()):
             return value.shape.elements == 1
-    return False
+    return not value.shape.is_fixed and _is_position_arithmetic(value)
+
+
+def _is_position_arithmetic(value: Value, reach: int = 6) -> bool:
+    """Whether `value` is a few cheap integer steps from positions. At fixed lengths it would be folded."""
+    if not value.inputs:
+        return isinstance(value.op, ops.Iota) or (isinstance(value.op, ops.Literal) and value.shape.elements == 1)
+    is_cheap = isinstance(value.op, _CHEAP_ON_INTEGERS) and not value.type.is_float
+    return is_cheap and reach > 0 and all(_is_position_arithmetic(x, reach - 1) for x in value.inputs)
 
 
 def is_costly(point: Point) -> bool:
