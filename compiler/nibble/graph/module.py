@@ -9,7 +9,7 @@ from typing import Protocol, Self, TypeVar
 
 from nibble.graph import ops
 from nibble.graph.value import Value, originating
-from nibble_runtime.sizes import Condition, Symbol, recording_assumptions, substituted
+from nibble_runtime.sizes import Condition, Symbol, substituted
 
 
 class _HasInputs(Protocol):
@@ -102,9 +102,7 @@ class Module:
         """What the shape rules need of the symbols and their bounds do not prove, with a value that needs each."""
         found: dict[Condition, Value] = {}
         for value in self.values if self.symbols else ():
-            with recording_assumptions() as conditions:
-                value.op.shape(*(x.shape for x in value.inputs))
-            found = dict.fromkeys(conditions, value) | found
+            found = dict.fromkeys(value.assumptions, value) | found
         return found
 
     def at(self, lengths: Mapping[str, int]) -> "Module":

@@ -10,7 +10,7 @@ from nibble.graph.module import Module, in_order
 from nibble.graph.value import Value
 from nibble_runtime.element_type import Array, ElementType
 from nibble_runtime.errors import AssumptionFailed, Error
-from nibble_runtime.sizes import NeedsValue, Values, recording_assumptions, solve, substituted
+from nibble_runtime.sizes import NeedsValue, Values, solve, substituted
 
 
 def _rounded(exact: Array, type: ElementType) -> Array:
@@ -43,9 +43,7 @@ def apply(value: Value, inputs: Sequence[Array], sizes: Mapping[str, int] = {}) 
 def _exact(value: Value, inputs: Sequence[Array], sizes: Values) -> Array:
     if isinstance(value.op, ops.Measure) or (not value.symbols and all(x.shape.is_fixed for x in value.inputs)):
         return value.op.evaluate(*inputs)
-    with recording_assumptions() as assumed:
-        value.op.shape(*(x.shape for x in value.inputs))
-    if broken := [condition for condition in assumed if substituted(condition.slack, sizes) < 0]:
+    if broken := [condition for condition in value.assumptions if substituted(condition.slack, sizes) < 0]:
         raise AssumptionFailed(f"{value.op.name} needs {broken[0]}")
     if isinstance(value.op, ops.Reshaping):  # To some of these, a length of 0 or 1 means more than itself.
         return inputs[0].reshape(substituted(value.lens, sizes))

@@ -15,7 +15,7 @@ from nibble.graph import ops
 from nibble.graph.operator import Op
 from nibble.graph.shape import LengthsDiffer, Shape, braces
 from nibble_runtime.element_type import ElementType
-from nibble_runtime.sizes import Size, Symbol, as_length, is_fixed, symbols_in
+from nibble_runtime.sizes import Condition, Size, Symbol, as_length, is_fixed, recording_assumptions, symbols_in
 
 _origin: ContextVar[str] = ContextVar("origin", default="")
 
@@ -86,6 +86,13 @@ class Value:
     def symbols(self) -> frozenset[Symbol]:
         """The symbols that its operator and its shape use."""
         return self.op.symbols if self.shape.is_fixed else self.op.symbols | symbols_in(self.shape)
+
+    @property
+    def assumptions(self) -> list[Condition]:
+        """What its shape rule needs of the symbols, and their bounds do not prove."""
+        with recording_assumptions() as conditions:
+            self.op.shape(*(x.shape for x in self.inputs))
+        return conditions
 
     def reshape(self, lens: Iterable[int]) -> Value:
         """The same elements under other lengths. One length may be -1. A length of 0 means 0."""
