@@ -43,9 +43,13 @@ class CpuFrame(Frame):
     def items(self, extent: int, cost: int) -> Iterator[Index]:
         each = maximum(TASK_ELEMENTS // cost, 1)
         task = self.task(tasks := ceil_div(extent, each))
-        each = ceil_div(extent, tasks) if is_fixed(tasks) else each
-        for step in self.loop(each if is_fixed(tasks) else (extent - task * each).clamp(0, each)):
-            for _ in self.when_below((task * each + step, extent)) if is_fixed(tasks) else [None]:
+        if is_fixed(tasks):  # The tasks take equal shares.
+            each = ceil_div(extent, tasks)
+            for step in self.loop(each):
+                for _ in self.when_below((task * each + step, extent)):
+                    yield self.variable(self.emit(task * each + step), extent)
+        else:  # The last task takes what is left.
+            for step in self.loop((extent - task * each).clamp(0, each)):
                 yield self.variable(self.emit(task * each + step), extent)
 
     def prefetch(self, buffer: ir.Value, offset: Index) -> None:
