@@ -3,15 +3,15 @@
 A segment ends only where the host must read a value. What a device makes of one is kept for sizes that come again.
 """
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from itertools import groupby
-from threading import Lock
 from typing import Generic, Protocol, TypeVar
 
 from nibble_runtime.control import Assign, Branch, Check, Control, Loop, Measure, Swap, bodies_of, flattened
 from nibble_runtime.errors import AssumptionFailed, Error
 from nibble_runtime.executable import Buffer, Executable, Space
+from nibble_runtime.recent import Recent
 from nibble_runtime.segments import Block, Place, Segment, Storages, Visit, segment_of
 from nibble_runtime.sizes import Values, evaluate, symbols_in
 
@@ -26,7 +26,6 @@ MOST_QUEUED = 1 << 13
 
 Work = TypeVar("Work")
 Work_contra = TypeVar("Work_contra", contravariant=True)
-T = TypeVar("T")
 
 
 class Runner(Protocol[Work_contra]):
@@ -36,27 +35,6 @@ class Runner(Protocol[Work_contra]):
 
     def read(self, place: Place) -> int:
         """Waits for what was submitted, and gives the i64 at `place`."""
-
-
-class Recent(Generic[T]):
-    """A cache of the items that were used last. Threads may share it."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity, self._lock = capacity, Lock()
-        self._items: OrderedDict[Hashable, T] = OrderedDict()
-
-    def get(self, key: Hashable) -> T | None:
-        with self._lock:
-            if (item := self._items.get(key)) is not None:
-                self._items.move_to_end(key)
-            return item
-
-    def put(self, key: Hashable, item: T) -> T:
-        with self._lock:
-            self._items[key] = item
-            if len(self._items) > self._capacity:
-                self._items.popitem(last=False)
-        return item
 
 
 class Tracer(Generic[Work]):

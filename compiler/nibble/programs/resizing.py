@@ -20,6 +20,7 @@ from nibble.programs.runners import (
 from nibble.programs.sources import Source
 from nibble_runtime.errors import Error
 from nibble_runtime.executable import Batch, Executable
+from nibble_runtime.recent import Recent
 
 
 class Resizing:
@@ -27,7 +28,7 @@ class Resizing:
 
     def __init__(self, source: Dynamic, compile: Callable[[Source], Runner], notice: Notice) -> None:
         self.source, self.compile, self.notice = source, compile, notice
-        self._runners: dict[tuple[tuple[int, ...], ...], Runner] = {}
+        self._runners: Recent[Runner] = Recent(MAX_SPECIALIZATIONS)
         self._lock = RLock()
 
     def compile_optimals(self) -> None:
@@ -45,15 +46,13 @@ class Resizing:
     def _runner(self, lens: Lengths, inputs: Mapping[str, object] | None = None) -> Runner:
         key = tuple(lens.values())
         with self._lock:
-            if (runner := self._runners.pop(key, None)) is None:
+            if (runner := self._runners.get(key)) is None:
                 fixed = self.source.at(lens)
                 if inputs is not None:
                     fixed.checked(inputs)
                     self.notice.give()
                 runner = sharing_constants(self.compile(fixed))
-            self._runners[key] = runner
-            if len(self._runners) > MAX_SPECIALIZATIONS:
-                del self._runners[next(iter(self._runners))]
+                self._runners.put(key, runner)
             return runner
 
     def executables(self) -> tuple[Executable, ...]:

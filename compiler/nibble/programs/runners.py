@@ -16,6 +16,7 @@ from nibble_runtime import Program
 from nibble_runtime.devices.choice import announce_fallback
 from nibble_runtime.errors import AssumptionFailed, Error
 from nibble_runtime.executable import Executable
+from nibble_runtime.recent import Recent
 from nibble_runtime.session import Session
 
 MAX_SPECIALIZATIONS = 32
@@ -88,7 +89,7 @@ class Specializing:
 
     def __init__(self, source: Dependent, target: Target, fast_math: bool, notice: Notice) -> None:
         self.source, self.target, self.fast_math, self.notice = source, target, fast_math, notice
-        self._compiled: dict[frozenset[tuple[str, bytes]], Reference | Native] = {}
+        self._compiled: Recent[Reference | Native] = Recent(MAX_SPECIALIZATIONS)
         self._lock = Lock()
 
     def run(self, inputs: Mapping[str, object]) -> list[Output]:
@@ -109,14 +110,12 @@ class Specializing:
     def specialization(self, inputs: Mapping[str, object]) -> Reference | Native:
         arrays = self.source.checked(inputs)
         with self._lock:
-            if (runner := self._compiled.pop(self._key(arrays), None)) is None:
+            if (runner := self._compiled.get(self._key(arrays))) is None:
                 copies = {name: array.copy() for name, array in arrays.items()}  # Some become the graph's literals.
                 module = self.source.model.module(copies, self._evaluate)
                 self.notice.give()
                 runner = compile_graph(module, self.target, self.fast_math)
-            self._compiled[self._key(arrays)] = runner  # Making the graph may have shown that more inputs decide.
-            if len(self._compiled) > MAX_SPECIALIZATIONS:
-                del self._compiled[next(iter(self._compiled))]
+                self._compiled.put(self._key(arrays), runner)  # Making the graph may have shown more deciding inputs.
             return runner
 
     def refusal_to_save(self) -> Error:

@@ -11,6 +11,7 @@ from nibble.programs.dynamic import Dynamic
 from nibble.programs.runners import MAX_SPECIALIZATIONS, Output, Runner, sharing_constants
 from nibble.programs.sources import Source
 from nibble_runtime.devices.choice import announce_fallback
+from nibble_runtime.recent import Recent
 
 
 class ByRank:
@@ -18,18 +19,16 @@ class ByRank:
 
     def __init__(self, source: Dynamic, compile: Callable[[Source], Runner]) -> None:
         self.source, self.compile = source, compile
-        self._runners: dict[tuple[tuple[int | Range, ...], ...], Runner] = {}
+        self._runners: Recent[Runner] = Recent(MAX_SPECIALIZATIONS)
         self._lock = Lock()
 
     def run(self, inputs: Mapping[str, object]) -> list[Output]:
         unranked = (name for name, lens in self.source.dims.items() if lens is None)
         dims = {name: tuple(1 if n == 1 else Range() for n in np.asarray(inputs[name]).shape) for name in unranked}
         with self._lock:
-            if (runner := self._runners.pop(key := tuple(dims.values()), None)) is None:
+            if (runner := self._runners.get(key := tuple(dims.values()))) is None:
                 if not self._runners:
                     announce_fallback("this run has to compile, as will any other with new ranks", self.source.obstacle)
                 runner = sharing_constants(self.compile(replace(self.source, dims={**self.source.dims, **dims})))
-            self._runners[key] = runner
-            if len(self._runners) > MAX_SPECIALIZATIONS:
-                del self._runners[next(iter(self._runners))]
+                self._runners.put(key, runner)
         return runner.run(inputs)

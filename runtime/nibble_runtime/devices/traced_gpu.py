@@ -17,10 +17,11 @@ from nibble_runtime.devices.gpu import MOST_BINDINGS, Driver, GpuDevice, Work, i
 from nibble_runtime.dlpack import GpuArray
 from nibble_runtime.element_type import Array
 from nibble_runtime.executable import ALIGNMENT, Executable, Kernel
+from nibble_runtime.recent import Recent
 from nibble_runtime.segments import ARENA, Call, Place, Segment, grown
 from nibble_runtime.shapes import SizedTensors
 from nibble_runtime.sizes import Values
-from nibble_runtime.tracer import MOST_KEPT, Recent, Tracer
+from nibble_runtime.tracer import MOST_KEPT, Tracer
 
 
 class _Owned:
